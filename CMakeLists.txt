@@ -1,0 +1,26 @@
+# The CPU core: a plain shared library, linked to neither Python nor PyTorch.
+cmake_minimum_required(VERSION 3.20)
+project(kbit LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER OR WIN32)
+  message(WARNING "No GCC or Clang: kbit will use its slower PyTorch reference on the CPU.")
+  return()
+endif()
+enable_language(CXX)
+
+set(source src/kbit/kernels/cpu/csrc)
+add_library(core MODULE ${source}/api.cpp ${source}/portable.cpp)
+set_target_properties(core PROPERTIES PREFIX "_" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
+target_compile_features(core PRIVATE cxx_std_17)
+# Contracting a * b + c would round nested scales differently from the reference.
+target_compile_options(core PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-exceptions)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64")
+  target_sources(core PRIVATE ${source}/avx2.cpp)
+  target_compile_definitions(core PRIVATE KBIT_AVX2)
+  set_source_files_properties(${source}/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+endif()
+
+install(TARGETS core LIBRARY DESTINATION kbit/kernels/cpu)

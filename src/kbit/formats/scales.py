@@ -1,0 +1,21 @@
+"""Scale encodings: plain float32, or nested 8-bit codes with float32 scales of their own."""
+
+import torch
+from torch import Tensor
+
+from kbit.formats.format import SCALES_PER_OUTER
+from kbit.formats.tensor import QuantizedTensor
+
+
+def decode_nested(codes: Tensor, outer_scales: Tensor, codebook: Tensor, offset: Tensor) -> Tensor:
+    """Float32 scales. The product is rounded before the sum; a kernel must not fuse the two."""
+    outer = outer_scales.repeat_interleave(SCALES_PER_OUTER)[: len(codes)]
+    return codebook[codes.to(torch.int32)] * outer + offset
+
+
+def block_scales(tensor: QuantizedTensor) -> Tensor:
+    """The float32 scale of each block."""
+    outer, codebook, offset = tensor.outer_scales, tensor.scale_codebook, tensor.scale_offset
+    if outer is None or codebook is None or offset is None:
+        return tensor.scales
+    return decode_nested(tensor.scales, outer, codebook, offset)

@@ -1,0 +1,179 @@
+"""A quantized tensor as checkpoint entries, under the keys and in the bytes of bitsandbytes."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kbit.formats.format import SCALES_PER_OUTER, Format
+from kbit.formats.tensor import (
+    FLOAT_TYPES,
+    Layout,
+    PartError,
+    QuantizedTensor,
+    assemble,
+    layout_of,
+    parts_of,
+)
+
+# The codes go under the weight's own key and all else under `<that key>.<name>`.
+STATE_KEYS = {
+    "scales": "absmax",
+    "codebook": "quant_map",
+    "outer_scales": "nested_absmax",
+    "scale_codebook": "nested_quant_map",
+}
+HEADER_KEY = "quant_state.bitsandbytes__"
+
+_MAX_HEADER_BYTES = 4096  # a real one has about 170
+_FIELDS = {"quant_type": str, "blocksize": int, "dtype": str, "shape": (list, tuple)}
+_NESTED_FIELDS = {"nested_blocksize": int, "nested_dtype": str, "nested_offset": (int, float)}
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, incomplete or not of a kind that kbit reads."""
+
+    __module__ = "kbit"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in FLOAT_TYPES}
+
+
+def make_header(layout: Layout, dtype: torch.dtype, offset: Tensor | None) -> dict[str, Any]:
+    """The fields that describe a tensor. bitsandbytes refuses any others."""
+    header: dict[str, Any] = {
+        "quant_type": layout.format_name,
+        "blocksize": layout.block_size,
+        "dtype": dtype_name(dtype),
+        "shape": tuple(layout.shape),
+    }
+    if offset is not None:
+        header["nested_blocksize"] = SCALES_PER_OUTER
+        header["nested_dtype"] = "float32"
+        header["nested_offset"] = 0.0 if offset.is_meta else offset.item()
+    return header
+
+
+def write_state(layout: Layout, dtype: torch.dtype, state: list[Tensor]) -> dict[str, Tensor]:
+    """Entries, keyed relative to the weight, for all parts but the codes."""
+    entries = dict(zip(STATE_KEYS.values(), state, strict=False))
+    text = json.dumps(make_header(layout, dtype, state[-1] if layout.nested else None))
+    entries[HEADER_KEY + layout.format_name] = torch.tensor(
+        list(text.encode()), dtype=torch.uint8, device="cpu"
+    )
+    return entries
+
+
+def write_tensor(tensor: QuantizedTensor, key: str) -> dict[str, Tensor]:
+    """All entries for `tensor`. They share its memory."""
+    codes, *state = (part.detach() for part in parts_of(tensor))
+    entries = write_state(layout_of(tensor), tensor.dtype, state)
+    return {key: codes.view(-1, 1)} | {f"{key}.{name}": part for name, part in entries.items()}
+
+
+def quantized_keys(entries: Mapping[str, object]) -> list[str]:
+    """The key of each weight that has quantization state among `entries`."""
+    found: dict[str, None] = {}
+    for key in entries:
+        for marker in (".quant_state.", *(f".{name}" for name in STATE_KEYS.values())):
+            weight, is_state, rest = key.rpartition(marker)
+            if is_state and weight.endswith("weight") and (marker.endswith(".") or not rest):
+                found[weight] = None
+    return list(found)
+
+
+def state_keys(entries: Mapping[str, object], key: str) -> list[str]:
+    """The keys among `entries` that hold the state of the weight at `key`."""
+    return [name for name in entries if name.startswith(key + ".")]
+
+
+def read_state(
+    entries: Mapping[str, Any], prefix: str = ""
+) -> tuple[Layout, torch.dtype, list[Tensor]]:
+    """Invert `write_state`. The header's fields may also stand among the entries, unpacked."""
+    header = _read_header(entries, prefix)
+    nested = "nested_offset" in header
+    state = []
+    for index, name in enumerate(STATE_KEYS.values()):
+        part = entries.get(prefix + name)
+        if index < 2 or nested:
+            if not isinstance(part, Tensor):
+                raise CheckpointError(f"{prefix}{name} is missing")
+            state.append(part)
+        elif part is not None:
+            raise CheckpointError(f"{prefix}{name} is there, but the header has no nested scales")
+    if nested:
+        offset = [header["nested_offset"]]
+        state.append(torch.tensor(offset, dtype=torch.float32, device=state[0].device))
+    layout = Layout(header["quant_type"], header["blocksize"], nested, tuple(header["shape"]))
+    return layout, DTYPES_BY_NAME[header["dtype"]], state
+
+
+def read_tensor(entries: Mapping[str, Any], key: str) -> QuantizedTensor:
+    """Invert `write_tensor`. An error names the key that is wrong."""
+    layout, dtype, state = read_state(entries, key + ".")
+    codes = entries.get(key)
+    if not isinstance(codes, Tensor):
+        raise CheckpointError(f"{key} is missing")
+    try:
+        return assemble(layout, [codes, *(part.to(codes.device) for part in state)], dtype)
+    except PartError as error:
+        where = f"{key}.{STATE_KEYS[error.part]}" if error.part in STATE_KEYS else key
+        raise CheckpointError(f"{where} {error.problem}") from None
+
+
+def _read_header(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    keys = [key for key in entries if key.startswith(prefix + HEADER_KEY)]
+    if len(keys) > 1:
+        raise CheckpointError(f"{' and '.join(keys)} describe the same weight")
+    if not keys and prefix + "quant_type" not in entries:
+        raise CheckpointError(f"{prefix}{HEADER_KEY}nf4 (or fp4) is missing")
+    try:
+        if keys:
+            header = _decode_json(entries[keys[0]])
+        else:
+            fields = _FIELDS | _NESTED_FIELDS
+            header = {name: entries[prefix + name] for name in fields if prefix + name in entries}
+        _check_header(header)
+        if keys and keys[0] != prefix + HEADER_KEY + header["quant_type"]:
+            raise ValueError(f"it holds {header['quant_type']}")
+    except (ValueError, RecursionError) as error:
+        where = keys[0] if keys else "the quantization state"
+        raise CheckpointError(f"{where} is not valid: {error}") from None
+    return header
+
+
+def _decode_json(blob: object) -> dict[str, Any]:
+    if not isinstance(blob, Tensor) or blob.dtype != torch.uint8 or blob.is_meta:
+        raise ValueError("it is not a uint8 tensor with data")
+    if blob.numel() > _MAX_HEADER_BYTES:
+        raise ValueError(f"it is longer than {_MAX_HEADER_BYTES} bytes")
+    header = json.loads(bytes(blob.reshape(-1).tolist()))
+    if not isinstance(header, dict):
+        raise ValueError("it is not a JSON object")
+    return header
+
+
+def _check_header(header: dict[str, Any]) -> None:
+    nested = any(name in header for name in _NESTED_FIELDS)
+    fields: dict[str, Any] = _FIELDS | _NESTED_FIELDS if nested else _FIELDS
+    if odd := header.keys() ^ fields.keys():
+        raise ValueError(f"missing or unknown fields {sorted(odd)}")
+    for name, kind in fields.items():
+        if not isinstance(header[name], kind):
+            raise ValueError(f"{name} is {header[name]!r}")
+    Format(header["quant_type"], header["blocksize"])
+    if header["dtype"] not in DTYPES_BY_NAME:
+        raise ValueError(f"dtype is {header['dtype']!r}")
+    if not all(type(size) is int and 0 <= size < 2**63 for size in header["shape"]):
+        raise ValueError(f"shape is {header['shape']!r}")
+    if nested and header["nested_blocksize"] != SCALES_PER_OUTER:
+        raise ValueError(f"nested_blocksize is {header['nested_blocksize']}, not 256")
+    if nested and not abs(header["nested_offset"]) <= torch.finfo(torch.float32).max:
+        raise ValueError(f"nested_offset is {header['nested_offset']}")

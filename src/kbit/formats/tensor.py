@@ -1,0 +1,168 @@
+"""`QuantizedTensor`, and the flat form in which layers hold one and operators receive one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from kbit.formats.format import SCALES_PER_OUTER, Format
+from kbit.formats.packing import ceil_div, packed_size
+
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+PART_NAMES = ("codes", "scales", "codebook", "outer_scales", "scale_codebook", "scale_offset")
+
+
+class Layout(NamedTuple):
+    """All that gives a weight's parts their meaning, as plain values that an operator can take."""
+
+    format_name: str
+    block_size: int
+    nested: bool
+    shape: Sequence[int]
+
+    @property
+    def format(self) -> Format:
+        return Format(self.format_name, self.block_size, self.nested)
+
+
+class PartError(ValueError):
+    """One of a quantized tensor's parts does not fit its format and shape."""
+
+    def __init__(self, part: str, problem: str) -> None:
+        super().__init__(part, problem)
+        self.part, self.problem = part, problem
+
+    def __str__(self) -> str:
+        return f"{self.part} {self.problem}"
+
+
+def part_specs(format: Format, shape: Sequence[int]) -> list[tuple[torch.dtype, int]]:
+    """The dtype and length of each part, in the order of `PART_NAMES`."""
+    count = math.prod(shape)
+    blocks = ceil_div(count, format.block_size)
+    specs = [
+        (torch.uint8, packed_size(count, format.bits)),
+        (torch.uint8 if format.nested else torch.float32, blocks),
+        (torch.float32, 2**format.bits),
+    ]
+    if format.nested:
+        specs += [(torch.float32, n) for n in (ceil_div(blocks, SCALES_PER_OUTER), 256, 1)]
+    return specs
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedTensor:
+    """A tensor as packed codes and block scales. `kbit.quantize_tensor` makes one.
+
+    In row-major order, value `i` is `codebook[code i] * scale[i // block_size]`. With nested
+    scales, scale `j` is `scale_codebook[scales[j]] * outer_scales[j // 256] + scale_offset`.
+    All parts are flat and contiguous, and the constructor checks that they fit together.
+    """
+
+    format: Format
+    shape: torch.Size
+    dtype: torch.dtype
+    """The dtype that was quantized, and that `dequantize` returns by default."""
+    codes: Tensor
+    scales: Tensor
+    codebook: Tensor
+    outer_scales: Tensor | None = None
+    scale_codebook: Tensor | None = None
+    scale_offset: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        check_float_type(self.dtype)
+        if any(size < 0 for size in self.shape):
+            raise ValueError(f"shape {tuple(self.shape)} has a negative size")
+        specs = part_specs(self.format, self.shape)
+        for index, name in enumerate(PART_NAMES):
+            part = getattr(self, name)
+            if index < len(specs):
+                self._check_part(name, part, *specs[index])
+            elif part is not None:
+                raise PartError(name, "is given, but the scales are not nested")
+
+    def _check_part(self, name: str, part: object, dtype: torch.dtype, length: int) -> None:
+        if not isinstance(part, Tensor):
+            raise PartError(name, "is missing")
+        if part.dtype != dtype:
+            raise PartError(name, f"is {part.dtype}, but must be {dtype} for {self.format}")
+        if part.numel() != length:
+            needs = f"shape {tuple(self.shape)} ({self.format}) needs {length}"
+            raise PartError(name, f"has {part.numel()} elements, but {needs}")
+        if part.dim() != 1 or not part.is_contiguous():
+            raise PartError(name, "must be flat and contiguous")
+        if part.device != self.codes.device:
+            raise PartError(name, f"is on {part.device}, but the codes are on {self.codes.device}")
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes held: codes, scales and tables."""
+        return sum(part.nbytes for part in parts_of(self))
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The dense values, computed in float32 and rounded once to `dtype`."""
+        # By way of PyTorch's registry, so that formats need not import kernels.
+        dense: Tensor = torch.ops.kbit.dequantize(
+            parts_of(self), *layout_of(self), dtype or self.dtype
+        )
+        return dense
+
+    def to(self, device: Device, *, copy: bool = False) -> "QuantizedTensor":
+        """The same tensor on `device`."""
+        if isinstance(device, torch.dtype):
+            raise TypeError("a QuantizedTensor cannot be cast; use dequantize(dtype)")
+        moved = [part.to(device, copy=copy) for part in parts_of(self)]
+        return QuantizedTensor(self.format, self.shape, self.dtype, *moved)
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedTensor({self.format}, shape={tuple(self.shape)}, "
+            f"dtype={self.dtype}, device={self.device})"
+        )
+
+
+def check_float_type(dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_TYPES:
+        raise TypeError(f"expected float32, float16, bfloat16 or float64, not {dtype}")
+
+
+def layout_of(tensor: QuantizedTensor) -> Layout:
+    format = tensor.format
+    return Layout(format.name, format.block_size, format.nested, tuple(tensor.shape))
+
+
+def parts_of(tensor: QuantizedTensor) -> list[Tensor]:
+    parts = [getattr(tensor, name) for name in PART_NAMES]
+    return [part for part in parts if part is not None]
+
+
+def assemble(layout: Layout, parts: Sequence[Tensor], dtype: torch.dtype) -> QuantizedTensor:
+    """View parts, however they are held, as a checked `QuantizedTensor`.
+
+    Codes may be held in any dtype, as bitsandbytes' `quant_storage` has it, and float parts as
+    int32 bit patterns, which no cast touches. Only a strided part is copied.
+    """
+    viewed = []
+    for name, part in zip(PART_NAMES, parts, strict=False):
+        if not isinstance(part, Tensor):
+            raise PartError(name, "is missing")
+        if part.dim() != 1 or part.stride(0) != 1:
+            part = part.contiguous().as_strided((part.numel(),), (1,))
+        if name == "codes" and part.dtype != torch.uint8:
+            part = part.view(torch.uint8)
+        elif part.dtype == torch.int32:
+            part = part.view(torch.float32)
+        viewed.append(part)
+    return QuantizedTensor(layout.format, torch.Size(layout.shape), dtype, *viewed)

@@ -1,0 +1,5 @@
+"""One reference and several tuned implementations of each operation, and the choice among them."""
+
+from kbit.kernels.dispatch import use_backend
+
+__all__ = ["use_backend"]

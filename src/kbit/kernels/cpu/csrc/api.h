@@ -1,0 +1,69 @@
+// The C interface of the CPU core. Python checks all sizes before it calls.
+#pragma once
+
+#include <stdint.h>
+
+#define KBIT_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace kbit {
+
+enum Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
+
+// Scales are float32, or 8-bit codes if `outer_scales` is set.
+struct Weight {
+  const uint8_t* codes;
+  const void* scales;
+  const float* codebook;
+  const float* outer_scales;
+  const float* scale_codebook;
+  const float* scale_offset;
+  int64_t block_shift;  // log2 of the block size, 5 or more
+};
+
+struct QuantizeArgs {
+  const void* values;
+  uint8_t* codes;
+  float* scales;  // written if `find_scales`, else read
+  const float* boundaries;
+  const int32_t* order;
+  int64_t block_size, count, find_scales;
+  Dtype dtype;
+};
+
+struct DequantizeArgs {
+  void* out;
+  Weight weight;
+  int64_t count;
+  Dtype dtype;
+};
+
+struct LinearArgs {
+  const void* x;
+  const void* bias;  // or null
+  void* y;
+  Weight weight;
+  int64_t rows, out_features, in_features;  // `in_features` is a multiple of 32
+  Dtype dtype;
+};
+
+// The signature of torch_parallel_for.
+using RangeFunction = void (*)(int64_t begin, int64_t end, void* context);
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, RangeFunction, void*);
+
+// One instruction set's kernels. Each returns false if memory or a thread could not be had.
+struct Kernels {
+  bool (*quantize)(const QuantizeArgs*);
+  bool (*dequantize)(const DequantizeArgs*);
+  bool (*linear)(const LinearArgs*);
+};
+
+extern const Kernels portable_kernels, avx2_kernels;
+extern ParallelFor thread_pool;
+
+}  // namespace kbit
+
+// The kernels for "portable" or "avx2", or null if this build or this processor lacks them.
+KBIT_EXPORT const kbit::Kernels* kbit_kernels(const char* instruction_set);
+
+// With null, all work runs on the calling thread.
+KBIT_EXPORT void kbit_set_thread_pool(kbit::ParallelFor pool);

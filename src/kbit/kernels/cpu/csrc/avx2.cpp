@@ -1,0 +1,152 @@
+// The kernels for AVX2 with FMA and F16C.
+#include <immintrin.h>
+
+#include "common.h"
+
+namespace kbit {
+namespace {
+
+using Vec = __m256;
+
+inline __m128i load_bytes(const void* from) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(from));
+}
+inline void store_bytes(void* to, __m128i bytes) {
+  _mm_storeu_si128(static_cast<__m128i*>(to), bytes);
+}
+
+inline Vec splat(float value) { return _mm256_set1_ps(value); }
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+
+// Stops the compiler from loading `v` again for each use, which would saturate the load ports.
+inline Vec in_register(Vec v) {
+  asm("" : "+x"(v));
+  return v;
+}
+
+inline Vec load(const float* from) { return _mm256_loadu_ps(from); }
+inline Vec load(const Half* from) { return _mm256_cvtph_ps(load_bytes(from)); }
+inline Vec load(const BFloat* from) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_bytes(from)), 16));
+}
+
+inline void store(float* to, Vec v) { _mm256_storeu_ps(to, v); }
+inline void store(Half* to, Vec v) { store_bytes(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+inline void store(BFloat* to, Vec v) {
+  const __m256i bits = _mm256_castps_si256(v);
+  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+  const __m256i rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff)));
+  const __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(v, v, _CMP_UNORD_Q));
+  const __m256i top = _mm256_srli_epi32(_mm256_or_si256(rounded, nan), 16);
+  store_bytes(to, _mm_packus_epi32(_mm256_castsi256_si128(top), _mm256_extracti128_si256(top, 1)));
+}
+
+inline __m128 fold(Vec v) { return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1); }
+
+inline float sum(Vec v) {
+  const __m128 four = fold(v), two = four + _mm_movehl_ps(four, four);
+  return two[0] + two[1];
+}
+
+// Adds each Vec's sum to one of four floats.
+inline void add_sums(float* to, Vec a, Vec b, Vec c, Vec d) {
+  const Vec halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+  _mm_storeu_ps(to, _mm_loadu_ps(to) + fold(halves));
+}
+
+// As integers, magnitudes keep their order and a NaN is the largest.
+inline Vec max_magnitude(Vec largest, Vec v) {
+  const __m256i magnitude = _mm256_castps_si256(_mm256_andnot_ps(splat(-0.0f), v));
+  return _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(largest), magnitude));
+}
+inline float max_magnitude(Vec v) {
+  v = max_magnitude(v, _mm256_permute2f128_ps(v, v, 1));
+  v = max_magnitude(v, _mm256_permute_ps(v, 0b01001110));
+  return max_magnitude(v, _mm256_permute_ps(v, 0b10110001))[0];
+}
+
+// The decoder gives each 8 values as the four even ones, then the four odd ones.
+inline Vec to_decoder_order(Vec v) {
+  return _mm256_permutevar8x32_ps(v, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
+}
+inline Vec from_decoder_order(Vec v) {
+  return _mm256_permutevar8x32_ps(v, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+// Looks up each of a float's four bytes with one shuffle, so the values are exact.
+class Decoder {
+ public:
+  explicit Decoder(const float* codebook) {
+    for (int byte = 0; byte < 4; byte++) {
+      uint8_t plane[16];
+      for (int code = 0; code < 16; code++) plane[code] = bit_cast<uint32_t>(codebook[code]) >> 8 * byte;
+      planes_[byte] = _mm256_broadcastsi128_si256(load_bytes(plane));
+    }
+  }
+
+  void decode(const uint8_t* packed, Vec (&values)[kVecs]) const {
+    const __m256i twice = _mm256_broadcastsi128_si256(load_bytes(packed));
+    const __m256i shifted = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(4, 4, 0, 0));
+    const __m256i codes = _mm256_and_si256(shifted, _mm256_set1_epi8(15));
+    __m256i b[4];
+    for (int byte = 0; byte < 4; byte++) b[byte] = _mm256_shuffle_epi8(planes_[byte], codes);
+    const __m256i low[2] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};
+    const __m256i high[2] = {_mm256_unpacklo_epi8(b[2], b[3]), _mm256_unpackhi_epi8(b[2], b[3])};
+    for (int half = 0; half < 2; half++) {
+      values[2 * half] = _mm256_castsi256_ps(_mm256_unpacklo_epi16(low[half], high[half]));
+      values[2 * half + 1] = _mm256_castsi256_ps(_mm256_unpackhi_epi16(low[half], high[half]));
+    }
+  }
+
+ private:
+  __m256i planes_[4];
+};
+
+// A binary search over the 15 boundaries. Each step's candidates fit in one register.
+class Encoder {
+ public:
+  Encoder(const float* boundaries, const int32_t* order) {
+    for (int step = 0; step < 4; step++) {
+      float candidates[kLanes] = {};
+      for (int i = 0; i < 1 << step; i++) candidates[i] = boundaries[(2 * i + 1) * (8 >> step) - 1];
+      steps_[step] = load(candidates);
+    }
+    uint8_t codes[16];
+    for (int i = 0; i < 16; i++) codes[i] = order[i];
+    order_ = _mm256_broadcastsi128_si256(load_bytes(codes));
+  }
+
+  void encode(const Vec (&values)[kVecs], uint8_t* packed) const {
+    __m256i found[kVecs];
+    for (int v = 0; v < kVecs; v++) found[v] = position(values[v]);
+    const __m256i mixed = _mm256_packus_epi16(_mm256_packus_epi32(found[0], found[1]),
+                                              _mm256_packus_epi32(found[2], found[3]));
+    const __m256i positions =
+        _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    const __m256i pairs =
+        _mm256_maddubs_epi16(_mm256_shuffle_epi8(order_, positions), _mm256_set1_epi16(0x0110));
+    store_bytes(packed, _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1)));
+  }
+
+ private:
+  __m256i position(Vec v) const {
+    __m256i path = _mm256_setzero_si256();
+    for (int step = 0; step < 4; step++) {
+      const Vec boundary = _mm256_permutevar8x32_ps(steps_[step], path);
+      const __m256i above = _mm256_castps_si256(_mm256_cmp_ps(v, boundary, _CMP_GT_OQ));
+      path = _mm256_sub_epi32(_mm256_add_epi32(path, path), above);
+    }
+    return path;
+  }
+
+  Vec steps_[4];
+  __m256i order_;
+};
+
+}  // namespace
+}  // namespace kbit
+
+#include "codec.h"
+#include "linear.h"
+
+const kbit::Kernels kbit::avx2_kernels = {quantize, dequantize, linear};

@@ -1,0 +1,74 @@
+// Scalar helpers. Each instruction set compiles its own copy of this and of the kernels, so all of
+// it has internal linkage and uses no C++ library: the linker must never merge an AVX2 copy of a
+// function into the portable path.
+#pragma once
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "api.h"
+
+namespace kbit {
+namespace {
+
+constexpr int kLanes = 8;              // floats in a Vec
+constexpr int kRun = 32;               // values decoded at once. A run never crosses a block.
+constexpr int kVecs = kRun / kLanes;   // Vecs in a run
+constexpr int kRunBytes = kRun / 2;    // packed bytes in a run
+
+struct Half {
+  uint16_t bits;
+};
+
+struct BFloat {
+  uint16_t bits;
+};
+
+template <class To, class From>
+To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Calls `body` with a value of the element type.
+template <class Body>
+bool with_dtype(Dtype dtype, Body body) {
+  return dtype == kFloat32 ? body(float{}) : dtype == kFloat16 ? body(Half{}) : body(BFloat{});
+}
+
+// Calls `body(begin, end)` over [0, count), on several threads if that pays. `cost` is the
+// number of values that one item touches.
+template <class Body>
+bool parallel_for(int64_t count, int64_t cost, Body body) {
+  constexpr int64_t kValuesPerThread = 1 << 16;  // about as long as it takes to start one
+  const int64_t grain = ceil_div(kValuesPerThread, cost);
+  if (!thread_pool || count < 2 * grain) {
+    body(0, count);
+    return true;
+  }
+  const auto call = [](int64_t begin, int64_t end, void* f) { (*static_cast<Body*>(f))(begin, end); };
+  return thread_pool(0, count, grain, call, &body) == 0;
+}
+
+inline float block_scale(const Weight& weight, int64_t block) {
+  if (!weight.outer_scales) return static_cast<const float*>(weight.scales)[block];
+  const uint8_t code = static_cast<const uint8_t*>(weight.scales)[block];
+  return weight.scale_codebook[code] * weight.outer_scales[block >> 8] + *weight.scale_offset;
+}
+
+// Uninitialised floats on a cache-line boundary. `data` is null if there was no memory.
+struct Buffer {
+  explicit Buffer(int64_t count)
+      : data(static_cast<float*>(aligned_alloc(64, ceil_div(count, 16) * 64))) {}
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { free(data); }
+  float* const data;
+};
+
+}  // namespace
+}  // namespace kbit

@@ -1,0 +1,163 @@
+// y = x @ weight.T + bias, over the Vec and Decoder of the including file.
+//
+// x is widened to float32 and put in the decoder's order once, so the weights never need sorting.
+#pragma once
+
+namespace kbit {
+namespace {
+
+constexpr int kStrip = 4;     // weight rows that are multiplied together
+constexpr int kPanel = 1024;  // columns decoded at a time: a strip's 16 kB stay in L1
+constexpr int kBand = 66;     // rows of x per pass over the weight: their 264 kB panel stays in L2
+constexpr int kStrips = 32;   // strips that reuse one panel of x
+
+// Where rows of x have their panel. The rows of one panel are adjacent, and are read in sequence.
+inline int64_t panel_offset(const LinearArgs& args, int64_t row, int64_t column) {
+  return column * args.rows + row * lesser(kPanel, args.in_features - column);
+}
+
+template <class T>
+void widen_rows(const LinearArgs& args, float* wide, int64_t begin, int64_t end) {
+  for (int64_t row = begin; row < end; row++) {
+    const T* x = static_cast<const T*>(args.x) + row * args.in_features;
+    for (int64_t column = 0; column < args.in_features; column += kPanel) {
+      float* panel = wide + panel_offset(args, row, column);
+      for (int64_t k = 0; k < lesser(kPanel, args.in_features - column); k += kLanes) {
+        store(panel + k, to_decoder_order(load(x + column + k)));
+      }
+    }
+  }
+}
+
+// Adds the bias to `count` sums, which are padded to whole Vecs, and writes them to y.
+template <class T>
+void finish(const LinearArgs& args, const float* sums, int64_t row, int64_t first, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const size_t bytes = lesser(kLanes, count - i) * sizeof(T);
+    T values[kLanes] = {};
+    if (args.bias) memcpy(values, static_cast<const T*>(args.bias) + first + i, bytes);
+    store(values, load(sums + i) + load(values));
+    memcpy(static_cast<T*>(args.y) + row * args.out_features + first + i, values, bytes);
+  }
+}
+
+// For one row of x the weights go from the decoder straight into the sum. A group of `kRuns` runs
+// shares a scale, which multiplies their sum once.
+template <int kRuns>
+float dot_row(const LinearArgs& args, const Decoder& decoder, const float* x, int64_t row) {
+  const int64_t first = row * args.in_features;
+  const uint8_t* packed = args.weight.codes + first / 2;
+  Vec total = splat(0);
+  for (int64_t k = 0; k < args.in_features; k += kRuns * kRun) {
+    __builtin_prefetch(packed + k / 2 + 1024);
+    Vec sums[kRuns];
+    for (int run = 0; run < kRuns; run++) {
+      const float* inputs = x + k + run * kRun;
+      Vec values[kVecs];
+      decoder.decode(packed + k / 2 + run * kRunBytes, values);
+      sums[run] = values[0] * load(inputs);
+      for (int v = 1; v < kVecs; v++) sums[run] = fma(values[v], load(inputs + v * kLanes), sums[run]);
+      if (run) sums[0] += sums[run];
+    }
+    const float scale = block_scale(args.weight, (first + k) >> args.weight.block_shift);
+    total = fma(sums[0], splat(scale), total);
+  }
+  return sum(total);
+}
+
+template <class T>
+void multiply_one_row(const LinearArgs args, const float* x, int64_t begin, int64_t end) {
+  const Decoder decoder(args.weight.codebook);
+  const bool long_groups = args.weight.block_shift > 5 && args.in_features % (2 * kRun) == 0;
+  for (int64_t first = begin; first < end; first += kLanes) {
+    float sums[kLanes] = {};
+    const int64_t count = lesser(kLanes, end - first);
+    for (int64_t i = 0; i < count; i++) {
+      sums[i] = long_groups ? dot_row<2>(args, decoder, x, first + i)
+                            : dot_row<1>(args, decoder, x, first + i);
+    }
+    finish<T>(args, sums, 0, first, count);
+  }
+}
+
+// Decodes a strip's panel with its rows' Vecs interleaved. Rows past the last one repeat it.
+void decode_strip(const LinearArgs args, int64_t first_row, int64_t column, int64_t width,
+                  float* strip) {
+  const Decoder decoder(args.weight.codebook);
+  for (int r = 0; r < kStrip; r++) {
+    const int64_t first = lesser(first_row + r, args.out_features - 1) * args.in_features + column;
+    for (int64_t k = 0; k < width; k += kRun) {
+      const uint8_t* packed = args.weight.codes + (first + k) / 2;
+      __builtin_prefetch(packed + kStrip * args.in_features / 2);
+      const float scale = block_scale(args.weight, (first + k) >> args.weight.block_shift);
+      Vec values[kVecs];
+      decoder.decode(packed, values);
+      for (int v = 0; v < kVecs; v++) {
+        store(strip + (k + v * kLanes) * kStrip + r * kLanes, values[v] * scale);
+      }
+    }
+  }
+}
+
+// With 3 rows of x, the 12 sums and the operands fill AVX2's 16 registers.
+template <int kRows>
+void dot_strip(const float* strip, const float* x, int64_t width, float (*sums)[kStrips * kStrip],
+               int64_t at) {
+  Vec total[kRows][kStrip];
+  for (int m = 0; m < kRows; m++) {
+    for (int r = 0; r < kStrip; r++) total[m][r] = splat(0);
+  }
+  for (int64_t k = 0; k < width; k += kLanes) {
+    Vec inputs[kRows];
+    for (int m = 0; m < kRows; m++) inputs[m] = load(x + m * width + k);
+    for (int r = 0; r < kStrip; r++) {
+      const Vec values = in_register(load(strip + k * kStrip + r * kLanes));
+      for (int m = 0; m < kRows; m++) total[m][r] = fma(values, inputs[m], total[m][r]);
+    }
+  }
+  for (int m = 0; m < kRows; m++) {
+    add_sums(sums[m] + at, total[m][0], total[m][1], total[m][2], total[m][3]);
+  }
+}
+
+template <class T>
+void multiply_rows(const LinearArgs& args, const float* wide, int64_t begin, int64_t end) {
+  alignas(64) float strip[kStrip * kPanel], sums[kBand][kStrips * kStrip];
+  for (int64_t band = 0; band < args.rows; band += kBand) {
+    const int64_t rows = lesser(kBand, args.rows - band);
+    for (int64_t first = begin; first < end; first += kStrips * kStrip) {
+      const int64_t count = lesser(kStrips * kStrip, end - first);
+      memset(sums, 0, rows * sizeof sums[0]);
+      for (int64_t column = 0; column < args.in_features; column += kPanel) {
+        const int64_t width = lesser(kPanel, args.in_features - column);
+        const float* x = wide + panel_offset(args, band, column);
+        for (int64_t at = 0; at < count; at += kStrip) {
+          decode_strip(args, first + at, column, width, strip);
+          int64_t m = 0;
+          for (; m + 3 <= rows; m += 3) dot_strip<3>(strip, x + m * width, width, sums + m, at);
+          if (rows - m == 2) dot_strip<2>(strip, x + m * width, width, sums + m, at);
+          if (rows - m == 1) dot_strip<1>(strip, x + m * width, width, sums + m, at);
+        }
+      }
+      for (int64_t m = 0; m < rows; m++) finish<T>(args, sums[m], band + m, first, count);
+    }
+  }
+}
+
+bool linear(const LinearArgs* arguments) {
+  const LinearArgs& args = *arguments;
+  const Buffer wide(args.rows * args.in_features);
+  return wide.data && with_dtype(args.dtype, [&](auto element) {
+    using T = decltype(element);
+    const auto widen = [&](int64_t begin, int64_t end) { widen_rows<T>(args, wide.data, begin, end); };
+    const auto multiply = [&](int64_t begin, int64_t end) {
+      if (args.rows == 1) return multiply_one_row<T>(args, wide.data, begin, end);
+      multiply_rows<T>(args, wide.data, begin, end);
+    };
+    return parallel_for(args.rows, args.in_features, widen) &&
+           parallel_for(args.out_features, args.rows * args.in_features, multiply);
+  });
+}
+
+}  // namespace
+}  // namespace kbit

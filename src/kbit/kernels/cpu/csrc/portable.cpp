@@ -1,0 +1,123 @@
+// The kernels for any processor, in the compiler's generic vectors.
+#include "common.h"
+
+namespace kbit {
+namespace {
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+
+inline float widen(float value) { return value; }
+inline float widen(BFloat value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+inline float widen(Half value) {
+  const uint32_t sign = uint32_t{value.bits} >> 15 << 31, rest = (value.bits & 0x7fff) << 13;
+  if (rest >= 0x7c00 << 13) return bit_cast<float>(sign | 0x7f800000 | rest);
+  return bit_cast<float>(sign | rest) * 0x1p112f;  // moves the exponent to float32's bias
+}
+
+// Drops the `count` low bits, rounding to the nearest and a tie to even.
+inline uint32_t round_off(uint32_t bits, int count) {
+  return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
+}
+
+inline void narrow(float* to, float value) { *to = value; }
+inline void narrow(BFloat* to, float value) {
+  to->bits = value != value ? 0x7fc0 : round_off(bit_cast<uint32_t>(value), 16);
+}
+inline void narrow(Half* to, float value) {
+  const float magnitude = __builtin_fabsf(value);
+  uint32_t bits;
+  if (!(magnitude < 65520)) {
+    bits = value != value ? 0x7e00 : 0x7c00;
+  } else if (magnitude < 0x1p-14f) {
+    bits = bit_cast<uint32_t>(magnitude + 0.5f) & 0x7ff;  // floats near 0.5 step as subnormals do
+  } else {
+    bits = round_off(bit_cast<uint32_t>(magnitude) - (112u << 23), 13);
+  }
+  to->bits = bits | bit_cast<uint32_t>(value) >> 31 << 15;
+}
+
+template <class T>
+Vec load(const T* from) {
+  Vec v;
+  for (int i = 0; i < kLanes; i++) v[i] = widen(from[i]);
+  return v;
+}
+
+template <class T>
+void store(T* to, Vec v) {
+  for (int i = 0; i < kLanes; i++) narrow(to + i, v[i]);
+}
+
+inline Vec splat(float x) { return Vec{x, x, x, x, x, x, x, x}; }
+inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+inline Vec in_register(Vec v) { return v; }
+inline Vec to_decoder_order(Vec v) { return v; }
+inline Vec from_decoder_order(Vec v) { return v; }
+
+inline float sum(Vec v) { return v[0] + v[1] + v[2] + v[3] + v[4] + v[5] + v[6] + v[7]; }
+
+inline void add_sums(float* to, Vec a, Vec b, Vec c, Vec d) {
+  to[0] += sum(a), to[1] += sum(b), to[2] += sum(c), to[3] += sum(d);
+}
+
+// As integers, magnitudes keep their order and a NaN is the largest.
+inline float max_magnitude(float largest, float value) {
+  value = __builtin_fabsf(value);
+  return bit_cast<int32_t>(value) > bit_cast<int32_t>(largest) ? value : largest;
+}
+inline Vec max_magnitude(Vec largest, Vec v) {
+  for (int i = 0; i < kLanes; i++) largest[i] = max_magnitude(largest[i], v[i]);
+  return largest;
+}
+inline float max_magnitude(Vec v) {
+  float largest = 0;
+  for (int i = 0; i < kLanes; i++) largest = max_magnitude(largest, v[i]);
+  return largest;
+}
+
+class Decoder {
+ public:
+  explicit Decoder(const float* codebook) : codebook_(codebook) {}
+
+  void decode(const uint8_t* packed, Vec (&values)[kVecs]) const {
+    const float* c = codebook_;
+    for (int v = 0; v < kVecs; v++) {
+      const uint8_t* p = packed + v * kLanes / 2;
+      values[v] = Vec{c[p[0] >> 4], c[p[0] & 15], c[p[1] >> 4], c[p[1] & 15],
+                      c[p[2] >> 4], c[p[2] & 15], c[p[3] >> 4], c[p[3] & 15]};
+    }
+  }
+
+ private:
+  const float* codebook_;
+};
+
+class Encoder {
+ public:
+  Encoder(const float* boundaries, const int32_t* order) : boundaries_(boundaries), order_(order) {}
+
+  void encode(const Vec (&values)[kVecs], uint8_t* packed) const {
+    for (int i = 0; i < kRun; i += 2) {
+      const Vec& v = values[i / kLanes];
+      packed[i / 2] = code(v[i % kLanes]) << 4 | code(v[i % kLanes + 1]);
+    }
+  }
+
+ private:
+  int32_t code(float value) const {
+    int position = 0;
+    for (int step = 8; step; step /= 2) position += step * (value > boundaries_[position + step - 1]);
+    return order_[position];
+  }
+
+  const float* boundaries_;
+  const int32_t* order_;
+};
+
+}  // namespace
+}  // namespace kbit
+
+#include "codec.h"
+#include "linear.h"
+
+const kbit::Kernels kbit::portable_kernels = {quantize, dequantize, linear};

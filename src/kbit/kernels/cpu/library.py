@@ -1,0 +1,48 @@
+"""Find and load the C++ core, and lend it PyTorch's threads."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+
+import torch
+
+from kbit.kernels.interface import BackendUnavailableError
+
+INSTRUCTION_SETS = ("avx2", "portable")  # best first
+
+_Entry = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
+
+
+class Kernels(ctypes.Structure):
+    """`Kernels` of api.h. Each entry takes its argument struct as bytes."""
+
+    _fields_ = (("quantize", _Entry), ("dequantize", _Entry), ("linear", _Entry))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    # Named like an extension module so that Python's finders locate it, in editable installs too.
+    spec = importlib.util.find_spec("kbit.kernels.cpu._core")
+    if spec is None or spec.origin is None:
+        raise BackendUnavailableError(
+            "the C++ core was not built; reinstall kbit with pip where there is a C++17 compiler"
+        )
+    library = ctypes.CDLL(spec.origin)
+    library.kbit_kernels.restype = ctypes.POINTER(Kernels)
+    library.kbit_set_thread_pool.restype = None
+    library.kbit_set_thread_pool(_torch_parallel_for())
+    # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
+    os.register_at_fork(after_in_child=lambda: library.kbit_set_thread_pool(None))
+    return library
+
+
+def _torch_parallel_for() -> ctypes.c_void_p:
+    # A lookup in PyTorch's extension module also searches libtorch, wherever that is installed.
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
+
+
+def available() -> dict[str, Kernels]:
+    """The kernels that this processor can run, best first."""
+    found = {name: _library().kbit_kernels(name.encode()) for name in INSTRUCTION_SETS}
+    return {name: pointer.contents for name, pointer in found.items() if pointer}

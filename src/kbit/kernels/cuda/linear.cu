@@ -1,0 +1,274 @@
+// y = x @ weight.T + bias for a few rows of fp16 or bf16, straight from the checkpoint layout.
+//
+// A thread block owns TILES * 16 rows of the weight, and its warps split the width between them.
+// Each warp streams its share through a private ring in shared memory, so the main loop has no
+// barrier. A table turns each byte into two 16-bit values, which are the A operand of mma.m16n8k16;
+// the rows of x are its 8 columns. Scales multiply the fp32 sums, so they are never rounded.
+//
+// Compile-time parameters:
+//   BF16     1 for bfloat16, 0 for float16
+//   NESTED   1 if scales are 8-bit codes
+//   WIDTH    columns of the weight. As a constant it turns most addresses into immediates.
+//   GROUP    32 or 64: a run of columns that never crosses a block. It divides WIDTH.
+//   TILES    16-row tiles of the weight per thread block
+//   BATCHES  8-row batches of x per thread block
+//   WARPS    warps per thread block
+//   DEPTH    slots in each warp's ring
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+
+struct Args {
+  const u16* x;
+  const u16* bias;
+  u16* y;
+  const u8* codes;
+  const void* scales;
+  const float* codebook;
+  const float* outer_scales;
+  const float* scale_codebook;
+  const float* scale_offset;
+  i64 block_shift, rows, out_features, in_features;
+};
+
+constexpr int kThreads = 32 * WARPS;
+constexpr int kTileRows = 16 * TILES;
+constexpr int kChunk = 128;                  // columns in one ring slot
+constexpr int kSlotBytes = 16 * kChunk / 2;  // one tile of one chunk
+constexpr int kGroups = kChunk / GROUP;
+constexpr int kChunks = (WIDTH + kChunk - 1) / kChunk;
+constexpr int kRowBytes = WIDTH / 2;
+constexpr int kScaleStride = kChunks * kGroups + 1;  // odd, so that rows fall in different banks
+constexpr int kTableBytes = 256 * 32 * 4;  // one copy per bank, so that lookups never conflict
+constexpr int kRingBytes = WARPS * DEPTH * kSlotBytes;
+constexpr int kSumStride = kTileRows + 4;  // spreads a fragment's stores over all banks
+
+extern __shared__ __align__(128) u8 shared[];  // the table, the rings, the scales
+
+#if BF16
+#define ELEMENT "bf16"
+#else
+#define ELEMENT "f16"
+#endif
+
+__device__ inline u32 round_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline float widen(u16 value) {
+  if (BF16) return __uint_as_float(u32(value) << 16);
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
+  return wide;
+}
+
+__device__ inline void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The two values of byte `index` of `word`. One dot product picks the byte and makes the address.
+__device__ inline u32 look_up(u32 word, int index) {
+  const u32 offset = __dp4a(word, 128u << 8 * index, threadIdx.x % 32 * 4);
+  return *reinterpret_cast<const u32*>(shared + offset);
+}
+
+// Where the 16 bytes at (row, piece) lie in a slot, swizzled so that ldmatrix has no conflicts.
+__device__ inline u32 slot_offset(int row, int piece) {
+  return row * 64 + (piece ^ (row >> 1 & 3)) * 16;
+}
+
+// Decodes this block's scales, one per group, with zeros past the end of a row.
+__device__ inline void stage_scales(const Args& args, int first_row, float* staged) {
+  constexpr int kRows = kTileRows / WARPS;
+  constexpr int kColumns = kChunks * kGroups, kAllSteps = (kColumns + 31) / 32;
+  constexpr int kSteps = kAllSteps * kRows <= 32 ? kAllSteps : 16 / kRows;  // loads in flight
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  constexpr int groups = WIDTH / GROUP;
+  const int shift = int(args.block_shift) - (GROUP == 64 ? 6 : 5);
+  const float offset = NESTED ? *args.scale_offset : 0;
+  for (int first = lane; first < kColumns; first += 32 * kSteps) {
+    float scale[kRows][kSteps];
+    u32 code[kRows][kSteps];
+#pragma unroll
+    for (int r = 0; r < kRows; r++) {
+      const i64 row = min(first_row + warp + r * WARPS, int(args.out_features) - 1);
+#pragma unroll
+      for (int s = 0; s < kSteps; s++) {
+        const i64 block = (row * groups + min(first + 32 * s, groups - 1)) >> shift;
+        if (NESTED) code[r][s] = static_cast<const u8*>(args.scales)[block];
+        scale[r][s] = NESTED ? args.outer_scales[block >> 8]
+                             : static_cast<const float*>(args.scales)[block];
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; r++) {
+#pragma unroll
+      for (int s = 0; s < kSteps; s++) {
+        const int group = first + 32 * s;
+        float value = scale[r][s];
+        if (NESTED) value = __fadd_rn(__fmul_rn(args.scale_codebook[code[r][s]], value), offset);
+        if (group < kColumns) staged[(warp + r * WARPS) * kScaleStride + group] = group < groups ? value : 0;
+      }
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, MINB) linear(const __grid_constant__ Args args) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int quad = lane / 4, member = lane % 4;  // a fragment's row, and the place within it
+  const int height = int(args.out_features);
+  const int first_row = blockIdx.x * kTileRows, first_x = blockIdx.y * 8 * BATCHES;
+  const int x_rows = min(int(args.rows) - first_x, 8 * BATCHES);
+  const int last_row = min(height - first_row, kTileRows) - 1;
+  const u8* codes = args.codes + i64(first_row) * kRowBytes;
+
+  const u32 ring = u32(__cvta_generic_to_shared(shared)) + kTableBytes + warp * DEPTH * kSlotBytes;
+  float* scales = reinterpret_cast<float*>(shared + kTableBytes + kRingBytes);
+
+#if __CUDA_ARCH__ >= 900
+  // This kernel may start before the previous one ends. Until the wait it only warms the L2 cache,
+  // which stays right whatever that kernel still writes.
+#if PREFETCH
+  for (int row = warp; row <= last_row && lane == 0; row += WARPS) {
+    const int bytes = min(kRowBytes, PREFETCH * 1024 / kTileRows / 128 * 128);
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(codes + row * kRowBytes), "r"(bytes));
+  }
+  {
+    constexpr int kScaleBytes = NESTED ? 1 : 4;
+    const i64 begin = (i64(first_row) * WIDTH >> args.block_shift) * kScaleBytes;
+    const i64 end = (i64(first_row + last_row + 1) * WIDTH >> args.block_shift) * kScaleBytes;
+    for (i64 at = begin + threadIdx.x * 128; at < end; at += kThreads * 128)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(args.scales) + at));
+  }
+#endif
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+
+  // Starts copying the warp's `step`th tile from `chunk` on. Past the end, it copies zeros.
+  const auto fetch = [&](int slot, int chunk, int step) {
+    const int byte = (chunk + step / TILES * WARPS) * (kChunk / 2) + 16 * member;
+    const u8* source = codes + (quad * kRowBytes + byte);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const int row = step % TILES * 16 + 8 * half;
+      const bool inside = byte < kRowBytes && row + quad <= last_row;
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                       ring + slot * kSlotBytes + slot_offset(8 * half + quad, member)),
+                   "l"(source + row * kRowBytes), "r"(inside ? 16 : 0)
+                   : "memory");
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+
+  uint4 x[BATCHES][4];
+  const auto load_x = [&](int chunk) {
+    const int column = chunk * kChunk + 8 * member;
+    const uint4* source = reinterpret_cast<const uint4*>(args.x + i64(first_x + quad) * WIDTH + column);
+#pragma unroll
+    for (int b = 0; b < BATCHES; b++) {
+#pragma unroll
+      for (int piece = 0; piece < 4; piece++) {
+        const bool inside = 8 * b + quad < x_rows && (WIDTH % kChunk == 0 || column + 32 * piece < WIDTH);
+        x[b][piece] = inside ? source[b * WIDTH + 4 * piece] : make_uint4(0, 0, 0, 0);
+      }
+    }
+  };
+
+  const float entry = args.codebook[lane % 16];
+#pragma unroll
+  for (int slot = 0; slot < DEPTH; slot++) fetch(slot, warp, slot);
+  stage_scales(args, first_row, scales);
+  if (XEARLY && warp < kChunks) load_x(warp);
+#pragma unroll
+  for (int i = threadIdx.x; i < kTableBytes / 16; i += kThreads) {
+    const int byte = i / 8;
+    const u32 pair =
+        round_pair(__shfl_sync(~0u, entry, byte >> 4), __shfl_sync(~0u, entry, byte & 15));
+    reinterpret_cast<uint4*>(shared)[i] = make_uint4(pair, pair, pair, pair);
+  }
+  __syncthreads();
+
+  float total[TILES][BATCHES][4] = {};
+  int slot = 0;
+#pragma unroll 1
+  for (int chunk = warp; chunk < kChunks; chunk += WARPS) {
+    if (!XEARLY) load_x(chunk);
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) {
+      // words[2 * piece + half] holds 8 consecutive columns of row quad + 8 * half.
+      u32 words[8];
+      asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH - 1) : "memory");
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 8; i += 4) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
+                     : "r"(ring + slot * kSlotBytes + slot_offset(lane % 16, i / 2 + lane / 16))
+                     : "memory");
+      }
+      __syncwarp();
+      fetch(slot, chunk, tile + DEPTH);
+      slot = slot + 1 == DEPTH ? 0 : slot + 1;
+
+#pragma unroll
+      for (int group = 0; group < kGroups; group++) {
+        constexpr int kSteps = GROUP / 16;
+        u32 a[kSteps][4];
+#pragma unroll
+        for (int step = 0; step < kSteps; step++) {
+          const u32* pair = words + (group * kSteps + step) / 2 * 2;
+#pragma unroll
+          for (int i = 0; i < 4; i++) a[step][i] = look_up(pair[i % 2], step % 2 * 2 + i / 2);
+        }
+        const float* scale = scales + (16 * tile + quad) * kScaleStride + chunk * kGroups + group;
+        const float row_scale[2] = {scale[0], scale[8 * kScaleStride]};
+#pragma unroll
+        for (int b = 0; b < BATCHES; b++) {
+          float sum[4] = {};
+#pragma unroll
+          for (int step = 0; step < kSteps; step++) {
+            const uint4& v = x[b][(group * kSteps + step) / 2];
+            mma(sum, a[step], step % 2 ? v.z : v.x, step % 2 ? v.w : v.y);
+          }
+#pragma unroll
+          for (int i = 0; i < 4; i++) total[tile][b][i] += sum[i] * row_scale[i / 2];
+        }
+      }
+    }
+    if (XEARLY && chunk + WARPS < kChunks) load_x(chunk + WARPS);
+  }
+
+  // Add up the warps' totals, a batch at a time, in the memory of the table and the rings.
+  static_assert(WARPS * 8 * kSumStride * 4 <= kTableBytes + kRingBytes);
+  float* sums = reinterpret_cast<float*>(shared);
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#pragma unroll
+  for (int b = 0; b < BATCHES; b++) {
+    __syncthreads();
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) {
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const int x_row = 2 * member + i % 2, row = 16 * tile + quad + i / 2 * 8;
+        sums[(warp * 8 + x_row) * kSumStride + row] = total[tile][b][i];
+      }
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < min(x_rows - 8 * b, 8) * kTileRows; i += kThreads) {
+      const int x_row = i / kTileRows, row = i % kTileRows;
+      if (row > last_row) continue;
+      float value = args.bias ? widen(args.bias[first_row + row]) : 0;
+#pragma unroll
+      for (int w = 0; w < WARPS; w++) value += sums[(w * 8 + x_row) * kSumStride + row];
+      args.y[i64(first_x + 8 * b + x_row) * height + first_row + row] = u16(round_pair(value, 0));
+    }
+  }
+}

@@ -1,0 +1,66 @@
+"""Every operation in plain PyTorch. It runs on any device and defines the right answer."""
+
+import torch
+from torch import Tensor
+
+from kbit.formats import QuantizedTensor
+from kbit.formats.codebooks import Encoder
+from kbit.formats.packing import pack, packed_size, unpack
+from kbit.formats.scales import block_scales
+from kbit.kernels.interface import BOOST, LinearKernel
+
+BITS = range(1, 9)
+
+_CHUNK = 2**20  # values at a time, to bound the temporaries; every block size divides it
+
+
+def load() -> str:
+    return "plain PyTorch"
+
+
+def runs_on(device: torch.device) -> bool:
+    return True
+
+
+def quantize(
+    values: Tensor, encoder: Encoder, block_size: int, scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    all_codes, all_scales = [], []
+    for start in range(0, len(values), _CHUNK):
+        blocks = _blocks(values[start : start + _CHUNK].float(), block_size)
+        if scales is None:
+            scale = blocks.abs().amax(1)
+        else:
+            scale = scales[start // block_size :][: len(blocks)]
+        boost = torch.ones_like(scale).masked_fill(scale.abs() < 1 / BOOST, BOOST)
+        inverse = (scale * boost).reciprocal().masked_fill(scale == 0, 0)
+        scaled = blocks * boost[:, None] * inverse[:, None]
+        # A NaN is above no boundary. Its block's scale is what keeps it visible.
+        position = torch.bucketize(scaled, encoder.boundaries).masked_fill(scaled.isnan(), 0)
+        all_codes.append(pack(encoder.order[position.view(-1)].to(torch.uint8), encoder.bits))
+        all_scales.append(scale)
+    size = packed_size(len(values), encoder.bits)
+    all_codes[-1] = all_codes[-1][: size - sum(map(len, all_codes[:-1]))]
+    return torch.cat(all_codes), torch.cat(all_scales)
+
+
+def dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    bits, block_size = weight.format.bits, weight.format.block_size
+    scales = block_scales(weight)
+    out = weight.codes.new_empty(weight.shape, dtype=dtype)
+    for start in range(0, out.numel(), _CHUNK):
+        target = out.view(-1)[start : start + _CHUNK]
+        packed = weight.codes[packed_size(start, bits) :][: packed_size(len(target), bits)]
+        codes = unpack(packed, bits, len(target)).to(torch.int32)
+        blocks = _blocks(weight.codebook.index_select(0, codes), block_size)
+        blocks *= scales[start // block_size :][: len(blocks), None]
+        target.copy_(blocks.view(-1)[: len(target)])
+    return out
+
+
+def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
+    return None
+
+
+def _blocks(values: Tensor, block_size: int) -> Tensor:
+    return torch.nn.functional.pad(values, (0, -len(values) % block_size)).view(-1, block_size)

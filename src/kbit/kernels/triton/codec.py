@@ -1,0 +1,116 @@
+"""Quantize and dequantize. Each program takes one flat tile of whole blocks."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kbit.formats import QuantizedTensor
+from kbit.formats.codebooks import Encoder
+from kbit.formats.packing import ceil_div, packed_size
+from kbit.kernels.interface import BOOST
+from kbit.kernels.triton.common import decode, gather, launch, load_scales, part_arguments
+
+_BOOST = tl.constexpr(BOOST)
+QT, QW, DT, DW = 2048, 4, 2048, 4
+
+
+@triton.jit
+def quantize_kernel(
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    boundaries: tl.tensor,
+    order: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    FIND_SCALES: tl.constexpr,
+) -> None:
+    BYTES: tl.constexpr = BLOCK * BITS // 8
+    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+    index = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    x = tl.load(values + index, index < count, other=0).to(tl.float32)
+    if FIND_SCALES:
+        # As integers, magnitudes keep their order and a NaN is the largest.
+        largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+        scale = largest.to(tl.float32, bitcast=True)
+        tl.store(scales + block, scale, block * BLOCK < count)
+    else:
+        scale = tl.load(scales + block, block * BLOCK < count, other=0)
+    boost = tl.where(tl.abs(scale) < 1 / _BOOST, _BOOST, 1.0)
+    inverse = tl.where(scale == 0, 0.0, tl.div_rn(1.0, scale * boost))
+    x = x * boost[:, None] * inverse[:, None]
+
+    position = tl.where(x > tl.load(boundaries + (2 ** (BITS - 1) - 1)), 2 ** (BITS - 1), 0)
+    for bit in tl.static_range(BITS - 2, -1, -1):
+        position += tl.where(x > gather(boundaries + (2**bit - 1), position), 2**bit, 0)
+    code = gather(order, position).to(tl.int32, bitcast=True)
+    if BITS == 4:
+        high, low = tl.split(tl.reshape(code, (BLOCKS, BYTES, 2)))
+        code = high << 4 | low
+    byte = block[:, None] * BYTES + tl.arange(0, BYTES)[None, :]
+    tl.store(codes + byte, code.to(tl.uint8), byte < size)
+
+
+def quantize(
+    values: Tensor, encoder: Encoder, block_size: int, scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    count = len(values)
+    blocks = ceil_div(count, block_size)
+    codes = values.new_empty(packed_size(count, encoder.bits), dtype=torch.uint8)
+    found = values.new_empty(blocks, dtype=torch.float32) if scales is None else scales
+    per_program = ceil_div(QT, block_size)
+    launch(
+        quantize_kernel,
+        (ceil_div(blocks, per_program),),
+        *(values, codes, found, encoder.boundaries, encoder.order, count, len(codes)),
+        BITS=encoder.bits,
+        BLOCK=block_size,
+        BLOCKS=per_program,
+        FIND_SCALES=scales is None,
+        num_warps=QW,
+    )
+    return codes, found
+
+
+@triton.jit
+def dequantize_kernel(
+    out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    codebook: tl.tensor,
+    outer_scales: tl.tensor,
+    scale_codebook: tl.tensor,
+    scale_offset: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RUNS: tl.constexpr,
+) -> None:
+    # A run is the 8 values that one thread decodes and stores together.
+    run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)
+    byte = run[:, None] * BITS + tl.arange(0, BITS)[None, :]
+    packed = tl.load(codes + byte, byte < size, other=0)
+    block = tl.minimum(run * 8, count - 1) // BLOCK
+    scale = load_scales(scales, outer_scales, scale_codebook, scale_offset, block)
+    values = decode(packed, codebook, BITS) * scale[:, None]
+    index = run[:, None] * 8 + tl.arange(0, 8)[None, :]
+    tl.store(out + index, values.to(out.dtype.element_ty), index < count)
+
+
+def dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    out = weight.codes.new_empty(weight.shape, dtype=dtype)
+    launch(
+        dequantize_kernel,
+        (ceil_div(out.numel(), DT),),
+        *(out, *part_arguments(weight), out.numel(), len(weight.codes)),
+        BITS=weight.format.bits,
+        BLOCK=weight.format.block_size,
+        RUNS=DT // 8,
+        num_warps=DW,
+    )
+    return out

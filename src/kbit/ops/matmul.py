@@ -1,0 +1,173 @@
+"""The matmul with a quantized weight, and its gradient.
+
+At one row the Python on this path takes as long as the kernel. So a call's sizes, dtypes and
+devices are checked once, when it is planned, and later calls only look the plan up by them.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from kbit.formats import QuantizedTensor
+from kbit.formats.tensor import Layout, assemble, check_float_type, layout_of, parts_of
+from kbit.kernels import dispatch
+from kbit.ops.registry import compose, implement
+
+_MAX_PLANS = 4096
+_describe = operator.attrgetter("dtype", "nbytes", "device")
+
+
+class Route(NamedTuple):
+    """What `which_backend` returns."""
+
+    backend: str
+    fused: bool
+    """False if the backend dequantizes the weight for PyTorch's dense matmul."""
+
+    def __str__(self) -> str:
+        return self.backend if self.fused else f"{self.backend} + dense matmul"
+
+
+def linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias` in `x`'s dtype, with gradients for `x` and `bias`.
+
+    `x` has shape `(..., in_features)` and `weight` `(out_features, in_features)`.
+    """
+    if not isinstance(weight, QuantizedTensor):
+        raise TypeError(f"expected a QuantizedTensor as weight, not {type(weight).__name__}")
+    return linear_on_parts(x, layout_of(weight), parts_of(weight), bias)
+
+
+def which_backend(x: Tensor, weight: QuantizedTensor) -> Route:
+    """Say what would serve `linear(x, weight)`."""
+    x = _autocast(x)
+    _check(x, weight.shape, weight.device, None)
+    plan = dispatch.plan_linear(x, weight)
+    return Route(plan.backend, plan.fused)
+
+
+def linear_on_parts(x: Tensor, layout: Layout, parts: list[Tensor], bias: Tensor | None) -> Tensor:
+    """`linear` for layers, which hold a weight as the parts that `assemble` takes."""
+    if torch._C._is_any_autocast_enabled():
+        x = _autocast(x)
+    if bias is not None and bias.dtype != x.dtype:
+        check_float_type(x.dtype)
+        bias = bias.to(x.dtype)
+    if _is_observed(x):
+        y: Tensor = torch.ops.kbit.linear(x, parts, bias, *layout)
+    elif _needs_gradient(x, bias):
+        y = _Linear.apply(x, bias, layout, _run, *parts)
+    else:
+        y = _run(x, layout, parts, bias)
+    return y
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """Autocast does not reach custom operators, so apply the rule that it has for `linear`."""
+    kind = x.device.type
+    eligible = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
+    return x.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else x
+
+
+def _is_observed(x: Tensor) -> bool:
+    """Whether a tracer, mode or transform must see this call, which rules out the shortcut."""
+    return bool(
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or x.is_meta
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
+    tracked = x.requires_grad or (bias is not None and bias.requires_grad)
+    # Forward mode has no formula here. In the Function it raises, where a kernel would lose it.
+    return (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0
+
+
+def _check(x: Tensor, shape: Sequence[int], device: torch.device, bias: Tensor | None) -> None:
+    check_float_type(x.dtype)
+    if len(shape) != 2:
+        raise ValueError(f"the weight must have 2 dimensions, but has shape {tuple(shape)}")
+    if x.dim() == 0 or x.shape[-1] != shape[1]:
+        raise ValueError(f"the weight takes {shape[1]} features, but x has shape {tuple(x.shape)}")
+    if x.device != device:
+        raise ValueError(f"x is on {x.device}, but the weight is on {device}")
+    if bias is not None and (bias.shape, bias.dtype, bias.device) != ((shape[0],), x.dtype, device):
+        raise ValueError(
+            f"the bias must have shape ({shape[0]},) and be {x.dtype} on {device}, "
+            f"but has shape {tuple(bias.shape)} and is {bias.dtype} on {bias.device}"
+        )
+
+
+def _run(x: Tensor, layout: Layout, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    key: tuple[Any, ...] = (layout, x.shape, x.dtype, x.device, *map(_describe, parts))
+    if bias is not None:
+        key += (bias.shape, bias.dtype, bias.device)
+        bias = bias.contiguous()
+    kernel = dispatch.plans.get(key)
+    if kernel is None:
+        weight = assemble(layout, parts, torch.float32)
+        _check(x, weight.shape, weight.device, bias)
+        if len(dispatch.plans) >= _MAX_PLANS:
+            dispatch.plans.clear()
+        kernel = dispatch.plans[key] = dispatch.plan_linear(x, weight).kernel
+    if not all(map(Tensor.is_contiguous, parts)):
+        parts = [part.contiguous() for part in parts]
+    return kernel(x.contiguous(), parts, bias)
+
+
+def _run_operator(x: Tensor, layout: Layout, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    y: Tensor = torch.ops.kbit.linear_forward(x, parts, bias, *layout)
+    return y
+
+
+class _Linear(torch.autograd.Function):
+    """Keeps only the packed weight for the backward pass: not `x`, and no dense copy."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, layout: Layout, run: Any, *parts: Tensor
+    ) -> Tensor:
+        ctx.layout = layout
+        ctx.save_for_backward(*parts)
+        y: Tensor = run(x, layout, parts, bias)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        parts, grad_x, grad_bias = ctx.saved_tensors, None, None
+        if ctx.needs_input_grad[0]:
+            dtype = dispatch.dense_dtype(grad)
+            weight = torch.ops.kbit.dequantize(parts, *ctx.layout, dtype)
+            grad_x = (grad.to(dtype) @ weight).to(grad.dtype)
+        if ctx.needs_input_grad[1]:
+            grad_bias = grad.sum_to_size(grad.shape[-1])
+        return grad_x, grad_bias, None, None, *(None for _ in parts)
+
+
+def _linear(x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout: Any) -> Tensor:
+    y: Tensor = _Linear.apply(x, bias, Layout(*layout), _run_operator, *parts)
+    return y
+
+
+def _linear_forward(x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout: Any) -> Tensor:
+    format_name, block_size, nested, shape = layout
+    return _run(x, Layout(format_name, block_size, nested, tuple(shape)), parts, bias)
+
+
+def _fake_linear_forward(x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout: Any) -> Tensor:
+    shape = Layout(*layout).shape
+    _check(x, shape, parts[0].device, bias)
+    return x.new_empty((*x.shape[:-1], shape[0]))
+
+
+compose("linear", _linear)
+implement("linear_forward", _linear_forward, _fake_linear_forward)

@@ -1,0 +1,30 @@
+"""The schemas of `torch.ops.kbit`.
+
+`Library` and not `custom_op`, whose wrappers cost several times as much per call.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_FORMAT = "str format_name, int block_size, bool nested"
+_LINEAR = f"(Tensor x, Tensor[] parts, Tensor? bias, {_FORMAT}, int[] shape) -> Tensor"
+
+_library = torch.library.Library("kbit", "DEF")
+_library.define(f"quantize(Tensor values, {_FORMAT}) -> Tensor[]")
+_library.define(f"dequantize(Tensor[] parts, {_FORMAT}, int[] shape, ScalarType dtype) -> Tensor")
+# `linear` has a gradient. Compilers expand it to `linear_forward`, which has none to pay for.
+_library.define(f"linear{_LINEAR}")
+_library.define(f"linear_forward{_LINEAR}")
+
+
+def implement(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Give an operator its kernel for all devices, and its shape rule for tracing."""
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"kbit::{name}", fake, lib=_library)
+
+
+def compose(name: str, expansion: Callable[..., Any]) -> None:
+    """Define an operator, and its gradient, by way of other operators."""
+    _library.impl(name, expansion, "CompositeImplicitAutograd")
