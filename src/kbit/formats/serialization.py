@@ -105,6 +105,8 @@ def read_state(
         if index < 2 or nested:
             if not isinstance(part, Tensor):
                 raise CheckpointError(f"{prefix}{name} is missing")
+            if part.dtype not in (torch.float32, torch.uint8):
+                raise CheckpointError(f"{prefix}{name} has been cast to {part.dtype}")
             state.append(part)
         elif part is not None:
             raise CheckpointError(f"{prefix}{name} is there, but the header has no nested scales")

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -26,9 +27,9 @@ _OVERLAP = ctypes.create_string_buffer(
 @functools.cache
 def _launch_kernel_ex() -> Callable[..., int]:
     """The driver's entry point itself: its wrapper takes longer than the launch."""
-    address = checked(driver.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0))[0]
-    arguments = ctypes.c_char_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_char_p), ctypes.c_void_p
-    return ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(int(address))
+    entry = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuLaunchKernelEx
+    entry.argtypes = ctypes.c_char_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_char_p), ctypes.c_void_p
+    return entry
 
 
 def architecture(device: int) -> int:

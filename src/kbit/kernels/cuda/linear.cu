@@ -88,7 +88,7 @@ __device__ inline u32 slot_offset(int row, int piece) {
 __device__ inline void stage_scales(const Args& args, int first_row, float* staged) {
   constexpr int kRows = kTileRows / WARPS;
   constexpr int kColumns = kChunks * kGroups, kAllSteps = (kColumns + 31) / 32;
-  constexpr int kSteps = kAllSteps * kRows <= 32 ? kAllSteps : 16 / kRows;  // loads in flight
+  constexpr int kSteps = kAllSteps * kRows <= 32 ? kAllSteps : (15 + kRows) / kRows;  // loads in flight
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   constexpr int groups = WIDTH / GROUP;
   const int shift = int(args.block_shift) - (GROUP == 64 ? 6 : 5);

@@ -5,13 +5,12 @@ import triton
 
 from kbit.kernels.interface import BackendUnavailableError
 from kbit.kernels.triton.codec import dequantize, quantize
+from kbit.kernels.triton.common import INTERPRETED
 from kbit.kernels.triton.linear import plan_linear
 
 __all__ = ["BITS", "dequantize", "load", "plan_linear", "quantize", "runs_on", "why_no_gpu"]
 
 BITS = (4, 8)
-
-_INTERPRETED = triton.knobs.runtime.interpret  # fixed when the kernels above were defined
 
 
 def why_no_gpu() -> str:
@@ -21,7 +20,7 @@ def why_no_gpu() -> str:
 
 
 def load() -> str:
-    if _INTERPRETED:
+    if INTERPRETED:
         return f"Triton {triton.__version__}, interpreted"
     if not torch.cuda.is_available():
         raise BackendUnavailableError(why_no_gpu())
@@ -33,4 +32,4 @@ def load() -> str:
 
 
 def runs_on(device: torch.device) -> bool:
-    return device.type == ("cpu" if _INTERPRETED else "cuda")
+    return device.type == ("cpu" if INTERPRETED else "cuda")

@@ -9,10 +9,38 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.codebooks import Encoder
 from kbit.formats.packing import ceil_div, packed_size
 from kbit.kernels.interface import BOOST
-from kbit.kernels.triton.common import decode, gather, launch, load_scales, part_arguments
+from kbit.kernels.triton.common import decode, launch, load_scales, part_arguments
 
 _BOOST = tl.constexpr(BOOST)
 QT, QW, DT, DW = 2048, 4, 2048, 4
+
+
+@triton.jit
+def search(x: tl.tensor, boundaries: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """How many of the `2**BITS - 1` ascending boundaries lie below each value."""
+    # The first four steps select among scalars. With a load per step, loads are the bottleneck.
+    b = boundaries - 1
+    STEP: tl.constexpr = 2 ** (BITS - 4)
+    half = x > tl.load(b + 8 * STEP)
+    quarter = x > _either(half, b + 4 * STEP, 8 * STEP)
+    eighth = x > _of_four(half, quarter, b + 2 * STEP, 4 * STEP)
+    lower = _of_four(half, quarter, b + STEP, 4 * STEP)
+    upper = _of_four(half, quarter, b + 3 * STEP, 4 * STEP)
+    position = tl.where(x > tl.where(eighth, upper, lower), STEP, 0) | tl.where(half, 8 * STEP, 0)
+    position |= tl.where(quarter, 4 * STEP, 0) | tl.where(eighth, 2 * STEP, 0)
+    for bit in tl.static_range(BITS - 5, -1, -1):
+        position += tl.where(x > tl.load(b + position + 2**bit), 2**bit, 0)
+    return position
+
+
+@triton.jit
+def _either(second: tl.tensor, first: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    return tl.where(second, tl.load(first + STRIDE), tl.load(first))
+
+
+@triton.jit
+def _of_four(high: tl.tensor, low: tl.tensor, first: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    return tl.where(low, _either(high, first + STRIDE, 2 * STRIDE), _either(high, first, 2 * STRIDE))
 
 
 @triton.jit
@@ -41,13 +69,10 @@ def quantize_kernel(
     else:
         scale = tl.load(scales + block, block * BLOCK < count, other=0)
     boost = tl.where(tl.abs(scale) < 1 / _BOOST, _BOOST, 1.0)
-    inverse = tl.where(scale == 0, 0.0, tl.div_rn(1.0, scale * boost))
+    inverse = tl.div_rn(1.0, tl.where(scale == 0, float("inf"), scale * boost))
     x = x * boost[:, None] * inverse[:, None]
 
-    position = tl.where(x > tl.load(boundaries + (2 ** (BITS - 1) - 1)), 2 ** (BITS - 1), 0)
-    for bit in tl.static_range(BITS - 2, -1, -1):
-        position += tl.where(x > gather(boundaries + (2**bit - 1), position), 2**bit, 0)
-    code = gather(order, position).to(tl.int32, bitcast=True)
+    code = tl.load(order + search(x, boundaries, BITS))
     if BITS == 4:
         high, low = tl.split(tl.reshape(code, (BLOCKS, BYTES, 2)))
         code = high << 4 | low

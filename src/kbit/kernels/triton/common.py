@@ -11,6 +11,9 @@ from torch import Tensor
 from kbit.formats import QuantizedTensor
 from kbit.formats.format import SCALES_PER_OUTER
 from kbit.formats.tensor import PART_NAMES
+from kbit.kernels.interface import BackendUnavailableError
+
+INTERPRETED = triton.knobs.runtime.interpret  # as it stands when kernels are defined
 
 _SCALES_PER_OUTER = tl.constexpr(SCALES_PER_OUTER)
 
@@ -37,21 +40,7 @@ def decode(packed: tl.tensor, codebook: tl.tensor, BITS: tl.constexpr) -> tl.ten
     codes = packed.to(tl.int32)
     if BITS == 4:
         codes = tl.interleave(codes >> 4, codes & 15)
-    return gather(codebook, codes)
-
-
-@triton.jit
-def gather(table: tl.tensor, index: tl.tensor) -> tl.tensor:
-    if ASM:
-        return tl.inline_asm_elementwise(
-            "ld.global.nc.b32 $0, [$1];", "=r,l", [table + index], tl.float32, is_pure=True, pack=1
-        )
-    else:
-        return tl.load(table + index)
-
-
-import os
-ASM = tl.constexpr(int(os.environ.get("ASM", 0)))
+    return tl.load(codebook + codes)
 
 
 def part_arguments(weight: QuantizedTensor) -> list[Tensor | None]:
@@ -60,5 +49,7 @@ def part_arguments(weight: QuantizedTensor) -> list[Tensor | None]:
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
     """Run `kernel` on its first argument's device. Unfused arithmetic keeps decoding bit-exact."""
+    if INTERPRETED and first.dtype == torch.bfloat16:
+        raise BackendUnavailableError("Triton's interpreter computes wrong bfloat16 results")
     with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
         kernel[grid](first, *args, enable_fp_fusion=False, **options)

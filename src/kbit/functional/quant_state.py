@@ -1,0 +1,143 @@
+"""`QuantState`, and the zero-copy translation between it and kbit's own form."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from kbit.formats import Format, QuantizedTensor, serialization
+from kbit.formats.format import SCALES_PER_OUTER
+from kbit.formats.tensor import Layout, assemble, layout_of, parts_of
+
+
+class QuantState:
+    """All that is needed to decode packed codes, under the names that bitsandbytes gives it."""
+
+    valid_quant_types = ("fp4", "nf4")
+
+    def __init__(
+        self,
+        absmax: Tensor,
+        shape: Sequence[int] | None = None,
+        code: Tensor | None = None,
+        blocksize: int | None = None,
+        quant_type: str | None = None,
+        dtype: torch.dtype | None = None,
+        offset: Tensor | float | None = None,
+        state2: "QuantState | None" = None,
+    ) -> None:
+        self.absmax = absmax
+        self.shape = shape
+        self.code = code
+        self.dtype = dtype
+        self.blocksize = blocksize
+        self.quant_type = quant_type
+        self.offset = offset
+        self.state2 = state2
+        self.nested = state2 is not None
+
+    def __getitem__(self, index: int) -> Any:
+        """The state as the list that early versions of bitsandbytes used."""
+        nesting = [self.offset, self.state2] if self.nested else None
+        return [self.absmax, self.shape, self.dtype, self.blocksize, nesting, self.quant_type][index]
+
+    def __getattr__(self, name: str) -> Tensor:
+        # FSDP resolves each state-dict key, `weight.quant_state.bitsandbytes__nf4` too, by getattr.
+        if name.startswith("bitsandbytes__") and name == f"bitsandbytes__{self.quant_type}":
+            header: Tensor = self.as_dict(packed=True)[f"quant_state.{name}"]
+            return header
+        raise AttributeError(f"'QuantState' object has no attribute {name!r}")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, QuantState):
+            return NotImplemented
+        return all(_same(value, getattr(other, name, None)) for name, value in vars(self).items())
+
+    @classmethod
+    def from_dict(cls, qs_dict: Mapping[str, Any], device: Device) -> "QuantState":
+        """Invert `as_dict`, packed or not. Keys may have a prefix such as `weight.`."""
+        entries = {}
+        for key, value in qs_dict.items():
+            _, marker, name = key.rpartition("quant_state.")
+            entries[marker + name if marker else key.rpartition(".")[2]] = value
+        layout, dtype, parts = serialization.read_state(entries)
+        return _from_parts(layout, dtype, [part.to(device) for part in parts])
+
+    def as_dict(self, packed: bool = False) -> dict[str, Any]:
+        """The state's tensors and fields. If `packed`, the fields are one tensor of JSON."""
+        layout, parts = state_parts(self)
+        dtype = self.dtype or torch.float32
+        if packed:
+            return serialization.write_state(layout, dtype, parts)
+        header = serialization.make_header(layout, dtype, parts[-1] if layout.nested else None)
+        return header | dict(zip(serialization.STATE_KEYS.values(), parts, strict=False))
+
+    def to(self, device: Device) -> None:
+        """Move the state's tensors, in place."""
+        vars(self).update(vars(map_state(self, lambda tensor: tensor.to(device))))
+
+
+def _same(a: object, b: object) -> bool:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b.to(a.device))
+    return a == b
+
+
+def map_state(state: QuantState, fn: Callable[[Tensor], Tensor]) -> QuantState:
+    """A new state, with `fn` applied to each tensor."""
+    mapped = QuantState(state.absmax)
+    for name, value in vars(state).items():
+        if isinstance(value, Tensor):
+            value = fn(value)
+        elif isinstance(value, QuantState):
+            value = map_state(value, fn)
+        setattr(mapped, name, value)
+    return mapped
+
+
+def state_parts(state: QuantState) -> tuple[Layout, list[Tensor]]:
+    """The layout, and all parts but the codes. This runs in each forward pass."""
+    name, shape, code, inner = state.quant_type, state.shape, state.code, state.state2
+    if name is None or shape is None or state.blocksize is None:
+        raise ValueError("a 4-bit QuantState needs a quant_type, a shape and a blocksize")
+    if code is None:
+        code = _float32(Format(name).codebook, state.absmax)
+    layout = Layout(name, state.blocksize, inner is not None, tuple(shape))
+    if inner is None:
+        return layout, [state.absmax, code]
+    offset = state.offset
+    if offset is None or inner.code is None or inner.blocksize != SCALES_PER_OUTER:
+        raise ValueError("nested scales need an offset, and a state2 with a code and blocksize 256")
+    if not isinstance(offset, Tensor):
+        offset = _float32([offset], state.absmax)
+    return layout, [state.absmax, code, inner.absmax, inner.code, offset]
+
+
+def _float32(values: Sequence[float], like: Tensor) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=like.device)
+
+
+def join(packed: Tensor, state: QuantState) -> QuantizedTensor:
+    """View packed codes and their state as one checked tensor."""
+    layout, parts = state_parts(state)
+    return assemble(layout, [packed, *parts], state.dtype or torch.float32)
+
+
+def split(tensor: QuantizedTensor, storage: torch.dtype) -> tuple[Tensor, QuantState]:
+    """Invert `join`, with the codes as one column of `storage`."""
+    codes, *parts = parts_of(tensor)
+    if len(codes) % storage.itemsize:
+        raise ValueError(f"{len(codes)} bytes of codes do not divide into {storage} elements")
+    packed = codes.view(storage) if len(codes) else codes.new_empty(0, dtype=storage)
+    return packed.view(-1, 1), _from_parts(layout_of(tensor), tensor.dtype, parts)
+
+
+def _from_parts(layout: Layout, dtype: torch.dtype, parts: Sequence[Tensor]) -> QuantState:
+    offset = inner = None
+    if layout.nested:
+        offset = parts[4].reshape(())
+        inner = QuantState(parts[2], None, parts[3], SCALES_PER_OUTER, None, torch.float32)
+    shape, name = torch.Size(layout.shape), layout.format_name
+    return QuantState(parts[0], shape, parts[1], layout.block_size, name, dtype, offset, inner)

@@ -1,0 +1,95 @@
+"""What all layers with a packed weight share: how a state dict is loaded into them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kbit.formats import QuantizedTensor
+from kbit.formats.serialization import CheckpointError, read_tensor, state_keys
+from kbit.formats.tensor import FLOAT_TYPES, layout_of, parts_of
+
+
+class PackedLayer(nn.Module):
+    """Loads quantized and float checkpoints. A bad one is reported, and changes nothing."""
+
+    in_features: int
+    out_features: int
+    bias: Any
+
+    def _weight_parameters(self) -> Sequence[str]:
+        """The names of the parameters that hold the weight."""
+        raise NotImplementedError
+
+    def _load_weight(self, weight: QuantizedTensor | Tensor, stored: Tensor, assign: bool) -> None:
+        """Take a checked weight, whose entry in the checkpoint was `stored`."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _without_weight(self) -> Iterator[None]:
+        """Hide the weight from `nn.Module`'s methods, which then see to the rest."""
+        hidden = {name: self._parameters[name] for name in self._weight_parameters()}
+        self._parameters.update(dict.fromkeys(hidden))
+        try:
+            yield
+        finally:
+            self._parameters.update(hidden)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        key = prefix + "weight"
+        own_keys = {key, *state_keys(state_dict, key)} & state_dict.keys()
+        on_meta = any(parameter.is_meta for parameter in self.parameters(recurse=False))
+        assign = on_meta or local_metadata.get("assign_to_params_buffers", False)
+        try:
+            self._check_bias(state_dict, prefix + "bias")
+            if own_keys:
+                self._load_weight(self._read_weight(state_dict, key), state_dict[key], assign)
+            else:
+                missing_keys.append(key)
+        except ValueError as error:
+            error_msgs.append(str(error) if key in str(error) else f"{key}: {error}")
+            return
+        rest = {name: value for name, value in state_dict.items() if name not in own_keys}
+        metadata = local_metadata | {"assign_to_params_buffers": assign}
+        with self._without_weight():
+            super()._load_from_state_dict(
+                rest, prefix, metadata, strict, missing_keys, unexpected_keys, error_msgs
+            )
+
+    def _check_bias(self, entries: dict[str, Any], key: str) -> None:
+        if self.bias is not None and key in entries:
+            shape = tuple(getattr(entries[key], "shape", ()))
+            if shape != (self.out_features,):
+                raise CheckpointError(f"{key} has shape {shape}, not ({self.out_features},)")
+
+    def _read_weight(self, entries: dict[str, Any], key: str) -> QuantizedTensor | Tensor:
+        weight = read_tensor(entries, key) if state_keys(entries, key) else entries[key]
+        if not isinstance(weight, Tensor | QuantizedTensor):
+            raise CheckpointError(f"{key} is not a tensor")
+        if weight.dtype not in FLOAT_TYPES:
+            raise CheckpointError(f"{key} is {weight.dtype}, but {key}.absmax is missing")
+        expected = self.out_features, self.in_features
+        if weight.shape != expected:
+            raise CheckpointError(f"{key} has shape {tuple(weight.shape)}, not {expected}")
+        return weight
+
+
+@torch.no_grad()
+def overwrite(target: QuantizedTensor, source: QuantizedTensor) -> bool:
+    """Copy in place if the layouts agree, so that ties and captured CUDA graphs stay valid."""
+    if layout_of(target) != layout_of(source):
+        return False
+    for old, new in zip(parts_of(target), parts_of(source), strict=True):
+        old.copy_(new)
+    return True
