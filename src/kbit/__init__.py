@@ -1,11 +1,30 @@
 """Store and multiply PyTorch tensors in few bits."""
 
 from kbit import functional, nn
+from kbit._version import __version__
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.serialization import CheckpointError
 from kbit.functional.four_bit import matmul_4bit
 from kbit.kernels import use_backend
 from kbit.kernels.interface import BackendUnavailableError
+from kbit.model import Report, load, quantize, save
 from kbit.ops import linear, quantize_tensor, which_backend
 
-__version__ = "0.1.0"
+__all__ = [
+    "BackendUnavailableError",
+    "CheckpointError",
+    "Format",
+    "QuantizedTensor",
+    "Report",
+    "__version__",
+    "functional",
+    "linear",
+    "load",
+    "matmul_4bit",
+    "nn",
+    "quantize",
+    "quantize_tensor",
+    "save",
+    "use_backend",
+    "which_backend",
+]

@@ -1,0 +1,63 @@
+"""The layers that are timed. Each is built from a dense weight, through its public interface."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import kbit.functional
+import kbit.nn
+from kbit.formats import Format
+
+Layer = Callable[[Tensor], Tensor]
+
+DENSE = "dense"
+
+
+def libraries() -> dict[str, tuple[Any, Any]]:
+    """The `nn` and `functional` modules of each library that has bitsandbytes' interface."""
+    found = {"kbit": (kbit.nn, kbit.functional)}
+    if importlib.util.find_spec("bitsandbytes"):
+        peer = importlib.import_module("bitsandbytes")
+        found["bitsandbytes"] = peer.nn, peer.functional
+    return found
+
+
+def layer_makers(format: Format) -> dict[str, Callable[[Tensor], Layer]]:
+    makers: dict[str, Callable[[Tensor], Layer]] = {DENSE: _dense}
+    for name, (layers, _) in libraries().items():
+        makers[name] = functools.partial(_linear4bit, layers, format)
+    return makers | {"torch int4": _torch_int4}
+
+
+def _dense(weight: Tensor) -> Layer:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = nn.Parameter(weight.clone(), requires_grad=False)
+    return layer
+
+
+def _linear4bit(layers: Any, format: Format, weight: Tensor) -> Layer:
+    options = {"compress_statistics": format.nested, "quant_type": format.name}
+    layer = layers.Linear4bit(*weight.shape[::-1], False, weight.dtype, device="meta", **options)
+    parameter = layers.Params4bit(weight.clone(), blocksize=format.block_size, **options)
+    layer.weight = parameter.to(weight.device)
+    evaluating: Layer = layer.eval()
+    return evaluating
+
+
+def _torch_int4(weight: Tensor) -> Layer:
+    """PyTorch's int4 kernel, which torchao also uses: random codes, groups of 64, bfloat16."""
+    height, width = weight.shape
+    scales = torch.randn(width // 64, height, 2, dtype=torch.bfloat16, device=weight.device)
+    if weight.is_cuda:
+        codes = torch.randint(256, (height, width // 2), dtype=torch.uint8, device=weight.device)
+        packed, multiply = torch._convert_weight_to_int4pack(codes, 8), torch._weight_int4pack_mm
+    else:
+        codes = torch.randint(16, (height, width), dtype=torch.int32)
+        packed = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+        multiply = torch._weight_int4pack_mm_for_cpu
+    return lambda x: multiply(x.bfloat16(), packed, 64, scales)

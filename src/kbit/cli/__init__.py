@@ -1,0 +1,44 @@
+"""The `kbit` command."""
+
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+import typer
+
+from kbit.cli.bench import bench
+from kbit.cli.doctor import doctor
+from kbit.cli.generate import generate
+from kbit.cli.quantize import quantize
+from kbit.cli.terminal import printable
+from kbit.kernels.interface import BackendUnavailableError
+
+__all__ = ["main"]
+
+_EXPECTED = (ValueError, OSError, ImportError, BackendUnavailableError, torch.OutOfMemoryError)
+
+_app = typer.Typer(
+    help="Quantize models to 4 bits, and run them.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (quantize, generate, bench, doctor):
+    _app.command()(_command)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run the command line. An expected failure is one line on standard error."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        sys.exit(_app(list(arguments) or ["--help"], prog_name="kbit", standalone_mode=False) or 0)
+    except _EXPECTED as error:
+        message, status = str(error), 1
+    except Exception as error:
+        # A usage error. Its class is click's or typer's own, depending on typer's version.
+        if not hasattr(error, "format_message"):
+            raise
+        message, status = error.format_message(), 2
+    print("kbit: error:", printable(" ".join(message.split())), file=sys.stderr)
+    sys.exit(status)

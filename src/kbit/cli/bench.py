@@ -1,0 +1,106 @@
+"""`kbit bench`."""
+
+import dataclasses
+import re
+from typing import Annotated
+
+import torch
+import typer
+
+from kbit.bench import suite
+from kbit.bench.contestants import DENSE
+from kbit.cli import options, terminal
+from kbit.cli.doctor import device_name, versions
+from kbit.formats import Format
+from kbit.formats.serialization import dtype_name
+
+_DEFAULTS = {
+    "cuda": (["4096x4096", "14336x4096", "4096x14336"], [1, 8, 16, 32, 64, 256, 4096], "bfloat16"),
+    "cpu": (["4096x4096"], [1, 8, 256], "float32"),
+}
+
+
+def bench(
+    shape: Annotated[list[str] | None, typer.Option(help="A weight, as OUTxIN.")] = None,
+    rows: Annotated[list[int] | None, typer.Option(min=1, help="Rows of input.")] = None,
+    format_name: options.FormatName = "nf4",
+    block_size: options.BlockSize = None,
+    nested: options.Nested = False,
+    dtype: Annotated[str | None, typer.Option(help="[default: bfloat16; CPU: float32]")] = None,
+    codec: Annotated[bool, typer.Option(help="Also time quantize and dequantize.")] = True,
+    device: options.DeviceName = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time layers beside dense PyTorch and installed peers. --shape and --rows may repeat."""
+    format, target = Format(format_name, block_size, nested), options.parse_device(device)
+    default_shapes, default_rows, default_dtype = _DEFAULTS[target.type]
+    shapes = [_parse_shape(text) for text in shape or default_shapes]
+    row_counts, element = rows or default_rows, options.parse_dtype(dtype or default_dtype)
+    if target.type == "cuda" and target.index is not None:
+        torch.cuda.set_device(target)
+
+    layers = []
+    with terminal.progress_bars() as bars:
+        task = bars.add_task("Timing", total=len(shapes) * len(row_counts) + codec)
+        for size in shapes:
+            for timing in suite.time_layers(size, row_counts, format, element, target):
+                layers.append(timing)
+                bars.advance(task)
+        codecs = list(suite.time_codec(format, element, target)) if codec else []
+        bars.advance(task, codec)
+
+    if as_json:
+        terminal.show_json(
+            {
+                "device": device_name(target),
+                "versions": versions(),
+                "format": dataclasses.asdict(format),
+                "dtype": dtype_name(element),
+                "layers": [dataclasses.asdict(timing) for timing in layers],
+                "codec": [dataclasses.asdict(timing) for timing in codecs],
+            }
+        )
+        return
+    terminal.show(f"{device_name(target)}; torch {torch.__version__}; {dtype_name(element)}; {format}")
+    if target.type == "cuda":
+        _show_layers("Device time", [(timing, timing.device_us) for timing in layers])
+    _show_layers("Eager time", [(timing, timing.eager_us) for timing in layers])
+    for name, reason in sorted({item for timing in layers for item in timing.refused.items()}):
+        terminal.show(f"{name} cannot run a shape: {reason}")
+    if codecs:
+        _show_codecs(codecs)
+
+
+def _parse_shape(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
+        raise ValueError(f"a shape is OUTxIN, such as 14336x4096, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def _show_layers(title: str, results: list[tuple[suite.LayerTiming, dict[str, float]]]) -> None:
+    others = list(dict.fromkeys(name for _, times in results for name in times if name != DENSE))
+    terminal.show(f"\n{title} in microseconds, and speed relative to dense")
+    terminal.show_table(
+        ["weight", "rows", DENSE, *others, "kbit backend"],
+        [
+            [
+                "{}x{}".format(*timing.shape),
+                str(timing.rows),
+                f"{times[DENSE]:.1f}",
+                *(f"{times[n]:.1f} {times[DENSE] / times[n]:5.2f}x" if n in times else "-" for n in others),
+                timing.backend,
+            ]
+            for timing, times in results
+        ],
+    )
+
+
+def _show_codecs(timings: list[suite.CodecTiming]) -> None:
+    terminal.show(f"\n{timings[0].values:,} values in microseconds, and share of copy bandwidth")
+    terminal.show_table(
+        ["", *timings[0].eager_us],
+        [
+            [t.operation, *(f"{us:.0f} {t.share_of_copy[n]:5.2f}" for n, us in t.eager_us.items())]
+            for t in timings
+        ],
+    )

@@ -1,0 +1,83 @@
+"""`kbit doctor`."""
+
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+import typer
+
+from kbit._version import __version__
+from kbit.cli import options, terminal
+from kbit.kernels import dispatch
+from kbit.ops import linear, quantize_tensor, which_backend
+
+_PACKAGES = ("torch", "triton", "cuda-bindings", "safetensors", "transformers", "bitsandbytes")
+
+
+def doctor(as_json: options.Json = False) -> None:
+    """Show versions, devices and backends, and check a matmul on each device."""
+    statuses = {name: dispatch.status(name) for name in dispatch.BACKENDS}
+    backends = {
+        name: {"available": status.backend is not None, "detail": status.detail}
+        for name, status in statuses.items()
+    }
+    names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    devices = {name: _examine(torch.device(name)) for name in names}
+    forced = os.environ.get("KBIT_BACKEND") or None
+    if as_json:
+        terminal.show_json(
+            {"versions": versions(), "backends": backends, "devices": devices, "forced": forced}
+        )
+    else:
+        rows = [(name, version or "not installed") for name, version in versions().items()]
+        terminal.show_table(["Package", "Version"], rows, numeric=False)
+        terminal.show()
+        terminal.show_table(
+            ["Backend", "Available", "Detail"],
+            [(name, "yes" if s.backend else "no", s.detail) for name, s in statuses.items()],
+            numeric=False,
+        )
+        terminal.show(f"\nKBIT_BACKEND forces {forced}\n" if forced else "")
+        terminal.show_table(
+            ["Device", "Name", "Backend at one row", "Check"],
+            [(name, *found.values()) for name, found in devices.items()],
+            numeric=False,
+        )
+    if any(found["check"] != "ok" for found in devices.values()):
+        raise typer.Exit(1)
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"kbit": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = None
+    return found
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(models, platform.machine())}, {torch.get_num_threads()} threads"
+
+
+def _examine(device: torch.device) -> dict[str, Any]:
+    found = {"name": device_name(device), "backend": "none"}
+    try:
+        dtype = torch.float16 if device.type == "cuda" else torch.float32
+        x = torch.randn(1, 256, dtype=dtype, device=device)
+        weight = quantize_tensor(torch.randn(64, 256, device=device))
+        found["backend"] = str(which_backend(x, weight))
+        expected = x.float() @ weight.dequantize().T
+        error = float((linear(x, weight) - expected).norm() / expected.norm())
+        return found | {"check": "ok" if error < 0.01 else f"wrong: relative error {error:.2g}"}
+    except Exception as error:  # whatever went wrong is what the user came to learn
+        return found | {"check": f"failed: {error}"}

@@ -1,0 +1,42 @@
+"""`kbit generate`."""
+
+from typing import Annotated
+
+import torch
+import typer
+
+from kbit.cli import options, terminal
+from kbit.model import evaluation, hub, load
+
+
+def generate(
+    model: options.Model,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A message or an opening.")],
+    max_tokens: Annotated[int, typer.Option(min=1, help="New tokens at most.")] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    device: options.DeviceName = None,
+    as_json: options.Json = False,
+) -> None:
+    """Generate text with a quantized or float model."""
+    target = options.parse_device(device)
+    options.quiet_transformers()
+    folder = hub.locate(model)
+    network = load(folder, device=target, dtype=options.run_dtype(target))
+    tokenizer = hub.read_tokenizer(folder)
+    if reason := evaluation.why_not_language_model(network, tokenizer):
+        raise ValueError(f"cannot generate: {reason}")
+    if seed is not None:
+        torch.manual_seed(seed)
+    ids = evaluation.encode_prompt(tokenizer, prompt, chat=not raw)
+
+    class Streamer(hub.require("transformers").TextStreamer):  # type: ignore[misc]
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            print(terminal.printable(text), end="\n" if stream_end else "", flush=True)
+
+    streamer = None if as_json else Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    tokens = evaluation.generate(network, ids, max_tokens, temperature, streamer=streamer)
+    if as_json:
+        completion = tokenizer.decode(tokens, skip_special_tokens=True)
+        terminal.show_json({"prompt": prompt, "completion": completion, "tokens": len(tokens)})

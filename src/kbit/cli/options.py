@@ -1,0 +1,48 @@
+"""Options that several commands share."""
+
+import logging
+import sys
+from typing import Annotated
+
+import torch
+import typer
+
+from kbit.formats.serialization import DTYPES_BY_NAME
+from kbit.model import hub
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hub.")]
+FormatName = Annotated[str, typer.Option("--format", help="nf4 or fp4.")]
+BlockSize = Annotated[int | None, typer.Option(help="Weights per scale, 32 to 4096. [default: 64]")]
+Nested = Annotated[bool, typer.Option("--nested", help="Store scales in 8 bits.")]
+DeviceName = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if any]")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def parse_device(name: str | None) -> torch.device:
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if name not in known and f"{name}:0" not in known:
+        raise ValueError(f"there is no device {name!r}; choose from {', '.join(known)}")
+    return torch.device(name)
+
+
+def parse_dtype(name: str) -> torch.dtype:
+    if name not in DTYPES_BY_NAME:
+        raise ValueError(f"unknown dtype {name!r}; choose from {', '.join(DTYPES_BY_NAME)}")
+    return DTYPES_BY_NAME[name]
+
+
+def run_dtype(device: torch.device) -> torch.dtype | None:
+    """Models run in float32 on a CPU, where that is fastest, and as stored on a GPU."""
+    return torch.float32 if device.type == "cpu" else None
+
+
+def quiet_transformers() -> None:
+    """Its reports and bars would bury ours. A download still shows its progress on a terminal."""
+    transformers = hub.require("transformers")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    if sys.stderr.isatty():
+        hub.require("huggingface_hub.utils").enable_progress_bars()

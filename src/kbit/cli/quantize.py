@@ -1,0 +1,133 @@
+"""`kbit quantize`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.progress import Progress
+from torch import Tensor
+
+from kbit.cli import options, terminal
+from kbit.formats import Format
+from kbit.formats.serialization import dtype_name
+from kbit.model import Report, atomic, evaluation, hub, load, save, streaming
+from kbit.model.report import format_bytes
+from kbit.model.selection import select
+from kbit.model.text import read_text
+from kbit.nn import QuantLinear
+from kbit.ops import which_backend
+from kbit.ops.codec import check_method
+
+_QUESTION, _OPENING = "Why is the sky blue?", "The sky is blue because"
+
+
+def quantize(
+    model: options.Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
+    format_name: options.FormatName = "nf4",
+    method: Annotated[str, typer.Option(help="rtn: nearest codes under absmax scales.")] = "rtn",
+    block_size: options.BlockSize = None,
+    nested: options.Nested = False,
+    skip: Annotated[list[str] | None, typer.Option(help="A module to leave in float.")] = None,
+    text: Annotated[Path | None, typer.Option(help="Evaluate on this file's text.")] = None,
+    no_eval: Annotated[bool, typer.Option("--no-eval", help="Only quantize and save.")] = False,
+    device: options.DeviceName = None,
+    as_json: options.Json = False,
+) -> None:
+    """Quantize a Hugging Face model, save it, and compare it with the original."""
+    format, target = Format(format_name, block_size, nested), options.parse_device(device)
+    check_method(method)
+    atomic.check_new_folder(output.expanduser())
+    if text and no_eval:
+        raise ValueError("--text is for the evaluation, which --no-eval turns off")
+    content = read_text(text)
+    options.quiet_transformers()
+    source = hub.locate(model)
+    network, tokenizer = streaming.open_float_model(source), hub.read_tokenizer(source)
+    why_not = "--no-eval" if no_eval else evaluation.why_not_language_model(network, tokenizer)
+    windows = []
+    if not why_not:
+        windows = evaluation.make_windows(tokenizer, content, evaluation.context_length(network))
+    elif text:
+        raise ValueError(f"--text cannot be used: {why_not}")
+    if not select(network, skip or ())[0]:
+        raise ValueError(f"{model} has no layer to quantize")
+
+    with terminal.progress_bars() as bars:
+        task = bars.add_task("Quantizing")
+        report = streaming.quantize_and_release(
+            network,
+            lambda _, done, total: bars.update(task, completed=done, total=total),
+            format=format,
+            method=method,
+            skip=skip or (),
+            compute_device=target,
+        )
+        task = bars.add_task("Saving", total=1)
+        save(network, output, tokenizer=tokenizer)
+        bars.advance(task)
+        del network
+        measured = None if why_not else _evaluate(source, output, tokenizer, windows, target, bars)
+
+    if as_json:
+        places = {"model": model, "output": str(output), "device": str(target)}
+        terminal.show_json(places | dataclasses.asdict(report) | {"evaluation": measured})
+    else:
+        _show(report, measured)
+        terminal.show(f"\nNot evaluated: {why_not}" if why_not else "")
+        terminal.show(f"Saved to {output}")
+
+
+def _evaluate(
+    source: Path,
+    output: Path,
+    tokenizer: Any,
+    windows: list[Tensor],
+    device: torch.device,
+    bars: Progress,
+) -> dict[str, Any]:
+    """Compare the original with the checkpoint as it comes back from disk."""
+    task = bars.add_task("Evaluating", total=len(windows) + 2)
+    after = load(output, device=device, dtype=options.run_dtype(device))
+    before = load(source, device=device, dtype=after.dtype)
+    quality = evaluation.compare(before, after, windows, lambda: bars.advance(task))
+    speeds = evaluation.tokens_per_second([before, after], windows[0][:8])
+    bars.advance(task)
+    prompt = _QUESTION if tokenizer.chat_template else _OPENING
+    sample = evaluation.generate(after, evaluation.encode_prompt(tokenizer, prompt), 48)
+    bars.advance(task)
+    layer = next(module for module in after.modules() if isinstance(module, QuantLinear))
+    row = torch.empty(1, layer.in_features, dtype=after.dtype, device=device)
+    return quality._asdict() | {
+        "tokens": sum(map(len, windows)),
+        "dtype": dtype_name(after.dtype),
+        "tokens_per_second_before": speeds[0],
+        "tokens_per_second_after": speeds[1],
+        "backend": str(which_backend(row, layer.quantized_weight)),
+        "prompt": prompt,
+        "completion": tokenizer.decode(sample, skip_special_tokens=True),
+    }
+
+
+def _show(report: Report, measured: dict[str, Any] | None) -> None:
+    terminal.show(f"\n{report}")
+    if measured is None:
+        return
+
+    def pair(name: str, digits: int) -> list[str]:
+        return [f"{measured[f'{name}_{side}']:.{digits}f}" for side in ("before", "after")]
+
+    terminal.show()
+    terminal.show_table(
+        ["", "original", report.format.name],
+        [
+            ["Size as stored", format_bytes(report.bytes_before), format_bytes(report.bytes_after)],
+            [f"Perplexity ({measured['tokens']} tokens)", *pair("perplexity", 2)],
+            ["KL from original", "0", f"{measured['kl']:.4f}"],
+            [f"Tokens per second ({measured['dtype']})", *pair("tokens_per_second", 1)],
+            ["Backend", "PyTorch", measured["backend"]],
+        ],
+    )
+    terminal.show(f"\n> {measured['prompt']}\n{measured['completion'].strip()}")

@@ -1,0 +1,122 @@
+"""Write a file or a folder so that an interruption leaves what was there."""
+
+import ctypes
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_STAGING_PREFIX = ".kbit-"
+
+
+@contextmanager
+def replacing_file(target: Path) -> Iterator[Path]:
+    """Yield a path to write to, which then becomes `target`."""
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with _workspace(target.parent) as staged:
+        yield staged / target.name
+        _flush(staged)
+        os.replace(staged / target.name, target)
+
+
+@contextmanager
+def replacing_folder(target: Path, outdated: re.Pattern[str]) -> Iterator[Path]:
+    """Yield an empty folder, whose files then appear in `target` together.
+
+    Other files in `target` are kept, unless their names match `outdated`.
+    """
+    target = target.resolve()
+    if target.exists() and not target.is_dir():
+        raise NotADirectoryError(f"{target} is a file, not a folder")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    swappable = not target.exists() or _can_swap(target)
+    with _workspace(target.parent if swappable else target) as staged:
+        yield staged
+        _flush(staged)
+        if not target.exists():
+            os.rename(staged, target)
+            return
+        written = set(os.listdir(staged))
+        old = {name for name in os.listdir(target) if name in written or outdated.fullmatch(name)}
+        if not (swappable and _swap(staged, target, old)):
+            _move_files(staged, target, written, old)
+
+
+def check_new_folder(target: Path) -> None:
+    """Raise unless `target` is empty or absent, and can be written."""
+    if target.exists() and not target.is_dir():
+        raise NotADirectoryError(f"{target} is a file, not a folder")
+    if target.exists() and any(target.iterdir()):
+        raise FileExistsError(f"the output folder {target} is not empty")
+    nearest = next(path for path in (target, *target.absolute().parents) if path.exists())
+    try:
+        with _workspace(nearest):
+            pass
+    except OSError as error:
+        raise OSError(f"cannot write to {target}: {error.strerror}") from None
+
+
+@contextmanager
+def _workspace(parent: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=parent) as private:
+        staged = Path(private) / "new"  # unlike its parent, made with the user's usual permissions
+        staged.mkdir()
+        yield staged
+
+
+def _flush(folder: Path) -> None:
+    """A rename must not reach the disk before the data does."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+def _can_swap(folder: Path) -> bool:
+    """Whether `folder` is a flat one that nothing depends on staying the same directory."""
+    return (
+        not os.path.ismount(folder)
+        and folder != Path.cwd()
+        and os.access(folder, os.W_OK)
+        and os.access(folder.parent, os.W_OK)
+        and not any(path.is_dir() for path in folder.iterdir())
+    )
+
+
+def _swap(staged: Path, target: Path, old: set[str]) -> bool:
+    """Exchange the two folders in one step, which Linux can do on local file systems."""
+    at_cwd, exchange = -100, 2
+    try:
+        for name in set(os.listdir(target)) - old:
+            os.link(target / name, staged / name, follow_symlinks=False)
+        shutil.copymode(target, staged)
+        renameat2 = ctypes.CDLL(None).renameat2
+    except (OSError, AttributeError, NotImplementedError):
+        return False
+    return bool(renameat2(at_cwd, bytes(staged), at_cwd, bytes(target), exchange) == 0)
+
+
+def _move_files(staged: Path, target: Path, written: set[str], old: set[str]) -> None:
+    """Move the old files aside and then the new ones in, so that the two are never mixed.
+
+    An exception undoes it. A kill within these few renames leaves the old files in a hidden folder.
+    """
+    aside = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX + "old-", dir=target))
+    moves = [(target / name, aside / name) for name in sorted(old)]
+    moves += [(staged / name, target / name) for name in sorted(written)]
+    started = []
+    try:
+        for source, destination in moves:
+            started.append((source, destination))
+            os.replace(source, destination)
+    except BaseException:
+        for source, destination in reversed(started):
+            if not os.path.lexists(source):
+                os.rename(destination, source)
+        aside.rmdir()
+        raise
+    shutil.rmtree(aside)

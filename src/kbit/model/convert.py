@@ -1,0 +1,78 @@
+"""Quantize a model in place."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from kbit.formats import Format
+from kbit.formats.format import as_format
+from kbit.kernels import dispatch
+from kbit.model import layers
+from kbit.model.report import QuantizedLayer, Report, SkippedLayer, model_bytes
+from kbit.model.selection import select
+from kbit.ops import quantize_tensor
+from kbit.ops.codec import check_method
+
+Progress = Callable[[str, int, int], None]
+
+
+def quantize(
+    model: nn.Module,
+    format: Format | str = "nf4",
+    *,
+    block_size: int | None = None,
+    nested: bool | None = None,
+    method: str = "rtn",
+    skip: str | Sequence[str] = (),
+    compute_device: Device = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Replace the model's linear layers by `QuantLinear`s, in place and one at a time.
+
+    Layers that share a weight share its codes. A weight that is tied to something else, such as an
+    embedding, stays float, as does the output head of a transformers model. The report lists them.
+
+    Args:
+        model: Any module that contains `nn.Linear` or GPT-2's `Conv1D` layers.
+        format: A `Format` or its name.
+        block_size: Overrides the format's block size.
+        nested: Overrides whether the format's scales are nested.
+        method: How scales and codes are chosen; see `quantize_tensor`.
+        skip: Modules to leave alone, with all inside them. A pattern matches any run of a name's
+            dotted components and may have wildcards: `"mlp"`, `"layers.0"`, `"*_proj"`.
+        compute_device: Where to do the work. Each result goes back to where its weight was.
+        progress: Called after each layer with its name, the number done and the total.
+    """
+    format = as_format(format, block_size, nested)
+    check_method(method)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
+    if layers.is_linear(model):
+        raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_linear")
+    groups, skipped = select(model, [skip] if isinstance(skip, str) else list(skip))
+
+    bytes_before, quantized, backends = model_bytes(model), [], set()
+    for done, names in enumerate(groups, 1):
+        dense = layers.dense_weight(model.get_submodule(names[0])).detach()
+        home, dense = dense.device, dense.to(compute_device)
+        if _is_finite(dense):
+            weight = quantize_tensor(dense, format, method=method).to(home)
+            layers.replace(model, names, weight)
+            shape = weight.shape[0], weight.shape[1]
+            quantized.append(QuantizedLayer(names[0], shape, dense.nbytes, weight.nbytes))
+            backends.add("no" if dense.is_meta else dispatch.pick(dense.device, format.bits)[0])
+        else:
+            skipped.append(SkippedLayer(names[0], "it has a NaN or an infinity", dense.nbytes))
+        if progress:
+            progress(names[0], done, len(groups))
+    backend = " and ".join(sorted(backends)) or "no"
+    sizes = bytes_before, model_bytes(model)
+    return Report(format, method, backend, tuple(quantized), tuple(skipped), *sizes)
+
+
+def _is_finite(weight: Tensor) -> bool:
+    if weight.is_meta or not weight.numel():
+        return True
+    return bool(torch.stack(weight.aminmax()).float().isfinite().all())

@@ -1,0 +1,106 @@
+"""Measure what quantizing did to a causal language model: its quality and its speed."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+WINDOW = 512
+MAX_TOKENS = 4096
+_TIMED_TOKENS = 32
+
+
+class Quality(NamedTuple):
+    perplexity_before: float
+    perplexity_after: float
+    kl: float
+    """Mean KL(before || after) of the next-token distributions, in nats."""
+
+
+def why_not_language_model(model: Any, tokenizer: Any) -> str | None:
+    """None if the model can continue a text."""
+    takes_text = model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
+    if not (takes_text and model.can_generate()):
+        return f"{type(model).__name__} is not a causal language model"
+    return "the model has no tokenizer" if tokenizer is None else None
+
+
+def context_length(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def make_windows(tokenizer: Any, text: str, context: int | None) -> list[Tensor]:
+    """The text's first tokens, cut into windows that are scored independently."""
+    # No token is anywhere near 100 characters on average, and the file may be huge.
+    ids = tokenizer(text[: 100 * MAX_TOKENS], add_special_tokens=False, verbose=False).input_ids
+    if len(ids) < 2:
+        raise ValueError("the text is too short to evaluate on: it needs at least 2 tokens")
+    windows = torch.tensor(ids[:MAX_TOKENS]).split(min(WINDOW, context or WINDOW))
+    return [window for window in windows if len(window) > 1]
+
+
+@torch.inference_mode()
+def compare(before: Any, after: Any, windows: list[Tensor], advance: Callable[[], None]) -> Quality:
+    totals = torch.zeros(3, dtype=torch.float64)
+    for window in windows:
+        p, q = (_log_probabilities(model, window) for model in (before, after))
+        targets = window[1:, None].to(p.device)
+        losses = [-log_p.gather(1, targets).sum() for log_p in (p, q)]
+        # A token that the model rules out adds nothing, though 0 * -inf is NaN.
+        kl = (p - q).mul_(p.exp()).masked_fill_(p.isneginf(), 0).sum()
+        totals += torch.stack([*losses, kl]).cpu()
+        advance()
+    means = totals / sum(len(window) - 1 for window in windows)
+    return Quality(means[0].exp().item(), means[1].exp().item(), means[2].item())
+
+
+def _log_probabilities(model: Any, window: Tensor) -> Tensor:
+    logits: Tensor = model(window[None].to(model.device), use_cache=False).logits
+    return logits[0, :-1].float().log_softmax(-1)
+
+
+def tokens_per_second(models: list[Any], prompt: Tensor) -> list[float]:
+    """Greedy generation at batch size 1. The models take turns, so that noise hits all alike."""
+    count = min(_TIMED_TOKENS, (context_length(models[0]) or WINDOW) - len(prompt))
+    seconds: list[list[float]] = [[] for _ in models]
+    for tokens in (min(2, count), count, count, count):  # the first round compiles kernels
+        for model, times in zip(models, seconds, strict=True):
+            start = time.perf_counter()
+            generate(model, prompt, tokens, min_new_tokens=tokens)
+            times.append(time.perf_counter() - start)
+    return [count / statistics.median(times[1:]) for times in seconds]
+
+
+def encode_prompt(tokenizer: Any, prompt: str, chat: bool = True) -> Tensor:
+    """Token ids, as a user's message if the tokenizer has a chat template."""
+    if chat and tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    else:
+        ids = tokenizer(prompt).input_ids
+    if not ids:
+        raise ValueError("the prompt is empty")
+    return torch.tensor(ids)
+
+
+def generate(
+    model: Any, prompt: Tensor, max_tokens: int, temperature: float = 0, **options: Any
+) -> list[int]:
+    """The new tokens, up to the end of the model's context. Temperature 0 is greedy."""
+    room = (context_length(model) or len(prompt) + max_tokens) - len(prompt)
+    if room < 1:
+        raise ValueError(f"the prompt's {len(prompt)} tokens fill the model's context")
+    if temperature:
+        options["temperature"] = temperature
+    ids = prompt[None].to(model.device)
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=min(max_tokens, room),
+        do_sample=temperature > 0,
+        **options,
+    )
+    return list(output[0, len(prompt) :].tolist())

@@ -1,0 +1,67 @@
+"""Find a checkpoint on disk or on the Hugging Face Hub, and read what transformers keeps in it."""
+
+import importlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from kbit.formats.serialization import CheckpointError
+from kbit.model.files import read_json
+
+CONFIG = "config.json"
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FETCH = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
+
+
+def require(module: str) -> Any:
+    """Import transformers or one of its dependencies."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"Hugging Face models need kbit's `hf` extra ({error})") from None
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The local path of a file, a folder or a model on the Hub, which is downloaded."""
+    path = Path(source).expanduser()
+    if path.exists():
+        return path
+    looks_local = path.parent != Path() and path.parent.exists()
+    if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or looks_local:
+        raise FileNotFoundError(f"{source} does not exist")
+    download = require("huggingface_hub").snapshot_download
+    try:
+        return Path(download(source, allow_patterns=_FETCH, ignore_patterns="*/*"))
+    except Exception as error:  # the client's and its HTTP library's errors share no other base
+        cause = str(error).strip().partition("\n")[0]
+        message = f"{source} is not a folder, and was not found on the Hugging Face Hub: {cause}"
+        raise FileNotFoundError(message) from None
+
+
+def read_config(folder: Path) -> tuple[Any, Any]:
+    """The model's class and configuration. Code that comes with a checkpoint is never run."""
+    transformers = require("transformers")
+    if not (folder / CONFIG).is_file():
+        raise CheckpointError(f"{folder} has no {CONFIG}, so it is not a transformers model")
+    read_json(folder / CONFIG)
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        named = getattr(transformers, (config.architectures or [""])[0], None)
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return named, config
+        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        return (causal if type(config) in causal else transformers.MODEL_MAPPING)[type(config)], config
+    except Exception as error:  # each configuration class validates in its own way
+        raise CheckpointError(f"{folder / CONFIG} cannot be used: {error}") from error
+
+
+def read_tokenizer(folder: Path) -> Any:
+    """The tokenizer, or None if the folder has none."""
+    if not any([*folder.glob("tokenizer*"), *folder.glob("vocab.*"), *folder.glob("*.model")]):
+        return None
+    try:
+        return require("transformers").AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise CheckpointError(f"the tokenizer in {folder} cannot be read: {error}") from error

@@ -1,0 +1,69 @@
+"""Recognise dense linear layers, and swap quantized ones in for them."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from kbit.formats import QuantizedTensor
+from kbit.nn import QuantLinear
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: an instance implies that its module is loaded."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_pretrained(model: nn.Module) -> bool:
+    """Whether this is a model of the transformers library."""
+    return _is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """GPT-2's `Conv1D` is a linear layer that stores its weight as (in, out)."""
+    return _is_instance(layer, "transformers.pytorch_utils", "Conv1D")
+
+
+def is_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) or is_transposed(layer)
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """A subclass may compute anything, so only the two classes themselves can be replaced."""
+    return is_linear(layer) and type(layer).__base__ is nn.Module
+
+
+def dense_weight(layer: Any) -> Tensor:
+    """A linear layer's weight as (out, in)."""
+    weight: Tensor = layer.weight
+    return weight.t() if is_transposed(layer) else weight
+
+
+def module_names(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Each module, with every name under which the model holds it."""
+    names = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    return dict(names)
+
+
+def replace(model: nn.Module, names: Sequence[str], weight: QuantizedTensor) -> None:
+    """Put `QuantLinear`s that share `weight` in the place of the named layers."""
+    replacements: dict[nn.Module, QuantLinear] = {}
+    for name, old in [(name, model.get_submodule(name)) for name in names]:
+        if old not in replacements:
+            bias: Any = old.bias
+            new = QuantLinear.from_quantized(weight, bias).train(old.training)
+            for first in list(replacements.values())[:1]:  # one parameter, so moves keep the tie
+                new._parameters.update({part: first._parameters[part] for part in new._part_names})
+            # The same dicts, so that the handles which remove hooks still work.
+            vars(new).update({key: hooks for key, hooks in vars(old).items() if _is_hooks(key)})
+            replacements[old] = new
+        parent, _, child = name.rpartition(".")
+        setattr(model.get_submodule(parent), child, replacements[old])
+
+
+def _is_hooks(attribute: str) -> bool:
+    return attribute.startswith(("_forward_", "_backward_", "_is_full_backward_hook"))

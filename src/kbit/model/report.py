@@ -1,0 +1,79 @@
+"""What `kbit.quantize` did, and what it left alone."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from kbit.formats import Format
+from kbit.functional.quant_state import state_parts
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    """A weight that was quantized. One that several layers share is listed once."""
+
+    name: str
+    shape: tuple[int, int]
+    bytes_before: int
+    bytes_after: int
+
+
+@dataclass(frozen=True)
+class SkippedLayer:
+    """A layer with a weight of two or more dimensions that stays as it was."""
+
+    name: str
+    reason: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `kbit.quantize`. Byte counts cover the whole model, scales included."""
+
+    format: Format
+    method: str
+    backend: str
+    quantized: tuple[QuantizedLayer, ...]
+    skipped: tuple[SkippedLayer, ...]
+    bytes_before: int
+    bytes_after: int
+
+    def __str__(self) -> str:
+        lines = [
+            f"Quantized {len(self.quantized)} layers to {self.format} "
+            f"({self.method}, {self.backend} backend): "
+            f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
+        ]
+        by_reason = defaultdict(list)
+        for layer in self.skipped:
+            by_reason[layer.reason].append(layer.name or "(the model itself)")
+        for reason, names in by_reason.items():
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            lines.append(f"Skipped {', '.join(names[:3])}{more}: {reason}")
+        return "\n".join(lines)
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def model_bytes(model: nn.Module) -> int:
+    """Bytes in parameters, buffers and quantization state. Shared tensors count once."""
+    tensors: list[Tensor] = list(itertools.chain(model.parameters(), model.buffers()))
+    for parameter in model.parameters():
+        if state := getattr(parameter, "quant_state", None):
+            tensors += state_parts(state)[1]
+    return sum({memory_key(tensor): tensor.nbytes for tensor in tensors}.values())
+
+
+def memory_key(tensor: Tensor) -> object:
+    """Equal for two tensors that are the same view of the same memory."""
+    if tensor.is_meta or tensor.is_sparse or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

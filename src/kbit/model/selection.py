@@ -1,0 +1,97 @@
+"""Decide which layers of a model to quantize, and give the reason for each one left out."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from kbit.formats.tensor import FLOAT_TYPES
+from kbit.model import layers
+from kbit.model.report import SkippedLayer, memory_key
+from kbit.nn.base import PackedLayer
+
+
+def select(model: nn.Module, skip: Sequence[str]) -> tuple[list[list[str]], list[SkippedLayer]]:
+    """The names of the layers to quantize, grouped by the weight they share, and the rest."""
+    names = layers.module_names(model)
+    for pattern in skip:
+        if not any(_matches(name, pattern) for aliases in names.values() for name in aliases):
+            raise ValueError(f"skip pattern {pattern!r} matches no module of the model")
+    protected = _protected(model) if layers.is_pretrained(model) else {}
+    reasons = {
+        module: _reason(module, aliases, skip) or protected.get(module)
+        for module, aliases in names.items()
+        if isinstance(module, PackedLayer) or layers.is_linear(module) or _matrices(module)
+    }
+
+    owners = defaultdict(list)
+    for module in reasons:
+        for matrix in _matrices(module):
+            owners[memory_key(matrix)].append(module)
+    groups = []
+    for sharers in owners.values():
+        # transformers re-ties weights by name after loading, which packed ones would not survive.
+        can_share = len(sharers) == 1 or (
+            not layers.is_pretrained(model) and len(set(map(type, sharers))) == 1
+        )
+        if can_share and not any(reasons[module] for module in sharers):
+            groups.append([name for module in sharers for name in names[module]])
+            continue
+        for module in sharers:
+            other = next((m for m in sharers if m is not module), module)
+            reasons[module] = reasons[module] or f"its weight is tied to {names[other][0]}"
+
+    skipped = [
+        SkippedLayer(names[module][0], reason, sum(p.nbytes for p in module.parameters(False)))
+        for module, reason in reasons.items()
+        if reason
+    ]
+    return groups, skipped
+
+
+def _matrices(module: nn.Module) -> list[nn.Parameter]:
+    own = module.parameters(recurse=False)
+    return [p for p in own if not nn.parameter.is_lazy(p) and p.dim() >= 2]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether `pattern` matches a run of the name's dotted components."""
+    return fnmatchcase(f"..{name}.", f"*.{pattern}.*")
+
+
+def _reason(module: Any, names: list[str], skip: Sequence[str]) -> str | None:
+    kind = type(module).__name__
+    if any(_matches(name, pattern) for name in names for pattern in skip):
+        return "it matches skip"
+    if isinstance(module, PackedLayer):
+        return f"it is a {kind} already"
+    if not layers.is_linear(module):
+        return f"{kind} is not a linear layer"
+    if not layers.is_plain_linear(module):
+        return f"{kind} is a subclass, which may use its weight in other ways"
+    if "forward" in vars(module):
+        return "its forward method has been replaced"
+    if type(module.weight) is not nn.Parameter:
+        return "its weight is not a plain parameter"
+    if module.weight.dtype not in FLOAT_TYPES:
+        return f"its weight is {module.weight.dtype}"
+    return None
+
+
+def _protected(model: Any) -> dict[nn.Module, str]:
+    """The layers that transformers also keeps in float, as the most sensitive ones."""
+    protected = {}
+    keep = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
+    for name, module in model.named_modules():
+        if any(_matches(name, pattern) for pattern in keep):
+            protected[module] = "the model asks to keep it in float32"
+    head = model.get_output_embeddings()
+    if head is None and model.base_model is not model:
+        body = set(model.base_model.modules())
+        head = next((m for m in reversed(list(model.modules())) if layers.is_linear(m)), None)
+        head = None if head in body else head
+    if head is not None:
+        protected[head] = "it is the output head"
+    return protected

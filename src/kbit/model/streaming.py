@@ -1,0 +1,45 @@
+"""Quantize a checkpoint on disk without ever holding its float weights in memory."""
+
+import ctypes
+import mmap
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from kbit.formats.serialization import CheckpointError, quantized_keys
+from kbit.model import files, layers
+from kbit.model.convert import Progress, quantize
+from kbit.model.pretrained import load_pretrained, stored_dtype
+from kbit.model.report import Report
+
+
+def open_float_model(folder: Path) -> Any:
+    """The model in its stored dtype, which leaves its weights mapped from disk and unread."""
+    entries = files.read_tensors(folder)
+    if quantized_keys(entries):
+        raise CheckpointError(f"{folder} is quantized already; start from the float model")
+    return load_pretrained(folder, entries, {}, stored_dtype(entries))
+
+
+def quantize_and_release(model: Any, progress: Progress, **options: Any) -> Report:
+    """`quantize` for a model from `open_float_model`, whose float weights nobody else holds."""
+    weights = {name: m.weight for name, m in model.named_modules() if layers.is_linear(m)}
+
+    def release(name: str, done: int, total: int) -> None:
+        weight = weights.pop(name)
+        if not layers.is_linear(model.get_submodule(name)):
+            _discard_pages(weight)
+        progress(name, done, total)
+
+    return quantize(model, progress=release, **options)
+
+
+def _discard_pages(tensor: Tensor) -> None:
+    """All tensors of a file share one mapping, so freeing one does not give its pages back."""
+    if sys.platform == "linux" and tensor.is_contiguous():
+        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        if length > 0:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
