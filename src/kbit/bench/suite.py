@@ -12,9 +12,10 @@ from kbit.formats import Format
 from kbit.formats.packing import ceil_div
 from kbit.ops import quantize_tensor, which_backend
 
-# Copies of a weight take turns until their codes alone fill this much, well past a last-level cache.
+# Copies of a weight take turns until their codes alone fill this much, which no cache holds.
 _ROTATED_BYTES = 128 * 2**20
 _MAX_COPIES = 256
+_CODEC_SIDE = {"cuda": 16384, "cpu": 4096}
 
 
 @dataclass
@@ -74,7 +75,7 @@ def time_layers(
 
 
 def time_codec(format: Format, dtype: torch.dtype, device: torch.device) -> Iterator[CodecTiming]:
-    side = 16384 if device.type == "cuda" else 4096
+    side = _CODEC_SIDE[device.type]
     values = torch.randn(side, side, dtype=dtype, device=device)
     copy = functools.partial(torch.empty_like(values).copy_, values)
     quantizers: dict[str, Calls] = {}

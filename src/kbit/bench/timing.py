@@ -9,7 +9,9 @@ import torch
 Calls = Sequence[Callable[[], object]]
 
 
-def eager_us(contestants: dict[str, Calls], device: torch.device, rounds: int = 9) -> dict[str, float]:
+def eager_us(
+    contestants: dict[str, Calls], device: torch.device, rounds: int = 9
+) -> dict[str, float]:
     """Median wall clock, Python included. Contestants take turns, so that drift hits all alike."""
     passes = 3 if device.type == "cuda" else 1
     times: dict[str, list[float]] = {name: [] for name in contestants}

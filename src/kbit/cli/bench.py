@@ -61,7 +61,9 @@ def bench(
             }
         )
         return
-    terminal.show(f"{device_name(target)}; torch {torch.__version__}; {dtype_name(element)}; {format}")
+    terminal.show(
+        f"{device_name(target)}; torch {torch.__version__}; {dtype_name(element)}; {format}"
+    )
     if target.type == "cuda":
         _show_layers("Device time", [(timing, timing.device_us) for timing in layers])
     _show_layers("Eager time", [(timing, timing.eager_us) for timing in layers])
@@ -87,7 +89,10 @@ def _show_layers(title: str, results: list[tuple[suite.LayerTiming, dict[str, fl
                 "{}x{}".format(*timing.shape),
                 str(timing.rows),
                 f"{times[DENSE]:.1f}",
-                *(f"{times[n]:.1f} {times[DENSE] / times[n]:5.2f}x" if n in times else "-" for n in others),
+                *(
+                    f"{times[n]:.1f} {times[DENSE] / times[n]:5.2f}x" if n in times else "-"
+                    for n in others
+                ),
                 timing.backend,
             ]
             for timing, times in results

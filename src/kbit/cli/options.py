@@ -14,7 +14,9 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name
 FormatName = Annotated[str, typer.Option("--format", help="nf4 or fp4.")]
 BlockSize = Annotated[int | None, typer.Option(help="Weights per scale, 32 to 4096. [default: 64]")]
 Nested = Annotated[bool, typer.Option("--nested", help="Store scales in 8 bits.")]
-DeviceName = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if any]")]
+DeviceName = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if any]")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

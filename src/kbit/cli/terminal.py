@@ -28,7 +28,9 @@ def show(text: str = "") -> None:
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: bool = True) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, title in enumerate(header):
-        table.add_column(Text(title), justify="right" if numeric and index else "left", overflow="fold")
+        table.add_column(
+            Text(title), justify="right" if numeric and index else "left", overflow="fold"
+        )
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 160).print(table)

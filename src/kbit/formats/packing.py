@@ -36,4 +36,4 @@ def _regroup(fields: Tensor, width: int, new_width: int) -> Tensor:
     per_word = word_bits // width
     padded = torch.nn.functional.pad(fields, (0, -len(fields) % per_word))
     words = (padded.view(-1, per_word).to(word_type) << shifts(width)).sum(1, True, dtype=word_type)
-    return ((words >> shifts(new_width)) & (2**new_width - 1)).to(torch.uint8).view(-1)
+    return ((words >> shifts(new_width)) & ((1 << new_width) - 1)).to(torch.uint8).view(-1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kbit.formats.format import SCALES_PER_OUTER, Format
+from kbit.formats.format import FORMATS, SCALES_PER_OUTER, Format
 from kbit.formats.tensor import (
     FLOAT_TYPES,
     Layout,
@@ -90,7 +90,8 @@ def quantized_keys(entries: Mapping[str, object]) -> list[str]:
 
 def state_keys(entries: Mapping[str, object], key: str) -> list[str]:
     """The keys among `entries` that hold the state of the weight at `key`."""
-    return [name for name in entries if name.startswith(key + ".")]
+    names = (*STATE_KEYS.values(), *(HEADER_KEY + name for name in FORMATS))
+    return [f"{key}.{name}" for name in names if f"{key}.{name}" in entries]
 
 
 def read_state(
@@ -131,7 +132,7 @@ def read_tensor(entries: Mapping[str, Any], key: str) -> QuantizedTensor:
 
 
 def _read_header(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    keys = [key for key in entries if key.startswith(prefix + HEADER_KEY)]
+    keys = [key for name in FORMATS if (key := prefix + HEADER_KEY + name) in entries]
     if len(keys) > 1:
         raise CheckpointError(f"{' and '.join(keys)} describe the same weight")
     if not keys and prefix + "quant_type" not in entries:

@@ -59,10 +59,10 @@ def status(name: str) -> Status:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run all operations in the block, in every thread, on one backend.
+    """Force a backend for the block, in every thread. `KBIT_BACKEND` does so for a whole process.
 
-    `name` is `"cuda"`, `"triton"`, `"cpu"` or `"reference"`. If that backend cannot serve a
-    tensor, the call raises. The environment variable `KBIT_BACKEND` does this for a whole process.
+    `name` is `"cuda"`, `"triton"`, `"cpu"` or `"reference"`. A tensor on a device that it cannot
+    use raises. An operation that it does not have goes to the next backend for that device.
     """
     global _forced
     _require(name)
@@ -82,19 +82,27 @@ def _require(name: str) -> Backend:
     return backend
 
 
-def pick(device: torch.device, bits: int) -> tuple[str, Backend]:
-    """The best backend for codes of this width on this device."""
-    if _forced and not _require(_forced).runs_on(device):
-        raise BackendUnavailableError(f"the {_forced} backend was forced, but cannot use {device}")
-    for name in (_forced,) if _forced else _PREFERENCE.get(device.type, ()):
+def candidates(operation: str, device: torch.device, bits: int) -> Iterator[tuple[str, Backend]]:
+    """The backends that have this operation for codes of this width, best first."""
+    names: tuple[str, ...] = (*_PREFERENCE.get(device.type, ()), "reference")
+    if _forced:
+        if not _require(_forced).runs_on(device):
+            raise BackendUnavailableError(
+                f"the {_forced} backend is forced but cannot use {device}"
+            )
+        names = names[names.index(_forced) :] if _forced in names else (_forced, "reference")
+    for name in names:
         backend, detail = status(name)
         if backend is None and name not in _warned:
             _warned.add(name)
             message = f"kbit's {name} backend is unavailable, so a slower one runs: {detail}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        if backend is not None and backend.runs_on(device) and bits in backend.BITS:
-            return name, backend
-    return "reference", _require("reference")
+        if backend and bits in backend.BITS.get(operation, ()) and backend.runs_on(device):
+            yield name, backend
+
+
+def pick(operation: str, device: torch.device, bits: int) -> tuple[str, Backend]:
+    return next(candidates(operation, device, bits))
 
 
 def quantize(
@@ -104,14 +112,14 @@ def quantize(
         return values.new_empty(0, dtype=torch.uint8), values.new_empty(0, dtype=torch.float32)
     if values.dtype not in KERNEL_TYPES:
         values = values.float()
-    _, backend = pick(values.device, encoder.bits)
+    _, backend = pick("quantize", values.device, encoder.bits)
     return backend.quantize(values.contiguous().view(-1), encoder, block_size, scales)
 
 
 def dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     if not weight.numel():
         return weight.codes.new_empty(weight.shape, dtype=dtype)
-    _, backend = pick(weight.device, weight.format.bits)
+    _, backend = pick("dequantize", weight.device, weight.format.bits)
     if dtype not in KERNEL_TYPES:
         return backend.dequantize(weight, torch.float32).to(dtype)
     return backend.dequantize(weight, dtype)
@@ -123,10 +131,11 @@ def dense_dtype(x: Tensor) -> torch.dtype:
 
 
 def plan_linear(x: Tensor, weight: QuantizedTensor) -> Plan:
-    name, backend = pick(x.device, weight.format.bits)
-    fusable = x.dtype in KERNEL_TYPES and x.numel() and weight.numel()
-    if fusable and (kernel := backend.plan_linear(x, weight)):
-        return Plan(name, True, kernel)
+    if x.dtype in KERNEL_TYPES and x.numel() and weight.numel():
+        for name, backend in candidates("plan_linear", x.device, weight.format.bits):
+            if kernel := backend.plan_linear(x, weight):
+                return Plan(name, True, kernel)
+    name, _ = pick("dequantize", x.device, weight.format.bits)
     return Plan(name, False, _plan_dense(layout_of(weight), dense_dtype(x)))
 
 

@@ -1,7 +1,7 @@
 """What a backend provides. Its arguments are already checked, contiguous and not empty."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -24,11 +24,18 @@ class BackendUnavailableError(RuntimeError):
     """A backend cannot run here. The message says why."""
 
 
+def require_gpu() -> None:
+    if not (torch.version.cuda or torch.version.hip):
+        raise BackendUnavailableError("this PyTorch was built without GPU support")
+    if not torch.cuda.is_available():
+        raise BackendUnavailableError("PyTorch finds no GPU")
+
+
 class Backend(Protocol):
     """The contents of each backend's package."""
 
-    BITS: Sequence[int]
-    """The code widths that it handles."""
+    BITS: Mapping[str, Sequence[int]]
+    """Which of the operations below it has, each with the code widths that it handles."""
 
     def load(self) -> str:
         """Get ready and return a short description, or raise `BackendUnavailableError`."""

@@ -69,9 +69,10 @@ def _workspace(parent: Path) -> Iterator[Path]:
 
 
 def _flush(folder: Path) -> None:
-    """A rename must not reach the disk before the data does."""
+    """Get the data to the disk before any rename, and undo safetensors' private permissions."""
     for path in folder.rglob("*"):
         if path.is_file():
+            path.chmod(folder.stat().st_mode & 0o666)
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
 

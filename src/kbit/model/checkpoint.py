@@ -82,7 +82,9 @@ def load(
         _load_into(model, entries, dense, packed)
         return model.to(device, dtype)
     if not (location / hub.CONFIG).is_file():
-        raise CheckpointError(f"{path} has no {hub.CONFIG}; pass the module: kbit.load(path, model)")
+        raise CheckpointError(
+            f"{path} has no {hub.CONFIG}; pass the module: kbit.load(path, model)"
+        )
     return load_pretrained(location, dense, packed, dtype).to(device)
 
 
@@ -102,15 +104,18 @@ def _load_into(
 
     sharers = defaultdict(list)
     for key, weight in packed.items():
-        if not isinstance(_owner(model, key), PackedLayer):
-            sharers[memory_key(weight.codes)].append(key)
+        sharers[memory_key(weight.codes)].append(key)
     for keys in sharers.values():
-        device = layers.dense_weight(_owner(model, keys[0])).device
-        weight = packed[keys[0]].to("cpu" if device.type == "meta" else device, copy=True)
-        layers.replace(model, [key.removesuffix(".weight") for key in keys], weight)
+        floats = [key for key in keys if not isinstance(_owner(model, key), PackedLayer)]
+        if floats:
+            device = layers.dense_weight(_owner(model, floats[0])).device
+            weight = packed[keys[0]].to("cpu" if device.type == "meta" else device, copy=True)
+            layers.replace(model, [key.removesuffix(".weight") for key in floats], weight)
 
     on_meta = any(parameter.is_meta for parameter in ties)
     model.load_state_dict(entries | dense, assign=on_meta)
+    for keys in sharers.values():
+        layers.tie([_owner(model, key) for key in keys])
     if on_meta:  # assigning gives each name a parameter of its own
         parameters = dict(model.named_parameters(remove_duplicate=False))
         for first, *others in ties.values():

@@ -62,7 +62,7 @@ def quantize(
             layers.replace(model, names, weight)
             shape = weight.shape[0], weight.shape[1]
             quantized.append(QuantizedLayer(names[0], shape, dense.nbytes, weight.nbytes))
-            backends.add("no" if dense.is_meta else dispatch.pick(dense.device, format.bits)[0])
+            backends.add(dispatch.pick("quantize", dense.device, format.bits)[0])
         else:
             skipped.append(SkippedLayer(names[0], "it has a NaN or an infinity", dense.nbytes))
         if progress:

@@ -1,4 +1,4 @@
-"""Read and write a checkpoint's tensors as safetensors."""
+"""Read and write a checkpoint's tensors as safetensors, which is imported on first use."""
 
 import json
 import re
@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
 from torch import Tensor
 
 from kbit.formats.serialization import CheckpointError
@@ -21,7 +20,7 @@ _ALIASES = "kbit.aliases"
 
 
 def write_tensors(entries: Mapping[str, Any], file: Path) -> None:
-    from safetensors.torch import save_file  # it imports NumPy
+    from safetensors.torch import save_file
 
     first_names: dict[object, str] = {}
     unique, aliases, storages = {}, {}, set()
@@ -49,6 +48,8 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """All tensors of a file or a folder. They are mapped, so this reads only the headers."""
+    import safetensors
+
     entries: dict[str, Tensor] = {}
     for file in _weight_files(path):
         try:

@@ -52,7 +52,9 @@ def read_config(folder: Path) -> tuple[Any, Any]:
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
             return named, config
         causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        return (causal if type(config) in causal else transformers.MODEL_MAPPING)[type(config)], config
+        return (causal if type(config) in causal else transformers.MODEL_MAPPING)[
+            type(config)
+        ], config
     except Exception as error:  # each configuration class validates in its own way
         raise CheckpointError(f"{folder / CONFIG} cannot be used: {error}") from error
 
@@ -62,6 +64,8 @@ def read_tokenizer(folder: Path) -> Any:
     if not any([*folder.glob("tokenizer*"), *folder.glob("vocab.*"), *folder.glob("*.model")]):
         return None
     try:
-        return require("transformers").AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return require("transformers").AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False
+        )
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise CheckpointError(f"the tokenizer in {folder} cannot be read: {error}") from error

@@ -56,13 +56,19 @@ def replace(model: nn.Module, names: Sequence[str], weight: QuantizedTensor) -> 
         if old not in replacements:
             bias: Any = old.bias
             new = QuantLinear.from_quantized(weight, bias).train(old.training)
-            for first in list(replacements.values())[:1]:  # one parameter, so moves keep the tie
-                new._parameters.update({part: first._parameters[part] for part in new._part_names})
             # The same dicts, so that the handles which remove hooks still work.
             vars(new).update({key: hooks for key, hooks in vars(old).items() if _is_hooks(key)})
             replacements[old] = new
         parent, _, child = name.rpartition(".")
         setattr(model.get_submodule(parent), child, replacements[old])
+    tie(list(replacements.values()))
+
+
+def tie(sharers: Sequence[nn.Module]) -> None:
+    """Give `QuantLinear`s with equal weights the same parameters, so that moves keep them one."""
+    packed = [layer for layer in sharers if isinstance(layer, QuantLinear)]
+    for layer in packed[1:]:
+        layer._parameters.update(zip(layer._part_names, packed[0]._parts(), strict=True))
 
 
 def _is_hooks(attribute: str) -> bool:

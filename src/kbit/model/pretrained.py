@@ -84,7 +84,9 @@ def load_pretrained(
         ignore_mismatched_sizes=True,
     )
     for key, found, expected in sorted(info["mismatched_keys"]):
-        raise CheckpointError(f"{key} has shape {tuple(found)}, but the model's is {tuple(expected)}")
+        raise CheckpointError(
+            f"{key} has shape {tuple(found)}, but the model's is {tuple(expected)}"
+        )
     if missing := sorted(info["missing_keys"]):
         more = f" and {len(missing) - 1} more are" if len(missing) > 1 else " is"
         raise CheckpointError(f"{missing[0]}{more} missing from {folder}")

@@ -1,6 +1,5 @@
 """What `kbit.quantize` did, and what it left alone."""
 
-import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -63,13 +62,13 @@ def format_bytes(count: int) -> str:
     return f"{count} B"
 
 
-def model_bytes(model: nn.Module) -> int:
+def model_bytes(model: nn.Module, recurse: bool = True) -> int:
     """Bytes in parameters, buffers and quantization state. Shared tensors count once."""
-    tensors: list[Tensor] = list(itertools.chain(model.parameters(), model.buffers()))
-    for parameter in model.parameters():
+    tensors: list[Tensor] = [*model.parameters(recurse), *model.buffers(recurse)]
+    for parameter in model.parameters(recurse):
         if state := getattr(parameter, "quant_state", None):
             tensors += state_parts(state)[1]
-    return sum({memory_key(tensor): tensor.nbytes for tensor in tensors}.values())
+    return sum({memory_key(t): t.nbytes for t in tensors if not nn.parameter.is_lazy(t)}.values())
 
 
 def memory_key(tensor: Tensor) -> object:

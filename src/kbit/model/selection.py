@@ -9,7 +9,7 @@ from torch import nn
 
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.model import layers
-from kbit.model.report import SkippedLayer, memory_key
+from kbit.model.report import SkippedLayer, memory_key, model_bytes
 from kbit.nn.base import PackedLayer
 
 
@@ -44,7 +44,7 @@ def select(model: nn.Module, skip: Sequence[str]) -> tuple[list[list[str]], list
             reasons[module] = reasons[module] or f"its weight is tied to {names[other][0]}"
 
     skipped = [
-        SkippedLayer(names[module][0], reason, sum(p.nbytes for p in module.parameters(False)))
+        SkippedLayer(names[module][0], reason, model_bytes(module, recurse=False))
         for module, reason in reasons.items()
         if reason
     ]

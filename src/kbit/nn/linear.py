@@ -109,7 +109,7 @@ class QuantLinear(PackedLayer):
             return result if intact else tensor.to(result.device)
 
         self._dtype = fn(self._parts()[0].new_empty(0, dtype=self._dtype)).dtype
-        super()._apply(keep_integers, recurse)
+        nn.Module._apply(self, keep_integers, recurse)
         return self
 
     def _weight_parameters(self) -> Sequence[str]:

@@ -75,12 +75,12 @@ class Linear4bit(PackedLayer, nn.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear4bit":
         weight = self._parameters.get("weight")
         if not isinstance(weight, Params4bit):
-            super()._apply(fn, recurse)
+            nn.Module._apply(self, fn, recurse)
             return self
         with torch.no_grad():
             moved = fn(weight)
         with self._without_weight():
-            super()._apply(fn, recurse)
+            nn.Module._apply(self, fn, recurse)
         if not isinstance(moved, Params4bit):  # from `to_empty`, say
             state = weight.quant_state and map_state(weight.quant_state, fn)
             moved = weight._holding(moved, quant_state=state)

@@ -101,7 +101,7 @@ class Params4bit(nn.Parameter):
         self._describe(state)
         return self
 
-    def to(self, *args: Any, copy: bool = False, **kwargs: Any) -> "Params4bit":  # type: ignore[override]
+    def to(self, *args: Any, copy: bool = False, **kwargs: Any) -> "Params4bit":
         """Move the parameter. The first move to a real device quantizes it, in place."""
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
         if not self.bnb_quantized and device and device.type != "meta" and not self.is_meta:
@@ -143,9 +143,8 @@ class Params4bit(nn.Parameter):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         # `nn.Module` moves a parameter by `p.data = p.to(device)`; the state must come along.
-        if name == "data" and isinstance(value, Params4bit):
-            if value.bnb_quantized and value.quant_state:
-                self._describe(value.quant_state)
+        if name == "data" and getattr(value, "bnb_quantized", False) and value.quant_state:
+            self._describe(value.quant_state)
 
     def __getattr__(self, name: str) -> Tensor:
         # FSDP resolves each state-dict key, `weight.absmax` too, by getattr.

@@ -5,7 +5,7 @@ devices are checked once, when it is planned, and later calls only look the plan
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -60,7 +60,7 @@ def linear_on_parts(x: Tensor, layout: Layout, parts: list[Tensor], bias: Tensor
     if _is_observed(x):
         y: Tensor = torch.ops.kbit.linear(x, parts, bias, *layout)
     elif _needs_gradient(x, bias):
-        y = _Linear.apply(x, bias, layout, _run, *parts)
+        y = _with_gradient(x, bias, layout, _run, *parts)
     else:
         y = _run(x, layout, parts, bias)
     return y
@@ -70,7 +70,9 @@ def _autocast(x: Tensor) -> Tensor:
     """Autocast does not reach custom operators, so apply the rule that it has for `linear`."""
     kind = x.device.type
     eligible = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
-    return x.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else x
+    return (
+        x.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else x
+    )
 
 
 def _is_observed(x: Tensor) -> bool:
@@ -124,7 +126,9 @@ def _run(x: Tensor, layout: Layout, parts: Sequence[Tensor], bias: Tensor | None
     return kernel(x.contiguous(), parts, bias)
 
 
-def _run_operator(x: Tensor, layout: Layout, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+def _run_operator(
+    x: Tensor, layout: Layout, parts: Sequence[Tensor], bias: Tensor | None
+) -> Tensor:
     y: Tensor = torch.ops.kbit.linear_forward(x, parts, bias, *layout)
     return y
 
@@ -153,9 +157,11 @@ class _Linear(torch.autograd.Function):
         return grad_x, grad_bias, None, None, *(None for _ in parts)
 
 
+_with_gradient: Callable[..., Tensor] = _Linear.apply
+
+
 def _linear(x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout: Any) -> Tensor:
-    y: Tensor = _Linear.apply(x, bias, Layout(*layout), _run_operator, *parts)
-    return y
+    return _with_gradient(x, bias, Layout(*layout), _run_operator, *parts)
 
 
 def _linear_forward(x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout: Any) -> Tensor:
@@ -163,7 +169,9 @@ def _linear_forward(x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout
     return _run(x, Layout(format_name, block_size, nested, tuple(shape)), parts, bias)
 
 
-def _fake_linear_forward(x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout: Any) -> Tensor:
+def _fake_linear_forward(
+    x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout: Any
+) -> Tensor:
     shape = Layout(*layout).shape
     _check(x, shape, parts[0].device, bias)
     return x.new_empty((*x.shape[:-1], shape[0]))

@@ -14,7 +14,7 @@ from kbit.formats.tensor import parts_of
 from kbit.kernels.cpu import library
 from kbit.kernels.interface import KERNEL_TYPES, LinearKernel, linear_args
 
-BITS = (4,)
+BITS = dict.fromkeys(("quantize", "dequantize", "plan_linear"), (4,))
 
 # Where PyTorch has wider vectors than the core, its dense matmul wins at many rows.
 _MAX_ROWS_IF_NARROWER = 32

@@ -1,33 +1,22 @@
-"""CUDA C++, compiled at run time, for what Triton does not do fast enough: the few-row matmul.
-
-All else goes to the Triton backend.
-"""
+"""CUDA C++, compiled at run time, for what Triton does not do fast enough: the few-row matmul."""
 
 import torch
-from torch import Tensor
 
-from kbit.formats import QuantizedTensor
-from kbit.kernels import triton
-from kbit.kernels.cuda import compiler, linear
-from kbit.kernels.interface import BackendUnavailableError, LinearKernel
+from kbit.kernels.cuda import compiler
+from kbit.kernels.cuda.linear import plan_linear
+from kbit.kernels.interface import BackendUnavailableError, require_gpu
 
-BITS = triton.BITS
-quantize = triton.quantize
-dequantize = triton.dequantize
+__all__ = ["BITS", "load", "plan_linear", "runs_on"]
+
+BITS = {"plan_linear": (4,)}
 
 
 def load() -> str:
-    if not torch.cuda.is_available():
-        raise BackendUnavailableError(triton.why_no_gpu())
+    require_gpu()
     if torch.version.hip:
         raise BackendUnavailableError("it needs an NVIDIA GPU")
-    triton.load()
     return "NVRTC {}.{}".format(*compiler.version())
 
 
 def runs_on(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
-    return linear.plan(x, weight)

@@ -28,7 +28,12 @@ _OVERLAP = ctypes.create_string_buffer(
 def _launch_kernel_ex() -> Callable[..., int]:
     """The driver's entry point itself: its wrapper takes longer than the launch."""
     entry = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuLaunchKernelEx
-    entry.argtypes = ctypes.c_char_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_char_p), ctypes.c_void_p
+    entry.argtypes = (
+        ctypes.c_char_p,
+        ctypes.c_void_p,
+        ctypes.POINTER(ctypes.c_char_p),
+        ctypes.c_void_p,
+    )
     return entry
 
 
@@ -89,7 +94,7 @@ def launcher(
     current_stream = torch._C._cuda_getCurrentRawStream
     current_device = torch._C._cuda_getDevice
     shape = (*grid, 1, threads, 1, 1, shared_bytes)
-    attributes = ctypes.addressof(_OVERLAP), int(architecture(device) >= 90 and defines.get("PDL", 1))
+    attributes = ctypes.addressof(_OVERLAP), int(architecture(device) >= 90)
 
     def launch(args: bytes) -> None:
         config = _CONFIG.pack(*shape, current_stream(device), *attributes)

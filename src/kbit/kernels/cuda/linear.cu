@@ -88,7 +88,8 @@ __device__ inline u32 slot_offset(int row, int piece) {
 __device__ inline void stage_scales(const Args& args, int first_row, float* staged) {
   constexpr int kRows = kTileRows / WARPS;
   constexpr int kColumns = kChunks * kGroups, kAllSteps = (kColumns + 31) / 32;
-  constexpr int kSteps = kAllSteps * kRows <= 32 ? kAllSteps : (15 + kRows) / kRows;  // loads in flight
+  constexpr int kSteps =
+      kAllSteps * kRows <= 32 ? kAllSteps : (15 + kRows) / kRows;  // loads in flight
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   constexpr int groups = WIDTH / GROUP;
   const int shift = int(args.block_shift) - (GROUP == 64 ? 6 : 5);
@@ -103,8 +104,8 @@ __device__ inline void stage_scales(const Args& args, int first_row, float* stag
       for (int s = 0; s < kSteps; s++) {
         const i64 block = (row * groups + min(first + 32 * s, groups - 1)) >> shift;
         if (NESTED) code[r][s] = static_cast<const u8*>(args.scales)[block];
-        scale[r][s] = NESTED ? args.outer_scales[block >> 8]
-                             : static_cast<const float*>(args.scales)[block];
+        scale[r][s] =
+            NESTED ? args.outer_scales[block >> 8] : static_cast<const float*>(args.scales)[block];
       }
     }
 #pragma unroll
@@ -114,13 +115,29 @@ __device__ inline void stage_scales(const Args& args, int first_row, float* stag
         const int group = first + 32 * s;
         float value = scale[r][s];
         if (NESTED) value = __fadd_rn(__fmul_rn(args.scale_codebook[code[r][s]], value), offset);
-        if (group < kColumns) staged[(warp + r * WARPS) * kScaleStride + group] = group < groups ? value : 0;
+        if (group < kColumns)
+          staged[(warp + r * WARPS) * kScaleStride + group] = group < groups ? value : 0;
       }
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, MINB) linear(const __grid_constant__ Args args) {
+// The B fragments of one chunk: for each 32 columns, 8 of them from one row of each batch.
+__device__ inline void load_x(const u16* from, int rows, int chunk, uint4 (&x)[BATCHES][4]) {
+  const int quad = threadIdx.x % 32 / 4, column = chunk * kChunk + threadIdx.x % 4 * 8;
+  const uint4* source = reinterpret_cast<const uint4*>(from + quad * WIDTH + column);
+#pragma unroll
+  for (int b = 0; b < BATCHES; b++) {
+#pragma unroll
+    for (int piece = 0; piece < 4; piece++) {
+      const bool in_row = WIDTH % kChunk == 0 || column + 32 * piece < WIDTH;
+      x[b][piece] = in_row && 8 * b + quad < rows ? source[b * WIDTH + 4 * piece] : uint4{};
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    linear(const __grid_constant__ Args args) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int quad = lane / 4, member = lane % 4;  // a fragment's row, and the place within it
   const int height = int(args.out_features);
@@ -133,21 +150,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, MINB) linear(const __grid
   float* scales = reinterpret_cast<float*>(shared + kTableBytes + kRingBytes);
 
 #if __CUDA_ARCH__ >= 900
-  // This kernel may start before the previous one ends. Until the wait it only warms the L2 cache,
-  // which stays right whatever that kernel still writes.
-#if PREFETCH
-  for (int row = warp; row <= last_row && lane == 0; row += WARPS) {
-    const int bytes = min(kRowBytes, PREFETCH * 1024 / kTileRows / 128 * 128);
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(codes + row * kRowBytes), "r"(bytes));
+  // This kernel may start before the previous one ends. Until the wait it only draws scales into
+  // L2, which stays right whatever that kernel still writes. Prefetching codes too was no faster.
+  constexpr int kScaleBytes = NESTED ? 1 : 4;
+  const i64 begin = (i64(first_row) * WIDTH >> args.block_shift) * kScaleBytes;
+  const i64 end = (i64(first_row + last_row + 1) * WIDTH >> args.block_shift) * kScaleBytes;
+  for (i64 at = begin + threadIdx.x * 128; at < end; at += kThreads * 128) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(args.scales) + at));
   }
-  {
-    constexpr int kScaleBytes = NESTED ? 1 : 4;
-    const i64 begin = (i64(first_row) * WIDTH >> args.block_shift) * kScaleBytes;
-    const i64 end = (i64(first_row + last_row + 1) * WIDTH >> args.block_shift) * kScaleBytes;
-    for (i64 at = begin + threadIdx.x * 128; at < end; at += kThreads * 128)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(args.scales) + at));
-  }
-#endif
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -168,25 +178,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, MINB) linear(const __grid
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
 
-  uint4 x[BATCHES][4];
-  const auto load_x = [&](int chunk) {
-    const int column = chunk * kChunk + 8 * member;
-    const uint4* source = reinterpret_cast<const uint4*>(args.x + i64(first_x + quad) * WIDTH + column);
-#pragma unroll
-    for (int b = 0; b < BATCHES; b++) {
-#pragma unroll
-      for (int piece = 0; piece < 4; piece++) {
-        const bool inside = 8 * b + quad < x_rows && (WIDTH % kChunk == 0 || column + 32 * piece < WIDTH);
-        x[b][piece] = inside ? source[b * WIDTH + 4 * piece] : make_uint4(0, 0, 0, 0);
-      }
-    }
-  };
-
   const float entry = args.codebook[lane % 16];
 #pragma unroll
   for (int slot = 0; slot < DEPTH; slot++) fetch(slot, warp, slot);
   stage_scales(args, first_row, scales);
-  if (XEARLY && warp < kChunks) load_x(warp);
 #pragma unroll
   for (int i = threadIdx.x; i < kTableBytes / 16; i += kThreads) {
     const int byte = i / 8;
@@ -200,7 +195,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, MINB) linear(const __grid
   int slot = 0;
 #pragma unroll 1
   for (int chunk = warp; chunk < kChunks; chunk += WARPS) {
-    if (!XEARLY) load_x(chunk);
+    uint4 x[BATCHES][4];
+    load_x(args.x + i64(first_x) * WIDTH, x_rows, chunk, x);
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
       // words[2 * piece + half] holds 8 consecutive columns of row quad + 8 * half.
@@ -243,7 +239,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, MINB) linear(const __grid
         }
       }
     }
-    if (XEARLY && chunk + WARPS < kChunks) load_x(chunk + WARPS);
   }
 
   // Add up the warps' totals, a batch at a time, in the memory of the table and the rings.

@@ -11,7 +11,9 @@ from kbit.formats.packing import ceil_div
 from kbit.kernels.cuda.launcher import launcher, shared_memory_limit
 from kbit.kernels.interface import LinearKernel, linear_args
 
+# On an H100, dequantizing for a dense matmul catches up at about this many rows.
 MAX_ROWS = 128
+_MAX_TILES = 7  # with 4 batches, more sums than this spill from registers
 
 
 class Tiling(NamedTuple):
@@ -21,10 +23,6 @@ class Tiling(NamedTuple):
     batches: int
     warps: int
     depth: int
-    minb: int = 1
-    prefetch: int = 64
-    xearly: int = 1
-    pdl: int = 1
 
 
 def group_size(width: int, block_size: int) -> int:
@@ -40,11 +38,16 @@ def shared_bytes(tiling: Tiling, width: int, block_size: int) -> int:
 def choose_tiling(
     rows: int, shape: Sequence[int], block_size: int, processors: int, shared_limit: int
 ) -> Tiling | None:
+    """Share the weight evenly among as few waves of thread blocks as possible."""
     height, width = shape
-    batches = 1 if rows <= 8 else 2 if rows <= 16 else 4
-    tiles = min(7, ceil_div(ceil_div(height, 16) * ceil_div(rows, 8 * batches), processors))
-    for count in range(tiles, 0, -1):
-        tiling = Tiling(count, batches, 8, 6)
+    slices = ceil_div(rows, 32)
+    batches = ceil_div(rows, 8 * slices)
+    # The best of a sweep on an H100, for widths from 576 to 28672. Deeper rings were slower.
+    warps, depth = {1: (16, 2), 2: (8, 3)}.get(batches, (8, 4))
+    work = ceil_div(height, 16) * slices
+    for most in range(_MAX_TILES, 0, -1):
+        waves = ceil_div(work, processors * most)
+        tiling = Tiling(ceil_div(work, processors * waves), batches, warps, depth)
         if shared_bytes(tiling, width, block_size) <= shared_limit:
             return tiling
     return None
@@ -60,10 +63,10 @@ def defines(tiling: Tiling, width: int, format: Format, dtype: torch.dtype) -> d
     }
 
 
-def plan(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
+def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
     height, width = weight.shape
     rows, device, format = x.numel() // width, x.device.index, weight.format
-    if x.dtype == torch.float32 or format.bits != 4 or width % 32 or rows > MAX_ROWS:
+    if x.dtype == torch.float32 or width % 32 or rows > MAX_ROWS:
         return None
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     limit = shared_memory_limit(device)

@@ -1,4 +1,7 @@
-"""Every operation in plain PyTorch. It runs on any device and defines the right answer."""
+"""Every operation in plain PyTorch. It runs on any device and defines the right answer.
+
+Its matmul is the dense one on the dequantized weight, which the dispatcher composes.
+"""
 
 import torch
 from torch import Tensor
@@ -7,9 +10,9 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.codebooks import Encoder
 from kbit.formats.packing import pack, packed_size, unpack
 from kbit.formats.scales import block_scales
-from kbit.kernels.interface import BOOST, LinearKernel
+from kbit.kernels.interface import BOOST
 
-BITS = range(1, 9)
+BITS = dict.fromkeys(("quantize", "dequantize"), range(1, 9))
 
 _CHUNK = 2**20  # values at a time, to bound the temporaries; every block size divides it
 
@@ -56,10 +59,6 @@ def dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
         blocks *= scales[start // block_size :][: len(blocks), None]
         target.copy_(blocks.view(-1)[: len(target)])
     return out
-
-
-def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
-    return None
 
 
 def _blocks(values: Tensor, block_size: int) -> Tensor:

@@ -3,27 +3,20 @@
 import torch
 import triton
 
-from kbit.kernels.interface import BackendUnavailableError
+from kbit.kernels.interface import BackendUnavailableError, require_gpu
 from kbit.kernels.triton.codec import dequantize, quantize
 from kbit.kernels.triton.common import INTERPRETED
 from kbit.kernels.triton.linear import plan_linear
 
-__all__ = ["BITS", "dequantize", "load", "plan_linear", "quantize", "runs_on", "why_no_gpu"]
+__all__ = ["BITS", "dequantize", "load", "plan_linear", "quantize", "runs_on"]
 
-BITS = (4, 8)
-
-
-def why_no_gpu() -> str:
-    if torch.version.cuda or torch.version.hip:
-        return "PyTorch finds no GPU"
-    return "this PyTorch was built without GPU support"
+BITS = dict.fromkeys(("quantize", "dequantize", "plan_linear"), (4, 8))
 
 
 def load() -> str:
     if INTERPRETED:
         return f"Triton {triton.__version__}, interpreted"
-    if not torch.cuda.is_available():
-        raise BackendUnavailableError(why_no_gpu())
+    require_gpu()
     try:
         triton.runtime.driver.active.get_current_target()  # builds a C stub, so needs a compiler
     except Exception as error:

@@ -12,35 +12,7 @@ from kbit.kernels.interface import BOOST
 from kbit.kernels.triton.common import decode, launch, load_scales, part_arguments
 
 _BOOST = tl.constexpr(BOOST)
-QT, QW, DT, DW = 2048, 4, 2048, 4
-
-
-@triton.jit
-def search(x: tl.tensor, boundaries: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """How many of the `2**BITS - 1` ascending boundaries lie below each value."""
-    # The first four steps select among scalars. With a load per step, loads are the bottleneck.
-    b = boundaries - 1
-    STEP: tl.constexpr = 2 ** (BITS - 4)
-    half = x > tl.load(b + 8 * STEP)
-    quarter = x > _either(half, b + 4 * STEP, 8 * STEP)
-    eighth = x > _of_four(half, quarter, b + 2 * STEP, 4 * STEP)
-    lower = _of_four(half, quarter, b + STEP, 4 * STEP)
-    upper = _of_four(half, quarter, b + 3 * STEP, 4 * STEP)
-    position = tl.where(x > tl.where(eighth, upper, lower), STEP, 0) | tl.where(half, 8 * STEP, 0)
-    position |= tl.where(quarter, 4 * STEP, 0) | tl.where(eighth, 2 * STEP, 0)
-    for bit in tl.static_range(BITS - 5, -1, -1):
-        position += tl.where(x > tl.load(b + position + 2**bit), 2**bit, 0)
-    return position
-
-
-@triton.jit
-def _either(second: tl.tensor, first: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
-    return tl.where(second, tl.load(first + STRIDE), tl.load(first))
-
-
-@triton.jit
-def _of_four(high: tl.tensor, low: tl.tensor, first: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
-    return tl.where(low, _either(high, first + STRIDE, 2 * STRIDE), _either(high, first, 2 * STRIDE))
+_TILE = 2048  # values per program: the best of 1024 to 8192 on Hopper, with the default 4 warps
 
 
 @triton.jit
@@ -72,7 +44,10 @@ def quantize_kernel(
     inverse = tl.div_rn(1.0, tl.where(scale == 0, float("inf"), scale * boost))
     x = x * boost[:, None] * inverse[:, None]
 
-    code = tl.load(order + search(x, boundaries, BITS))
+    position = tl.where(x > tl.load(boundaries + (2 ** (BITS - 1) - 1)), 2 ** (BITS - 1), 0)
+    for bit in tl.static_range(BITS - 2, -1, -1):
+        position += tl.where(x > tl.load(boundaries + (2**bit - 1) + position), 2**bit, 0)
+    code = tl.load(order + position)
     if BITS == 4:
         high, low = tl.split(tl.reshape(code, (BLOCKS, BYTES, 2)))
         code = high << 4 | low
@@ -87,16 +62,21 @@ def quantize(
     blocks = ceil_div(count, block_size)
     codes = values.new_empty(packed_size(count, encoder.bits), dtype=torch.uint8)
     found = values.new_empty(blocks, dtype=torch.float32) if scales is None else scales
-    per_program = ceil_div(QT, block_size)
+    per_program = ceil_div(_TILE, block_size)
     launch(
         quantize_kernel,
         (ceil_div(blocks, per_program),),
-        *(values, codes, found, encoder.boundaries, encoder.order, count, len(codes)),
+        values,
+        codes,
+        found,
+        encoder.boundaries,
+        encoder.order,
+        count,
+        len(codes),
         BITS=encoder.bits,
         BLOCK=block_size,
         BLOCKS=per_program,
         FIND_SCALES=scales is None,
-        num_warps=QW,
     )
     return codes, found
 
@@ -131,11 +111,13 @@ def dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     out = weight.codes.new_empty(weight.shape, dtype=dtype)
     launch(
         dequantize_kernel,
-        (ceil_div(out.numel(), DT),),
-        *(out, *part_arguments(weight), out.numel(), len(weight.codes)),
+        (ceil_div(out.numel(), _TILE),),
+        out,
+        *part_arguments(weight),
+        out.numel(),
+        len(weight.codes),
         BITS=weight.format.bits,
         BLOCK=weight.format.block_size,
-        RUNS=DT // 8,
-        num_warps=DW,
+        RUNS=_TILE // 8,
     )
     return out

@@ -14,8 +14,6 @@ from kbit.formats.tensor import assemble, layout_of
 from kbit.kernels.interface import LinearKernel
 from kbit.kernels.triton.common import decode, launch, load_scales, part_arguments
 
-MAX_ROWS = 8
-
 
 @triton.jit
 def linear_kernel(
@@ -45,13 +43,15 @@ def linear_kernel(
         # Past the end of a row, the last run is read again and meets zeros in x.
         run = first_run[:, None] + tl.minimum(start // 32 + tl.arange(0, RUNS), WIDTH // 32 - 1)
         packed = tl.load(codes + run[:, :, None] * RUN_BYTES + tl.arange(0, RUN_BYTES))
-        scale = load_scales(scales, outer_scales, scale_codebook, scale_offset, run // (BLOCK // 32))
+        scale = load_scales(
+            scales, outer_scales, scale_codebook, scale_offset, run // (BLOCK // 32)
+        )
         weight = tl.reshape(decode(packed, codebook, BITS) * scale[:, :, None], (TILE_N, TILE_K))
         k = start + tl.arange(0, TILE_K)[None, :]
         updated = ()
         for row in tl.static_range(ROWS):
             inputs = tl.load(x + row * WIDTH + k, k < WIDTH, other=0).to(tl.float32)
-            updated += (tl.fma(weight, inputs, totals[row]),)
+            updated += (tl.fma(weight, inputs, totals[row]),)  # type: ignore[assignment]
         totals = updated
     for row in tl.static_range(ROWS):
         total = tl.sum(totals[row], 1)
@@ -61,9 +61,12 @@ def linear_kernel(
 
 
 def choose_tiles(rows: int, dtype: torch.dtype) -> dict[str, int] | None:
-    if rows > MAX_ROWS:
-        return None
-    return {"TILE_N": 4, "TILE_K": 512, "num_warps": 4}
+    """From a sweep on an H100. With more rows, dequantizing for a dense matmul is faster."""
+    if rows <= 4:
+        return {"TILE_N": 4, "TILE_K": 256, "num_warps": 1}
+    if rows <= 8 and dtype == torch.float32:
+        return {"TILE_N": 8, "TILE_K": 256, "num_warps": 4}
+    return None
 
 
 def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:

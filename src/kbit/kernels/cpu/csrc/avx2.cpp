@@ -31,7 +31,9 @@ inline Vec load(const BFloat* from) {
 }
 
 inline void store(float* to, Vec v) { _mm256_storeu_ps(to, v); }
-inline void store(Half* to, Vec v) { store_bytes(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+inline void store(Half* to, Vec v) {
+  store_bytes(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
 inline void store(BFloat* to, Vec v) {
   const __m256i bits = _mm256_castps_si256(v);
   const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
@@ -79,7 +81,8 @@ class Decoder {
   explicit Decoder(const float* codebook) {
     for (int byte = 0; byte < 4; byte++) {
       uint8_t plane[16];
-      for (int code = 0; code < 16; code++) plane[code] = bit_cast<uint32_t>(codebook[code]) >> 8 * byte;
+      for (int code = 0; code < 16; code++)
+        plane[code] = bit_cast<uint32_t>(codebook[code]) >> 8 * byte;
       planes_[byte] = _mm256_broadcastsi128_si256(load_bytes(plane));
     }
   }
@@ -125,7 +128,8 @@ class Encoder {
         _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     const __m256i pairs =
         _mm256_maddubs_epi16(_mm256_shuffle_epi8(order_, positions), _mm256_set1_epi16(0x0110));
-    store_bytes(packed, _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1)));
+    store_bytes(packed, _mm_packus_epi16(_mm256_castsi256_si128(pairs),
+                                         _mm256_extracti128_si256(pairs, 1)));
   }
 
  private:

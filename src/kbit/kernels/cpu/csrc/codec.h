@@ -64,7 +64,8 @@ void dequantize_runs(const DequantizeArgs args, int64_t begin, int64_t end) {
   T* out = static_cast<T*>(args.out);
   int64_t first = begin * kRun;
   const int64_t last = lesser(end * kRun, args.count);
-  for (; first + kRun <= last; first += kRun) decode(args.weight.codes + first / 2, first, out + first);
+  for (; first + kRun <= last; first += kRun)
+    decode(args.weight.codes + first / 2, first, out + first);
   if (first < last) {
     uint8_t packed[kRunBytes] = {};
     T values[kRun];

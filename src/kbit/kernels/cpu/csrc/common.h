@@ -11,10 +11,10 @@
 namespace kbit {
 namespace {
 
-constexpr int kLanes = 8;              // floats in a Vec
-constexpr int kRun = 32;               // values decoded at once. A run never crosses a block.
-constexpr int kVecs = kRun / kLanes;   // Vecs in a run
-constexpr int kRunBytes = kRun / 2;    // packed bytes in a run
+constexpr int kLanes = 8;             // floats in a Vec
+constexpr int kRun = 32;              // values decoded at once. A run never crosses a block.
+constexpr int kVecs = kRun / kLanes;  // Vecs in a run
+constexpr int kRunBytes = kRun / 2;   // packed bytes in a run
 
 struct Half {
   uint16_t bits;
@@ -51,7 +51,9 @@ bool parallel_for(int64_t count, int64_t cost, Body body) {
     body(0, count);
     return true;
   }
-  const auto call = [](int64_t begin, int64_t end, void* f) { (*static_cast<Body*>(f))(begin, end); };
+  const auto call = [](int64_t begin, int64_t end, void* f) {
+    (*static_cast<Body*>(f))(begin, end);
+  };
   return thread_pool(0, count, grain, call, &body) == 0;
 }
 

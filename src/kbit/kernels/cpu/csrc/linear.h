@@ -56,7 +56,8 @@ float dot_row(const LinearArgs& args, const Decoder& decoder, const float* x, in
       Vec values[kVecs];
       decoder.decode(packed + k / 2 + run * kRunBytes, values);
       sums[run] = values[0] * load(inputs);
-      for (int v = 1; v < kVecs; v++) sums[run] = fma(values[v], load(inputs + v * kLanes), sums[run]);
+      for (int v = 1; v < kVecs; v++)
+        sums[run] = fma(values[v], load(inputs + v * kLanes), sums[run]);
       if (run) sums[0] += sums[run];
     }
     const float scale = block_scale(args.weight, (first + k) >> args.weight.block_shift);
@@ -148,15 +149,17 @@ bool linear(const LinearArgs* arguments) {
   const LinearArgs& args = *arguments;
   const Buffer wide(args.rows * args.in_features);
   return wide.data && with_dtype(args.dtype, [&](auto element) {
-    using T = decltype(element);
-    const auto widen = [&](int64_t begin, int64_t end) { widen_rows<T>(args, wide.data, begin, end); };
-    const auto multiply = [&](int64_t begin, int64_t end) {
-      if (args.rows == 1) return multiply_one_row<T>(args, wide.data, begin, end);
-      multiply_rows<T>(args, wide.data, begin, end);
-    };
-    return parallel_for(args.rows, args.in_features, widen) &&
-           parallel_for(args.out_features, args.rows * args.in_features, multiply);
-  });
+           using T = decltype(element);
+           const auto widen = [&](int64_t begin, int64_t end) {
+             widen_rows<T>(args, wide.data, begin, end);
+           };
+           const auto multiply = [&](int64_t begin, int64_t end) {
+             if (args.rows == 1) return multiply_one_row<T>(args, wide.data, begin, end);
+             multiply_rows<T>(args, wide.data, begin, end);
+           };
+           return parallel_for(args.rows, args.in_features, widen) &&
+                  parallel_for(args.out_features, args.rows * args.in_features, multiply);
+         });
 }
 
 }  // namespace

@@ -106,7 +106,8 @@ class Encoder {
  private:
   int32_t code(float value) const {
     int position = 0;
-    for (int step = 8; step; step /= 2) position += step * (value > boundaries_[position + step - 1]);
+    for (int step = 8; step; step /= 2)
+      position += step * (value > boundaries_[position + step - 1]);
     return order_[position];
   }
 

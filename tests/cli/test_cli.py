@@ -1,0 +1,134 @@
+import json
+import shutil
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from support import run_python, tiny_model
+
+import kbit
+from kbit.bench import suite
+from kbit.cli import main
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
+    torch.manual_seed(0)
+    tiny_model().save_pretrained(folder)
+    by_byte = tokenizers.ByteLevelBPETokenizer()
+    by_byte.train_from_iterator(["a"], special_tokens=["<end>"], show_progress=False)
+    by_byte.save(str(folder / "tokenizer.json"))
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(folder / "tokenizer.json")
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert stopped.value.code == status, err
+        return err if status else out
+
+    return run
+
+
+def test_quantize_then_generate(run, source, tmp_path, device):
+    out = run("quantize", source, "--method", "rtn", "--output", tmp_path / "q", "--device", device)
+    for expected in ("Quantized 14 layers", "lm_head", "Perplexity", "KL", "Tokens per second"):
+        assert expected in out
+    arguments = "generate", tmp_path / "q", "Hello", "--max-tokens", 5, "--device", device
+    result = json.loads(run(*arguments, "--json"))
+    assert 0 < result["tokens"] <= 5
+    assert run(*arguments).strip()
+    assert len({run(*arguments, "--temperature", 1, "--seed", 1) for _ in range(2)}) == 1
+
+
+def test_json_with_own_text(run, source, tmp_path):
+    (tmp_path / "text").write_text("twenty-one characters", "utf-16")
+    options = "--format", "fp4", "--nested", "--skip", "mlp", "--text", tmp_path / "text", "--json"
+    result = json.loads(run("quantize", source, "-o", tmp_path / "q", *options))
+    assert result["format"] == {"name": "fp4", "block_size": 64, "nested": True}
+    assert (len(result["quantized"]), result["evaluation"]["tokens"]) == (8, 21)
+    assert 0 < result["evaluation"]["kl"] < 0.1
+
+
+def test_without_evaluation(run, source, tmp_path):
+    result = json.loads(run("quantize", source, "-o", tmp_path / "q", "--no-eval", "--json"))
+    assert result["evaluation"] is None
+    expected = kbit.load(source)
+    kbit.quantize(expected)
+    torch.testing.assert_close(kbit.load(tmp_path / "q").state_dict(), expected.state_dict())
+    assert "already" in run("quantize", tmp_path / "q", "-o", tmp_path / "r", status=1)
+
+
+def test_model_that_cannot_be_evaluated_is_still_saved(run, tmp_path):
+    tiny_model("bert").save_pretrained(tmp_path / "bert")
+    assert "not a causal" in run("quantize", tmp_path / "bert", "-o", tmp_path / "q")
+    assert "not a causal" in run("generate", tmp_path / "q", "Hello", status=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("./absent -o out", "absent does not exist"),
+        ("full -o out", "no model.safetensors"),
+        ("damaged -o out", "model.safetensors is damaged"),
+        ("model -o full", "not empty"),
+        ("model -o full/file", "is a file"),
+        ("model -o full/file/out", "cannot write"),
+        ("model -o out --format nf5", "unknown format 'nf5'"),
+        ("model -o out --method best", "unknown method"),
+        ("model -o out --block-size 48", "power of two"),
+        ("model -o out --device cuda:99", "no device"),
+        ("model -o out --skip typo", "'typo' matches no module"),
+        ("model -o out --skip model", "no layer to quantize"),
+        ("model -o out --text absent.txt", "absent.txt"),
+        ("model -o out --text full/file", "too short"),
+    ],
+)
+def test_failure_is_one_line_and_loses_nothing(
+    run, source, tmp_path, monkeypatch, arguments, cause
+):
+    monkeypatch.chdir(tmp_path)
+    for name in ("model", "damaged"):
+        shutil.copytree(source, name)
+    (tmp_path / "damaged" / "model.safetensors").write_bytes(b"\0" * 100)
+    (tmp_path / "full").mkdir()
+    (tmp_path / "full" / "file").write_text("x")
+    before = sorted(tmp_path.rglob("*"))
+    (line,) = run("quantize", *arguments.split(), status=1).splitlines()
+    assert cause in line
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_usage_error_is_one_line(run):
+    (line,) = run("quantize", "model", status=2).splitlines()
+    assert "--output" in line
+    assert "quantize" in run()
+
+
+def test_doctor(run):
+    result = json.loads(run_python("-m", "kbit", "doctor", "--json"))
+    assert result["versions"]["kbit"] == kbit.__version__
+    assert result["backends"]["cuda"]["available"] == torch.cuda.is_available()
+    assert all(found["check"] == "ok" for found in result["devices"].values())
+    assert result["backends"]["cuda"]["detail"] in run("doctor")
+
+
+def test_bench(run, device, monkeypatch):
+    monkeypatch.setattr(suite, "_MAX_COPIES", 2)
+    monkeypatch.setitem(suite._CODEC_SIDE, device.type, 128)
+    arguments = "bench", "--shape", "64x128", "--shape", "5x64", "--rows", 2, "--device", device
+    result = json.loads(run(*arguments, "--json"))
+    assert [timing["shape"] for timing in result["layers"]] == [[64, 128], [5, 64]]
+    assert {"dense", "kbit"} <= set(result["layers"][0]["eager_us"])
+    assert [timing["operation"] for timing in result["codec"]] == ["quantize", "dequantize"]
+    assert "64x128" in run(*arguments)
+    assert "OUTxIN" in run("bench", "--shape", "big", status=1)

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+import torch
+
+import kbit
+from kbit.kernels import cpu
+
+_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@pytest.fixture(
+    params=[
+        "reference",
+        "cpu-avx2",
+        "cpu-portable",
+        "triton",
+        pytest.param("reference-gpu", marks=pytest.mark.gpu),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def backend_device(request, monkeypatch):
+    """Forces each backend in turn, and gives the device that it runs on."""
+    name, _, variant = request.param.partition("-")
+    if name == "cpu":
+        if variant not in cpu.library.available():
+            pytest.skip(f"this processor has no {variant}")
+        monkeypatch.setattr(cpu, "_best", lambda: (variant, cpu.library.available()[variant]))
+    if name == "triton":
+        pytest.importorskip("triton")
+        dtype = getattr(request.node, "callspec", None) and request.node.callspec.params.get(
+            "dtype"
+        )
+        if _INTERPRETED and dtype == torch.bfloat16:
+            pytest.skip("Triton's interpreter has no bfloat16")
+    on_gpu = name == "cuda" or variant == "gpu" or (name == "triton" and not _INTERPRETED)
+    with kbit.use_backend(name):
+        yield torch.device("cuda" if on_gpu else "cpu")

@@ -1,0 +1,150 @@
+"""Every operation on every backend, against the reference on the CPU."""
+
+import dataclasses
+
+import pytest
+import torch
+from support import DTYPES, assert_close, assert_equal, assert_same_tensor, exact_linear
+
+import kbit
+from kbit import Format
+from kbit.formats import packing
+from kbit.formats.format import BLOCK_SIZES
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumPy meets a NaN
+
+NF4, NESTED = Format("nf4"), Format("nf4", nested=True)
+
+
+def check_codec(values, format, device):
+    with kbit.use_backend("reference"):
+        expected = kbit.quantize_tensor(values, format)
+        dense = expected.dequantize()
+    got = kbit.quantize_tensor(values.to(device), format)
+    assert_same_tensor(got, expected)
+    assert_equal(got.dequantize(), dense)
+    return dense
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("format", [NF4, NESTED, Format("fp4"), Format("fp4", 32, True)], ids=str)
+def test_codec(backend_device, format, dtype):
+    for count in (1, 33, 64, 20001):
+        check_codec(torch.randn(count).to(dtype), format, backend_device)
+
+
+@pytest.mark.parametrize("block_size", BLOCK_SIZES)
+def test_codec_block_sizes(backend_device, block_size):
+    values = torch.randn(97, 101) * torch.rand(97, 1)
+    check_codec(values, Format("nf4", block_size), backend_device)
+
+
+@pytest.mark.parametrize("name", ["nf4", "fp4"])
+def test_values_on_and_beside_boundaries(backend_device, name):
+    table = torch.tensor(Format(name).codebook).sort().values
+    middles = (table[1:] + table[:-1]) / 2
+    beside = [middles.nextafter(torch.tensor(side)) for side in (-2.0, 2.0)]
+    check_codec(torch.cat([table, middles, *beside]), Format(name), backend_device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_whole_range_of_the_dtype(backend_device, dtype):
+    info = torch.finfo(dtype)
+    sizes = torch.tensor([0, info.tiny / 8, info.tiny, 1, info.max])[:, None]
+    values = ((torch.rand(5, 64) * 2 - 1) * sizes).to(dtype)
+    values[:, ::7] = 0
+    dense = check_codec(values, NF4, backend_device)
+    assert not dense[:, ::7].any()
+    assert ((dense.double() - values.double()).abs() <= 0.2 * sizes).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("bad", [float("nan"), float("inf"), -float("inf")])
+def test_non_finite_value_stays_visible_and_in_its_block(backend_device, dtype, bad):
+    values = torch.randn(3, 64).to(dtype)
+    values[1, 37] = bad
+    dense = check_codec(values, NF4, backend_device)
+    assert dense.isfinite().any(1).tolist() == [True, False, True]
+
+
+def test_codes_are_the_nearest(backend_device):
+    values = torch.randn(64, 64)
+    q = kbit.quantize_tensor(values.to(backend_device)).to("cpu")
+    distances = (values.double() / q.scales[:, None]).view(-1, 1).sub(q.codebook).abs()
+    chosen = distances.gather(1, packing.unpack(q.codes, 4, 4096).long()[:, None])[:, 0]
+    assert (chosen <= distances.amin(1) + 2**-23).all()
+
+
+def check_linear(device, rows, shape, format=NF4, dtype=torch.float16, with_bias=True):
+    height, width = shape
+    values = torch.randn(shape) * (torch.rand(height, 1) + 0.5) * (torch.rand(width) + 0.5)
+    with kbit.use_backend("reference"):
+        weight = kbit.quantize_tensor(values, format).to(device)
+    bias = torch.randn(height).to(device, dtype) if with_bias else None
+    for count in rows:
+        x = torch.randn(count, width).to(device, dtype)
+        y = kbit.linear(x, weight, bias)
+        assert y.dtype == dtype
+        assert_close(y, exact_linear(x, weight, bias))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("format", [NF4, NESTED, Format("fp4")], ids=str)
+def test_linear_row_counts(backend_device, format, dtype):
+    check_linear(backend_device, [1, 2, 7, 9, 24, 32, 70, 140], (35, 576), format, dtype)
+
+
+@pytest.mark.parametrize(
+    "shape", [(17, 32), (19, 96), (130, 896), (9, 11008), (17, 33), (30, 100), (16, 1)], ids=str
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_linear_shapes(backend_device, shape, dtype):
+    check_linear(backend_device, [1, 5], shape, NESTED, dtype, with_bias=False)
+
+
+def test_linear_with_one_output(backend_device):
+    check_linear(backend_device, [24], (1, 128))
+
+
+@pytest.mark.parametrize("block_size", BLOCK_SIZES)
+def test_linear_blocks_that_span_rows(backend_device, block_size):
+    check_linear(backend_device, [1, 4], (21, 576), Format("nf4", block_size))
+
+
+def test_stored_codebook_and_negative_scales_are_used(backend_device):
+    with kbit.use_backend("reference"):
+        weight = kbit.quantize_tensor(torch.randn(16, 128))
+    odd = dataclasses.replace(weight, codebook=torch.randn(16), scales=torch.randn(32))
+    odd, x = odd.to(backend_device), torch.randn(2, 128).to(backend_device, torch.float16)
+    assert_close(kbit.linear(x, odd), exact_linear(x, odd))
+
+
+def test_nan_stays_in_its_row_and_column(backend_device):
+    values, x = torch.randn(20, 192), torch.randn(3, 192).half()
+    values[5, 0] = x[1, 191] = float("nan")
+    y = kbit.linear(x.to(backend_device), kbit.quantize_tensor(values.to(backend_device)))
+    assert_equal(y.isnan(), (x @ values.half().T).isnan())
+
+
+def test_unaligned_and_strided_arguments(backend_device):
+    def shifted(tensor):
+        return torch.cat([tensor.new_zeros(1), tensor.view(-1)])[1:].view(tensor.shape)
+
+    weight = kbit.quantize_tensor(torch.randn(24, 128, device=backend_device))
+    x = torch.randn(4, 128, device=backend_device).half()
+    bias = torch.randn(48, device=backend_device).half()[::2]
+    moved = dataclasses.replace(weight, codes=shifted(weight.codes), scales=shifted(weight.scales))
+    assert_equal(moved.dequantize(), weight.dequantize())
+    for view in (shifted(x), x.t().contiguous().t(), x[:1].expand(4, 128)):
+        assert_close(kbit.linear(view, moved, bias), exact_linear(view, weight, bias))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gradients(backend_device, dtype):
+    weight = kbit.quantize_tensor(torch.randn(40, 96, device=backend_device), NESTED)
+    x, bias, grad = (torch.randn(s).to(backend_device, dtype) for s in [(2, 3, 96), 40, (2, 3, 40)])
+    inputs = x.requires_grad_(), bias.requires_grad_()
+    got = torch.autograd.grad(kbit.linear(x, weight, bias), inputs, grad)
+    expected = torch.autograd.grad(exact_linear(x, weight, bias), inputs, grad.double())
+    for pair in zip(got, expected, strict=True):
+        assert_close(*pair)

@@ -1,0 +1,51 @@
+import warnings
+
+import pytest
+import torch
+from support import assert_close, exact_linear, run_python
+
+import kbit
+from kbit.kernels import dispatch
+
+
+@pytest.mark.parametrize("width", [576, 896, 11008])
+@pytest.mark.parametrize("block_size", [32, 64, 4096])
+def test_real_widths_take_the_tuned_path(device, width, block_size):
+    weight = kbit.quantize_tensor(torch.randn(7, width, device=device), block_size=block_size)
+    x = torch.empty(3, width, dtype=torch.bfloat16, device=device)
+    assert kbit.which_backend(x, weight) == (device.type, True)
+
+
+def test_other_shapes_say_that_they_are_not_fused():
+    route = kbit.which_backend(torch.empty(1, 33), kbit.quantize_tensor(torch.randn(4, 33)))
+    assert str(route) == "cpu + dense matmul"
+
+
+def test_forcing_is_undone():
+    x, weight = torch.empty(1, 64), kbit.quantize_tensor(torch.randn(4, 64))
+    with kbit.use_backend("reference"):
+        assert kbit.which_backend(x, weight).backend == "reference"
+    assert kbit.which_backend(x, weight).backend == "cpu"
+
+
+def test_forcing_by_environment():
+    code = "import kbit, torch; print(kbit.quantize(torch.nn.Sequential(torch.nn.Linear(8, 8))))"
+    assert "reference backend" in run_python("-c", code, KBIT_BACKEND="reference")
+
+
+def test_forcing_what_cannot_work_raises():
+    with pytest.raises(ValueError, match="unknown backend"), kbit.use_backend("tpu"):
+        pass
+    with pytest.raises(kbit.BackendUnavailableError, match="cuda"), kbit.use_backend("cuda"):
+        kbit.quantize_tensor(torch.randn(64))
+
+
+def test_missing_core_warns_once_and_falls_back(monkeypatch):
+    monkeypatch.setitem(dispatch._statuses, "cpu", dispatch.Status(None, "it was not built"))
+    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(dispatch, "plans", {})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        x, weight = torch.randn(2, 64), kbit.quantize_tensor(torch.randn(8, 64))
+        assert_close(kbit.linear(x, weight), exact_linear(x, weight))
+    assert ["it was not built" in str(warning.message) for warning in caught] == [True]

@@ -1,0 +1,224 @@
+import json
+import os
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from support import assert_close, assert_equal, logits, run_python, tiny_model
+from torch import nn
+
+import kbit
+from kbit.model import atomic
+from kbit.nn import QuantLinear
+
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+def state(model):
+    return {key: value.clone() for key, value in model.state_dict().items()}
+
+
+def contents(folder):
+    return {path.name: path.is_dir() or path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = tiny_model()
+    kbit.quantize(model)
+    kbit.save(model, tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "mixtral", "t5"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_transformers_model_comes_back(tmp_path, device, kind, dtype):
+    model = tiny_model(kind).to(device, dtype)
+    kbit.quantize(model, nested=True, skip="0.attention" if kind == "bert" else ())
+    kbit.save(model, tmp_path)
+    loaded = kbit.load(tmp_path, device=device)
+    assert type(loaded) is type(model)
+    assert_equal(state(loaded), state(model))
+    assert_close(logits(loaded), logits(model))
+
+
+def test_ties_generation_settings_and_dtype(saved):
+    model = kbit.load(saved, dtype=torch.float16)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert logits(model).dtype == torch.float16
+    model.generation_config.max_new_tokens = 7
+    expected = logits(model)
+    kbit.save(model, saved)  # over the files that it is mapped from
+    assert kbit.load(saved).generation_config.max_new_tokens == 7
+    assert_equal([logits(model), logits(kbit.load(saved))], [expected, expected])
+
+
+def test_shards_and_a_given_model(saved, tmp_path):
+    model = kbit.load(saved)
+    model.save_pretrained(tmp_path / "shards", max_shard_size="30KB")
+    assert_equal(logits(kbit.load(tmp_path / "shards")), logits(model))
+    assert_equal(logits(kbit.load(tmp_path / "shards", tiny_model())), logits(model))
+    kbit.save(model, tmp_path / "shards")
+    assert set(contents(tmp_path / "shards")) == set(contents(saved))
+
+
+def network():
+    model = nn.Sequential(
+        nn.Embedding(64, 64), *(nn.Linear(64, 64) for _ in range(3)), nn.BatchNorm1d(64)
+    )
+    model[2].weight, model[3].weight = model[1].weight, model[0].weight
+    return model.eval()
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+@pytest.mark.parametrize("target", ["float", "meta", "quantized"])
+def test_any_module_comes_back_with_its_ties(tmp_path, name, target):
+    model, ids = network(), torch.arange(5)
+    kbit.quantize(model, "fp4", nested=True)
+    kbit.save(model, tmp_path / name)
+    with torch.device("meta" if target == "meta" else "cpu"):
+        other = network()
+    if target == "quantized":
+        kbit.quantize(other)
+    assert kbit.load(tmp_path / name, other) is other
+    assert_equal(other(ids), model(ids))
+    assert other[2].codes is other[1].codes
+    assert other[3].weight is other[0].weight
+
+
+def test_module_that_does_not_fit_is_unchanged(tmp_path):
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8))
+    kbit.quantize(model)
+    kbit.save(model, tmp_path)
+    with pytest.raises(kbit.CheckpointError, match=r"load\(path, model\)"):
+        kbit.load(tmp_path)
+    for rest in ([], [nn.Linear(64, 9)], [nn.Linear(64, 8), nn.Linear(8, 8)]):
+        other = nn.Sequential(nn.Linear(64, 64), *rest)
+        before = state(other)
+        with pytest.raises(kbit.CheckpointError, match=r"[12]\.(weight|bias)"):
+            kbit.load(tmp_path, other)
+        assert_equal(state(other), before)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda e: e.pop(UP + ".absmax"), UP + ".absmax is missing"),
+        (lambda e: e.update({UP + ".absmax": torch.ones(3)}), UP + ".absmax has 3 elements"),
+        (lambda e: [e.pop(k) for k in list(e) if k.startswith(UP + ".")], UP + " has shape"),
+        (lambda e: [e.pop(k) for k in list(e) if k.startswith(UP)], UP + " is missing"),
+        (lambda e: e.pop("model.norm.weight"), "model.norm.weight is missing"),
+    ],
+)
+def test_damaged_tensors(saved, damage, message):
+    entries = {key: value.clone() for key, value in load_file(saved / "model.safetensors").items()}
+    damage(entries)
+    save_file(entries, saved / "model.safetensors")
+    with pytest.raises(kbit.CheckpointError, match=message):
+        kbit.load(saved)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "generation_config.json"])
+def test_truncated_file(saved, name):
+    (saved / name).write_bytes((saved / name).read_bytes()[:-20])
+    with pytest.raises(kbit.CheckpointError, match=f"{name} is damaged"):
+        kbit.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized as gptq"),
+        ({"intermediate_size": 96}, "has shape"),
+        ({"num_hidden_layers": 1}, "layers.1"),
+        ({"model_type": "unheard_of"}, "cannot be used"),
+    ],
+)
+def test_config_that_does_not_fit(saved, change, message):
+    config = saved / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(kbit.CheckpointError, match=message):
+        kbit.load(saved)
+
+
+def test_index_cannot_point_outside_its_folder(saved):
+    (saved / "model.safetensors").rename(saved.parent / "other.safetensors")
+    index = {"weight_map": {UP: "../other.safetensors"}}
+    (saved / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(kbit.CheckpointError, match="not in that folder"):
+        kbit.load(saved)
+
+
+@pytest.mark.parametrize("can_swap", [True, False])
+def test_saving_again_keeps_other_files(saved, monkeypatch, can_swap):
+    monkeypatch.setattr(atomic, "_can_swap", lambda _: can_swap)
+    (saved / "notes.txt").write_text("mine")
+    names, model = set(contents(saved)), tiny_model("gpt2")
+    kbit.save(model, saved)
+    assert set(contents(saved)) == names
+    assert (saved / "notes.txt").read_text() == "mine"
+    assert (saved / "model.safetensors").stat().st_mode == (saved / "notes.txt").stat().st_mode
+    assert_equal(logits(kbit.load(saved)), logits(model))
+
+
+@pytest.mark.parametrize("step", range(6))
+def test_interruption_between_renames_is_undone(saved, monkeypatch, step):
+    monkeypatch.setattr(atomic, "_can_swap", lambda _: False)
+    before, calls, replace = contents(saved), iter(range(99)), os.replace
+
+    def interrupted(source, destination):
+        replace(source, destination)
+        if next(calls) == step:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        kbit.save(tiny_model("gpt2"), saved)
+    assert contents(saved) == before
+
+
+def test_failed_save_leaves_nothing_behind(saved):
+    class FullDisk:
+        def save_pretrained(self, folder):
+            raise OSError("No space left on device")
+
+    before = contents(saved)
+    for target in (saved, saved.parent / "new"):
+        with pytest.raises(OSError, match="No space"):
+            kbit.save(tiny_model("gpt2"), target, tokenizer=FullDisk())
+    assert (contents(saved), os.listdir(saved.parent)) == (before, ["model"])
+
+
+def test_process_that_dies_while_saving(saved):
+    before = contents(saved)
+    code = "import kbit, os, sys, torch; os.fsync = lambda _: os._exit(0)"
+    run_python("-c", code + "; kbit.save(torch.nn.Linear(8, 8), sys.argv[1]); sys.exit(1)", saved)
+    assert contents(saved) == before
+
+
+def assert_same_weights(ours, theirs, bnb):
+    packed = {n: m for n, m in theirs.named_modules() if isinstance(m, bnb.nn.Linear4bit)}
+    assert set(packed) == {n for n, m in ours.named_modules() if isinstance(m, QuantLinear)}
+    for name, layer in packed.items():
+        dense = bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+        assert_equal(ours.get_submodule(name).quantized_weight.dequantize(), dense)
+    assert_close(logits(ours), logits(theirs), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize(("name", "nested"), [("nf4", False), ("nf4", True), ("fp4", True)])
+def test_passes_both_ways_with_bitsandbytes(bnb, tmp_path, device, kind, name, nested):
+    model = tiny_model(kind)
+    model.save_pretrained(tmp_path / "float")
+    read = transformers.AutoModelForCausalLM.from_pretrained
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type=name, bnb_4bit_use_double_quant=nested
+    )
+    theirs = read(tmp_path / "float", quantization_config=config, device_map={"": device.type})
+    theirs.save_pretrained(tmp_path / "theirs")
+    assert_same_weights(kbit.load(tmp_path / "theirs", device=device), theirs, bnb)
+
+    kbit.quantize(model.to(device), name, nested=nested, skip="0.mlp")
+    kbit.save(model, tmp_path / "ours")
+    assert_same_weights(model, read(tmp_path / "ours", device_map={"": device.type}), bnb)

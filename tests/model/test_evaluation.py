@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import pytest
+import torch
+from support import run_python, tiny_model
+
+import kbit
+from kbit.model import evaluation, hub
+from kbit.model.text import read_text
+
+
+def test_measures_agree_with_transformers_and_pytorch():
+    before, after, ids = tiny_model(), tiny_model(), torch.randint(300, (1, 40))
+    quality = evaluation.compare(before, after, [ids[0]], lambda: None)
+    p, q = (model(ids, labels=ids) for model in (before, after))
+    log_p, log_q = (output.logits[0, :-1].log_softmax(-1) for output in (p, q))
+    kl = torch.nn.functional.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
+    assert quality == pytest.approx([x.item() for x in (p.loss.exp(), q.loss.exp(), kl)], rel=1e-4)
+
+
+@pytest.mark.hub
+def test_smollm2_is_as_good_as_with_bitsandbytes():
+    licence = Path("/usr/share/common-licenses/GPL-3")
+    if not licence.exists():
+        pytest.skip("needs Debian's copy of the GPL")
+    try:
+        folder = hub.locate("HuggingFaceTB/SmolLM2-135M")
+    except FileNotFoundError as error:
+        pytest.skip(str(error))
+    before, after = (kbit.load(folder, dtype=torch.float32) for _ in range(2))
+    kbit.quantize(after, "nf4", method="rtn")
+    windows = evaluation.make_windows(hub.read_tokenizer(folder), read_text(licence), None)
+    assert evaluation.compare(before, after, windows, lambda: None).kl == pytest.approx(0.213, 0.02)
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")
+def test_quantizing_from_disk_never_holds_the_float_model(tmp_path):
+    model = tiny_model(hidden_size=512, intermediate_size=2048, num_hidden_layers=16)
+    model.save_pretrained(tmp_path / "big")  # 270 MB, of which the codes take 38
+    tiny_model().save_pretrained(tmp_path / "small")
+    code = """
+import re, sys, kbit
+from pathlib import Path
+from kbit.model import streaming
+def peak(name):
+    model = streaming.open_float_model(Path(sys.argv[1], name))
+    streaming.quantize_and_release(model, lambda *_: None)
+    kbit.save(model, Path(sys.argv[1], name + "-nf4"))
+    return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+print(-peak("small") + peak("big"))
+"""
+    assert int(run_python("-c", code, tmp_path)) * 1024 < 100e6

@@ -1,0 +1,88 @@
+"""Helpers that several test files share."""
+
+import io
+import os
+import subprocess
+import sys
+
+import torch
+
+import kbit
+from kbit.formats.tensor import parts_of
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+# Relative L2 error of a matmul: one unit of rounding for 16-bit types, a few sums' worth for fp32.
+TOLERANCE = {
+    torch.float64: 1e-12,
+    torch.float32: 2e-6,
+    torch.float16: 2**-10,
+    torch.bfloat16: 2**-7,
+}
+
+
+def relative_error(got, want):
+    assert got.shape == want.shape
+    got, want = got.detach().cpu().double(), want.detach().cpu().double()
+    return float((got - want).norm() / want.norm().clamp_min(1e-300))
+
+
+def assert_close(got, want, tolerance=None):
+    assert relative_error(got, want) <= (tolerance or TOLERANCE[got.dtype])
+
+
+def assert_equal(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
+def assert_same_tensor(got, want):
+    assert (got.format, got.shape) == (want.format, want.shape)
+    assert_equal(parts_of(got), parts_of(want))
+
+
+def exact_linear(x, weight, bias=None):
+    """The product in float64, from the reference's weights."""
+    with kbit.use_backend("reference"):
+        dense = weight.dequantize(torch.float32).double()
+    return torch.nn.functional.linear(x.double(), dense, None if bias is None else bias.double())
+
+
+def through_disk(value, weights_only=True):
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    buffer.seek(0)
+    return torch.load(buffer, weights_only=weights_only)
+
+
+def run_python(*arguments, **environment):
+    """Run a fresh interpreter and return what it printed. A variable set to None is removed."""
+    merged = {name: value for name, value in (os.environ | environment).items() if value}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], env=merged, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def tiny_model(kind="llama", **overrides):
+    """A random transformers model with a few thousand weights per layer."""
+    import transformers
+
+    sizes = {"vocab_size": 300, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
+    sizes |= {"max_position_embeddings": 128, "bos_token_id": 0, "eos_token_id": 0}
+    wide = {"intermediate_size": 160}
+    model_class, extra = {
+        "llama": (transformers.LlamaForCausalLM, wide | {"tie_word_embeddings": True}),
+        "gpt2": (transformers.GPT2LMHeadModel, {}),
+        "bert": (transformers.BertForSequenceClassification, wide),
+        "mixtral": (transformers.MixtralForCausalLM, wide | {"num_key_value_heads": 2}),
+        "t5": (transformers.T5ForConditionalGeneration, {"d_ff": 96, "decoder_start_token_id": 0}),
+    }[kind]
+    return model_class(model_class.config_class(**sizes | extra | overrides)).eval()
+
+
+def logits(model):
+    ids = torch.arange(1, 13, device=model.device)[None]
+    extra = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model(ids, **extra).logits

@@ -1,0 +1,27 @@
+import re
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_import_needs_only_pytorch():
+    code = "import sys, torch; old = set(sys.modules); import kbit; print(*set(sys.modules) - old)"
+    added = {name.partition(".")[0] for name in run_python("-c", code).split()}
+    assert not added & {"triton", "cuda", "transformers", "safetensors", "typer", "rich"}
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text()
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists()
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        if "HuggingFaceTB/" not in example:  # those download a model
+            exec(example, names)
