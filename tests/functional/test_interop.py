@@ -7,6 +7,12 @@ from support import DTYPES, assert_close, assert_equal
 import kbit
 
 
+@pytest.fixture(autouse=True)
+def _no_compiling():
+    with torch.compiler.set_stance("force_eager"):  # bitsandbytes would compile for odd shapes
+        yield
+
+
 @pytest.mark.parametrize("name", ["nf4", "fp4"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("block_size", [32, 64, 4096])

@@ -16,7 +16,7 @@ def main(arch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
 
-    from kbit.kernels.triton import codec, linear
+    from kbit.kernels.triton import codec, launcher, linear
 
     def compile_only(kernel, grid, *args, num_warps=4, **constants):
         given = dict(zip(kernel.arg_names, args, strict=False))
@@ -28,7 +28,7 @@ def main(arch):
         compiled = triton.compile(source, GPUTarget("cuda", arch, 32), {"num_warps": num_warps})
         print(kernel.__name__, len(compiled.asm["cubin"]))
 
-    codec.launch = linear.launch = compile_only
+    codec.launch = launcher.launch = compile_only
     for dtype, nested, rows in [
         (torch.float32, 0, 8),
         (torch.float16, 1, 1),
@@ -38,9 +38,10 @@ def main(arch):
         weight = kbit.quantize_tensor(values, nested=bool(nested))
         table = codebooks.dynamic() if nested else codebooks.NF4
         codec.quantize(values.view(-1), codebooks.encoder_for(table, values.device), 64, None)
-        codec.dequantize(weight, dtype)
+        parts = kbit.formats.tensor.parts_of(weight)
+        codec.plan_dequantize(weight, dtype)(parts)
         x = values[:rows]
-        linear.plan_linear(x, weight)(x, kbit.formats.tensor.parts_of(weight), values[0, :8])
+        linear.plan_linear(x, weight)(x, parts, values[0, :8])
 
 
 if __name__ == "__main__":

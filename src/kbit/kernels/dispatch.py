@@ -6,15 +6,20 @@ import os
 import threading
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.codebooks import Encoder
-from kbit.formats.tensor import Layout, assemble, layout_of
-from kbit.kernels.interface import KERNEL_TYPES, Backend, BackendUnavailableError, LinearKernel
+from kbit.kernels.interface import (
+    KERNEL_TYPES,
+    Backend,
+    BackendUnavailableError,
+    DequantizeKernel,
+    LinearKernel,
+)
 
 BACKENDS = ("cuda", "triton", "cpu", "reference")
 _PREFERENCE = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
@@ -34,8 +39,8 @@ class Plan(NamedTuple):
     kernel: LinearKernel
 
 
-plans: dict[Hashable, LinearKernel] = {}
-"""Planned matmuls by call signature. They depend on the choice of backend, which clears them."""
+plans: dict[Hashable, Any] = {}
+"""Planned kernels by call signature. They depend on the choice of backend, which clears them."""
 
 _forced = os.environ.get("KBIT_BACKEND") or None
 _statuses: dict[str, Status] = {}
@@ -116,13 +121,15 @@ def quantize(
     return backend.quantize(values.contiguous().view(-1), encoder, block_size, scales)
 
 
-def dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:
+    shape = weight.shape
     if not weight.numel():
-        return weight.codes.new_empty(weight.shape, dtype=dtype)
-    _, backend = pick("dequantize", weight.device, weight.format.bits)
-    if dtype not in KERNEL_TYPES:
-        return backend.dequantize(weight, torch.float32).to(dtype)
-    return backend.dequantize(weight, dtype)
+        return lambda parts: parts[0].new_empty(shape, dtype=dtype)
+    _, backend = pick("plan_dequantize", weight.device, weight.format.bits)
+    if dtype in KERNEL_TYPES:
+        return backend.plan_dequantize(weight, dtype)
+    kernel = backend.plan_dequantize(weight, torch.float32)
+    return lambda parts: kernel(parts).to(dtype)
 
 
 def dense_dtype(x: Tensor) -> torch.dtype:
@@ -135,14 +142,13 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> Plan:
         for name, backend in candidates("plan_linear", x.device, weight.format.bits):
             if kernel := backend.plan_linear(x, weight):
                 return Plan(name, True, kernel)
-    name, _ = pick("dequantize", x.device, weight.format.bits)
-    return Plan(name, False, _plan_dense(layout_of(weight), dense_dtype(x)))
+    name, _ = pick("plan_dequantize", x.device, weight.format.bits)
+    dtype = dense_dtype(x)
+    dequantize, linear = plan_dequantize(weight, dtype), torch.nn.functional.linear
 
+    def dense(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        if x.dtype == dtype:
+            return linear(x, dequantize(parts), bias)
+        return dense(x.to(dtype), parts, None if bias is None else bias.to(dtype)).to(x.dtype)
 
-def _plan_dense(layout: Layout, dtype: torch.dtype) -> LinearKernel:
-    def kernel(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        weight = dequantize(assemble(layout, parts, dtype), dtype)
-        bias = None if bias is None else bias.to(dtype)
-        return torch.nn.functional.linear(x.to(dtype), weight, bias).to(x.dtype)
-
-    return kernel
+    return Plan(name, False, dense)

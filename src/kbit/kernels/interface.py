@@ -15,9 +15,10 @@ KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # 1 / scale overflows for a subnormal scale, so a block below 1 / BOOST is first multiplied by it.
 BOOST = 2.0**64
 
-LinearKernel = Callable[[Tensor, Sequence[Tensor], Tensor | None], Tensor]
-"""`kernel(x, parts, bias)` is `x @ weight.T + bias`. It serves any arguments that have the sizes,
-dtypes and device of those it was planned for, so it must hold on to no tensor."""
+# A planned kernel serves any arguments that have the sizes, dtypes and device of those it was
+# planned for, with the weight as the parts that `assemble` takes. It holds on to no tensor.
+DequantizeKernel = Callable[[Sequence[Tensor]], Tensor]
+LinearKernel = Callable[[Tensor, Sequence[Tensor], Tensor | None], Tensor]  # x, parts, bias
 
 
 class BackendUnavailableError(RuntimeError):
@@ -47,7 +48,7 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """Packed nearest codes for flat `values`, and the scales: as given, or by absmax."""
 
-    def dequantize(self, weight: QuantizedTensor, dtype: torch.dtype) -> Tensor: ...
+    def plan_dequantize(self, weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel: ...
 
     def plan_linear(self, x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         """A fused kernel, or None where dequantizing for a dense matmul is the better way."""

@@ -68,7 +68,7 @@ def tie(sharers: Sequence[nn.Module]) -> None:
     """Give `QuantLinear`s with equal weights the same parameters, so that moves keep them one."""
     packed = [layer for layer in sharers if isinstance(layer, QuantLinear)]
     for layer in packed[1:]:
-        layer._parameters.update(zip(layer._part_names, packed[0]._parts(), strict=True))
+        layer._parameters.update({name: packed[0]._parameters[name] for name in layer._part_names})
 
 
 def _is_hooks(attribute: str) -> bool:

@@ -10,7 +10,9 @@ from kbit.formats.codebooks import encoder_for
 from kbit.formats.format import as_format
 from kbit.formats.tensor import Layout, assemble, check_float_type, part_specs
 from kbit.kernels import dispatch
+from kbit.kernels.interface import DequantizeKernel
 from kbit.ops.nesting import nest_scales
+from kbit.ops.planning import contiguous, describe, remember
 from kbit.ops.registry import implement
 
 METHODS = ("rtn",)
@@ -78,8 +80,12 @@ def _dequantize(
     shape: Sequence[int],
     dtype: torch.dtype,
 ) -> Tensor:
-    weight = assemble(Layout(format_name, block_size, nested, shape), parts, dtype)
-    return dispatch.dequantize(weight, dtype)
+    layout = Layout(format_name, block_size, nested, tuple(shape))
+    key = (layout, dtype, *map(describe, parts))
+    kernel: DequantizeKernel | None = dispatch.plans.get(key)
+    if kernel is None:
+        kernel = remember(key, dispatch.plan_dequantize(assemble(layout, parts, dtype), dtype))
+    return kernel(contiguous(parts))
 
 
 def _fake_dequantize(

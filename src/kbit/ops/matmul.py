@@ -1,10 +1,5 @@
-"""The matmul with a quantized weight, and its gradient.
+"""The matmul with a quantized weight, and its gradient."""
 
-At one row the Python on this path takes as long as the kernel. So a call's sizes, dtypes and
-devices are checked once, when it is planned, and later calls only look the plan up by them.
-"""
-
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,10 +10,9 @@ from torch.autograd import forward_ad
 from kbit.formats import QuantizedTensor
 from kbit.formats.tensor import Layout, assemble, check_float_type, layout_of, parts_of
 from kbit.kernels import dispatch
+from kbit.kernels.interface import LinearKernel
+from kbit.ops.planning import contiguous, describe, remember
 from kbit.ops.registry import compose, implement
-
-_MAX_PLANS = 4096
-_describe = operator.attrgetter("dtype", "nbytes", "device")
 
 
 class Route(NamedTuple):
@@ -110,20 +104,16 @@ def _check(x: Tensor, shape: Sequence[int], device: torch.device, bias: Tensor |
 
 
 def _run(x: Tensor, layout: Layout, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-    key: tuple[Any, ...] = (layout, x.shape, x.dtype, x.device, *map(_describe, parts))
+    key: tuple[Any, ...] = (layout, x.shape, x.dtype, x.device, *map(describe, parts))
     if bias is not None:
         key += (bias.shape, bias.dtype, bias.device)
         bias = bias.contiguous()
-    kernel = dispatch.plans.get(key)
+    kernel: LinearKernel | None = dispatch.plans.get(key)
     if kernel is None:
         weight = assemble(layout, parts, torch.float32)
         _check(x, weight.shape, weight.device, bias)
-        if len(dispatch.plans) >= _MAX_PLANS:
-            dispatch.plans.clear()
-        kernel = dispatch.plans[key] = dispatch.plan_linear(x, weight).kernel
-    if not all(map(Tensor.is_contiguous, parts)):
-        parts = [part.contiguous() for part in parts]
-    return kernel(x.contiguous(), parts, bias)
+        kernel = remember(key, dispatch.plan_linear(x, weight).kernel)
+    return kernel(x.contiguous(), contiguous(parts), bias)
 
 
 def _run_operator(

@@ -10,11 +10,10 @@ from torch import Tensor
 from kbit.formats import QuantizedTensor
 from kbit.formats.codebooks import Encoder
 from kbit.formats.packing import ceil_div, packed_size
-from kbit.formats.tensor import parts_of
 from kbit.kernels.cpu import library
-from kbit.kernels.interface import KERNEL_TYPES, LinearKernel, linear_args
+from kbit.kernels.interface import KERNEL_TYPES, DequantizeKernel, LinearKernel, linear_args
 
-BITS = dict.fromkeys(("quantize", "dequantize", "plan_linear"), (4,))
+BITS = dict.fromkeys(("quantize", "plan_dequantize", "plan_linear"), (4,))
 
 # Where PyTorch has wider vectors than the core, its dense matmul wins at many rows.
 _MAX_ROWS_IF_NARROWER = 32
@@ -52,13 +51,16 @@ def quantize(
     return codes, scales
 
 
-def dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
-    out = weight.codes.new_empty(weight.shape, dtype=dtype)
-    addresses = map(_address, (out, *parts_of(weight)))
-    sizes = weight.format.block_size.bit_length() - 1, out.numel(), KERNEL_TYPES.index(dtype)
-    layout = "7Q3q" if weight.format.nested else "4Q24x3q"
-    _check(_best()[1].dequantize(struct.pack(layout, *addresses, *sizes)))
-    return out
+def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:
+    shape, pack = weight.shape, struct.Struct("7Q3q" if weight.format.nested else "4Q24x3q").pack
+    sizes = weight.format.block_size.bit_length() - 1, weight.numel(), KERNEL_TYPES.index(dtype)
+
+    def kernel(parts: Sequence[Tensor]) -> Tensor:
+        out = parts[0].new_empty(shape, dtype=dtype)
+        _check(_best()[1].dequantize(pack(_address(out), *map(_address, parts), *sizes)))
+        return out
+
+    return kernel
 
 
 def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:

@@ -10,9 +10,10 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.codebooks import Encoder
 from kbit.formats.packing import pack, packed_size, unpack
 from kbit.formats.scales import block_scales
-from kbit.kernels.interface import BOOST
+from kbit.formats.tensor import assemble, layout_of
+from kbit.kernels.interface import BOOST, DequantizeKernel
 
-BITS = dict.fromkeys(("quantize", "dequantize"), range(1, 9))
+BITS = dict.fromkeys(("quantize", "plan_dequantize"), range(1, 9))
 
 _CHUNK = 2**20  # values at a time, to bound the temporaries; every block size divides it
 
@@ -47,7 +48,12 @@ def quantize(
     return torch.cat(all_codes), torch.cat(all_scales)
 
 
-def dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:
+    layout = layout_of(weight)
+    return lambda parts: _dequantize(assemble(layout, parts, dtype), dtype)
+
+
+def _dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     bits, block_size = weight.format.bits, weight.format.block_size
     scales = block_scales(weight)
     out = weight.codes.new_empty(weight.shape, dtype=dtype)

@@ -4,13 +4,13 @@ import torch
 import triton
 
 from kbit.kernels.interface import BackendUnavailableError, require_gpu
-from kbit.kernels.triton.codec import dequantize, quantize
-from kbit.kernels.triton.common import INTERPRETED
+from kbit.kernels.triton.codec import plan_dequantize, quantize
+from kbit.kernels.triton.launcher import INTERPRETED
 from kbit.kernels.triton.linear import plan_linear
 
-__all__ = ["BITS", "dequantize", "load", "plan_linear", "quantize", "runs_on"]
+__all__ = ["BITS", "load", "plan_dequantize", "plan_linear", "quantize", "runs_on"]
 
-BITS = dict.fromkeys(("quantize", "dequantize", "plan_linear"), (4, 8))
+BITS = dict.fromkeys(("quantize", "plan_dequantize", "plan_linear"), (4, 8))
 
 
 def load() -> str:

@@ -1,5 +1,7 @@
 """Quantize and dequantize. Each program takes one flat tile of whole blocks."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -8,8 +10,9 @@ from torch import Tensor
 from kbit.formats import QuantizedTensor
 from kbit.formats.codebooks import Encoder
 from kbit.formats.packing import ceil_div, packed_size
-from kbit.kernels.interface import BOOST
-from kbit.kernels.triton.common import decode, launch, load_scales, part_arguments
+from kbit.kernels.interface import BOOST, DequantizeKernel
+from kbit.kernels.triton.decoding import decode, load_scales, part_dtypes
+from kbit.kernels.triton.launcher import launch, planned
 
 _BOOST = tl.constexpr(BOOST)
 _TILE = 2048  # values per program: the best of 1024 to 8192 on Hopper, with the default 4 warps
@@ -107,17 +110,22 @@ def dequantize_kernel(
     tl.store(out + index, values.to(out.dtype.element_ty), index < count)
 
 
-def dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
-    out = weight.codes.new_empty(weight.shape, dtype=dtype)
-    launch(
+def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:
+    shape, count = weight.shape, weight.numel()
+    run = planned(
         dequantize_kernel,
-        (ceil_div(out.numel(), _TILE),),
-        out,
-        *part_arguments(weight),
-        out.numel(),
+        (ceil_div(count, _TILE),),
+        [dtype, *part_dtypes(weight)],
+        count,
         len(weight.codes),
         BITS=weight.format.bits,
         BLOCK=weight.format.block_size,
         RUNS=_TILE // 8,
     )
-    return out
+
+    def kernel(parts: Sequence[Tensor]) -> Tensor:
+        out = parts[0].new_empty(shape, dtype=dtype)
+        run(out, *parts)
+        return out
+
+    return kernel

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.packing import ceil_div
-from kbit.formats.tensor import assemble, layout_of
 from kbit.kernels.interface import LinearKernel
-from kbit.kernels.triton.common import decode, launch, load_scales, part_arguments
+from kbit.kernels.triton.decoding import decode, load_scales, part_dtypes
+from kbit.kernels.triton.launcher import planned
 
 
 @triton.jit
@@ -75,14 +75,22 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
     tiles = choose_tiles(rows, x.dtype)
     if tiles is None or width % 32:
         return None
-    grid = (ceil_div(height, tiles["TILE_N"]),)
-    layout, bits = layout_of(weight), weight.format.bits
-    constants = {"BITS": bits, "BLOCK": layout.block_size, "WIDTH": width, "ROWS": rows, **tiles}
+    run = planned(
+        linear_kernel,
+        (ceil_div(height, tiles["TILE_N"]),),
+        [x.dtype] * 3 + part_dtypes(weight),
+        height,
+        BITS=weight.format.bits,
+        BLOCK=weight.format.block_size,
+        WIDTH=width,
+        ROWS=rows,
+        **tiles,
+    )
+    out_shape = (*x.shape[:-1], height)
 
     def kernel(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        y = x.new_empty((*x.shape[:-1], height))
-        arguments = part_arguments(assemble(layout, parts, x.dtype))
-        launch(linear_kernel, grid, x, bias, y, *arguments, height, **constants)
+        y = x.new_empty(out_shape)
+        run(x, bias, y, *parts)
         return y
 
     return kernel

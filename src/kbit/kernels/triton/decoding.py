@@ -1,19 +1,12 @@
-"""What the Triton kernels share: reading a weight's parts, and how a kernel is launched."""
-
-import contextlib
-from typing import Any
+"""How the Triton kernels read a weight's parts."""
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.format import SCALES_PER_OUTER
 from kbit.formats.tensor import PART_NAMES
-from kbit.kernels.interface import BackendUnavailableError
-
-INTERPRETED = triton.knobs.runtime.interpret  # as it stands when kernels are defined
 
 _SCALES_PER_OUTER = tl.constexpr(SCALES_PER_OUTER)
 
@@ -43,13 +36,6 @@ def decode(packed: tl.tensor, codebook: tl.tensor, BITS: tl.constexpr) -> tl.ten
     return tl.load(codebook + codes)
 
 
-def part_arguments(weight: QuantizedTensor) -> list[Tensor | None]:
-    return [getattr(weight, name) for name in PART_NAMES]
-
-
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
-    """Run `kernel` on its first argument's device. Unfused arithmetic keeps decoding bit-exact."""
-    if INTERPRETED and first.dtype == torch.bfloat16:
-        raise BackendUnavailableError("Triton's interpreter computes wrong bfloat16 results")
-    with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
-        kernel[grid](first, *args, enable_fp_fusion=False, **options)
+def part_dtypes(weight: QuantizedTensor) -> list[torch.dtype]:
+    """The dtypes of all of `PART_NAMES`, whether or not the weight has those parts."""
+    return [torch.uint8, weight.scales.dtype, *[torch.float32] * (len(PART_NAMES) - 2)]
