@@ -21,6 +21,12 @@ TOLERANCE = {
 }
 
 
+def matmul_tolerance(x):
+    """For a lone row, the AVX2 kernel rounds both factors to 16 bits, which leaves about 3e-5."""
+    lone_row = x.is_cpu and x.shape[:-1].numel() == 1
+    return max(TOLERANCE[x.dtype], 2**-14 if lone_row else 0)
+
+
 def relative_error(got, want):
     assert got.shape == want.shape
     got, want = got.detach().cpu().double(), want.detach().cpu().double()

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import DTYPES, assert_close, assert_equal
+from support import DTYPES, assert_close, assert_equal, matmul_tolerance
 
 import kbit
 from kbit import functional as F
@@ -56,7 +56,7 @@ def test_matmul(values):
         assert_close(kbit.matmul_4bit(x, codes, state, bias=bias), x @ dense.T + bias)
     out = values.new_empty(1, 32)
     assert F.gemv_4bit(x[:1], packed.t(), out, state=state) is out
-    assert_close(out, x[:1] @ dense.T)
+    assert_close(out, x[:1] @ dense.T, matmul_tolerance(x[:1]))
     with pytest.warns(DeprecationWarning, match=r"as \(in, out\)"):
         assert_close(kbit.matmul_4bit(x[:, :32], packed, state), x[:, :32] @ dense)
     with pytest.raises(ValueError, match="cannot transpose"):

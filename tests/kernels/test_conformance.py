@@ -4,7 +4,14 @@ import dataclasses
 
 import pytest
 import torch
-from support import DTYPES, assert_close, assert_equal, assert_same_tensor, exact_linear
+from support import (
+    DTYPES,
+    assert_close,
+    assert_equal,
+    assert_same_tensor,
+    exact_linear,
+    matmul_tolerance,
+)
 
 import kbit
 from kbit import Format
@@ -85,7 +92,7 @@ def check_linear(device, rows, shape, format=NF4, dtype=torch.float16, with_bias
         x = torch.randn(count, width).to(device, dtype)
         y = kbit.linear(x, weight, bias)
         assert y.dtype == dtype
-        assert_close(y, exact_linear(x, weight, bias))
+        assert_close(y, exact_linear(x, weight, bias), matmul_tolerance(x))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -117,6 +124,14 @@ def test_stored_codebook_and_negative_scales_are_used(backend_device):
     odd = dataclasses.replace(weight, codebook=torch.randn(16), scales=torch.randn(32))
     odd, x = odd.to(backend_device), torch.randn(2, 128).to(backend_device, torch.float16)
     assert_close(kbit.linear(x, odd), exact_linear(x, odd))
+
+
+@pytest.mark.parametrize("size", [1e-35, 1e-17, 1e35])
+def test_one_row_keeps_its_range_beside_an_outlier(backend_device, size):
+    values, x = torch.randn(64, 128), torch.randn(1, 128, device=backend_device) * size / 1000
+    x[0, 5] *= 1000
+    weight = kbit.quantize_tensor(values.to(backend_device))
+    assert_close(kbit.linear(x, weight), exact_linear(x, weight), matmul_tolerance(x))
 
 
 def test_nan_stays_in_its_row_and_column(backend_device):

@@ -4,7 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_close, assert_equal, assert_same_tensor, exact_linear, run_python
+from support import (
+    assert_close,
+    assert_equal,
+    assert_same_tensor,
+    exact_linear,
+    matmul_tolerance,
+    run_python,
+)
 
 import kbit
 
@@ -27,7 +34,7 @@ def test_work_split_among_threads():
     assert_equal(weight.dequantize(), dense)
     for rows in (1, 5, 140):
         x = torch.randn(rows, 1120)
-        assert_close(kbit.linear(x, weight), exact_linear(x, weight))
+        assert_close(kbit.linear(x, weight), exact_linear(x, weight), matmul_tolerance(x))
 
 
 def test_calls_from_several_threads(device):

@@ -75,22 +75,31 @@ inline Vec from_decoder_order(Vec v) {
   return _mm256_permutevar8x32_ps(v, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
+// Both 128-bit lanes get a run's 16 bytes: one keeps the even codes, the other the odd ones.
+inline __m256i load_codes(const uint8_t* packed) {
+  const __m256i twice = _mm256_broadcastsi128_si256(load_bytes(packed));
+  const __m256i shifted = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(4, 4, 0, 0));
+  return _mm256_and_si256(shifted, _mm256_set1_epi8(15));
+}
+
+// One byte of each of 16 entries, as a table for _mm256_shuffle_epi8.
+template <class Entry>
+__m256i byte_plane(Entry entry, int byte) {
+  uint8_t plane[16];
+  for (int code = 0; code < 16; code++) plane[code] = uint32_t(entry(code)) >> 8 * byte;
+  return _mm256_broadcastsi128_si256(load_bytes(plane));
+}
+
 // Looks up each of a float's four bytes with one shuffle, so the values are exact.
 class Decoder {
  public:
   explicit Decoder(const float* codebook) {
-    for (int byte = 0; byte < 4; byte++) {
-      uint8_t plane[16];
-      for (int code = 0; code < 16; code++)
-        plane[code] = bit_cast<uint32_t>(codebook[code]) >> 8 * byte;
-      planes_[byte] = _mm256_broadcastsi128_si256(load_bytes(plane));
-    }
+    const auto bits = [&](int code) { return bit_cast<uint32_t>(codebook[code]); };
+    for (int byte = 0; byte < 4; byte++) planes_[byte] = byte_plane(bits, byte);
   }
 
   void decode(const uint8_t* packed, Vec (&values)[kVecs]) const {
-    const __m256i twice = _mm256_broadcastsi128_si256(load_bytes(packed));
-    const __m256i shifted = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(4, 4, 0, 0));
-    const __m256i codes = _mm256_and_si256(shifted, _mm256_set1_epi8(15));
+    const __m256i codes = load_codes(packed);
     __m256i b[4];
     for (int byte = 0; byte < 4; byte++) b[byte] = _mm256_shuffle_epi8(planes_[byte], codes);
     const __m256i low[2] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};
@@ -103,6 +112,58 @@ class Decoder {
 
  private:
   __m256i planes_[4];
+};
+
+// Multiplies runs by one row of x, in two thirds of the instructions that decoding to floats takes.
+//
+// The codebook is rounded to 16-bit integers, and so is x, with a float scale for every two values.
+// Each factor is then off by at most 2^-16 of the largest value that shares its scale.
+class RowProduct {
+ public:
+  explicit RowProduct(const float* codebook) {
+    const Vec magnitudes =
+        max_magnitude(max_magnitude(splat(0), load(codebook)), load(codebook + 8));
+    const float largest = max_magnitude(magnitudes);
+    const auto rounded = [&](int code) {
+      return _mm_cvtss_si32(_mm_set_ss(codebook[code] / largest * kMax));
+    };
+    for (int byte = 0; byte < 2; byte++) planes_[byte] = byte_plane(rounded, byte);
+    unit_ = largest / kMax;
+  }
+
+  // Turns each 16 floats of a run, in the decoder's order, into 8 pairs of integers and 8 scales.
+  static void prepare(float* run) {
+    for (float* x = run; x < run + kRun; x += 2 * kLanes) {
+      const Vec first = _mm256_shuffle_ps(load(x), load(x + kLanes), 0b10001000);
+      const Vec second = _mm256_shuffle_ps(load(x), load(x + kLanes), 0b11011101);
+      const Vec largest = max_magnitude(max_magnitude(splat(0x1p-126f), first), second);
+      const __m256i low = _mm256_cvtps_epi32(first / largest * kMax);
+      const __m256i high = _mm256_slli_epi32(_mm256_cvtps_epi32(second / largest * kMax), 16);
+      store(x, _mm256_castsi256_ps(_mm256_blend_epi16(low, high, 0b10101010)));
+      store(x + kLanes, largest * (kHeadroom / kMax));
+    }
+  }
+
+  Vec add_run(const uint8_t* packed, const float* prepared, Vec sums) const {
+    const __m256i codes = load_codes(packed);
+    const __m256i low = _mm256_shuffle_epi8(planes_[0], codes);
+    const __m256i high = _mm256_shuffle_epi8(planes_[1], codes);
+    const __m256i values[2] = {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)};
+    for (int half = 0; half < 2; half++) {
+      const float* x = prepared + half * 2 * kLanes;
+      const __m256i products = _mm256_madd_epi16(values[half], _mm256_castps_si256(load(x)));
+      sums = fma(_mm256_cvtepi32_ps(products), load(x + kLanes), sums);
+    }
+    return sums;
+  }
+
+  float finish(Vec sums) const { return sum(sums) * (unit_ / kHeadroom); }
+
+ private:
+  static constexpr float kMax = 32767;
+  static constexpr float kHeadroom = 0x1p-15f;  // keeps the sums at the size of the true ones
+  __m256i planes_[2];
+  float unit_;
 };
 
 // A binary search over the 15 boundaries. Each step's candidates fit in one register.

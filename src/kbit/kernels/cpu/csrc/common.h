@@ -45,16 +45,22 @@ bool with_dtype(Dtype dtype, Body body) {
 // number of values that one item touches.
 template <class Body>
 bool parallel_for(int64_t count, int64_t cost, Body body) {
-  constexpr int64_t kValuesPerThread = 1 << 16;  // about as long as it takes to start one
+  constexpr int64_t kValuesPerThread = 1 << 18;  // about as long as it takes to start one
   const int64_t grain = ceil_div(kValuesPerThread, cost);
   if (!thread_pool || count < 2 * grain) {
     body(0, count);
     return true;
   }
-  const auto call = [](int64_t begin, int64_t end, void* f) {
-    (*static_cast<Body*>(f))(begin, end);
+  // Threads take pieces as they go, because cores that are shared differ in speed.
+  const int64_t piece = ceil_div(lesser(ceil_div(count, 16), grain < 64 ? 64 : grain), 8) * 8;
+  int64_t next = 0;
+  auto work = [&] {
+    for (int64_t begin; (begin = __atomic_fetch_add(&next, piece, __ATOMIC_RELAXED)) < count;) {
+      body(begin, lesser(begin + piece, count));
+    }
   };
-  return thread_pool(0, count, grain, call, &body) == 0;
+  const auto call = [](int64_t, int64_t, void* f) { (*static_cast<decltype(work)*>(f))(); };
+  return thread_pool(0, count, grain, call, &work) == 0;
 }
 
 inline float block_scale(const Weight& weight, int64_t block) {

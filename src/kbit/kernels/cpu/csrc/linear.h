@@ -1,4 +1,4 @@
-// y = x @ weight.T + bias, over the Vec and Decoder of the including file.
+// y = x @ weight.T + bias, over the Vec, Decoder and RowProduct of the including file.
 //
 // x is widened to float32 and put in the decoder's order once, so the weights never need sorting.
 #pragma once
@@ -41,41 +41,34 @@ void finish(const LinearArgs& args, const float* sums, int64_t row, int64_t firs
   }
 }
 
-// For one row of x the weights go from the decoder straight into the sum. A group of `kRuns` runs
-// shares a scale, which multiplies their sum once.
+// For one row of x the codes go straight into the sum. A group of `kRuns` runs shares a scale.
 template <int kRuns>
-float dot_row(const LinearArgs& args, const Decoder& decoder, const float* x, int64_t row) {
+float dot_row(const LinearArgs& args, const RowProduct& product, const float* x, int64_t row) {
   const int64_t first = row * args.in_features;
   const uint8_t* packed = args.weight.codes + first / 2;
   Vec total = splat(0);
-  for (int64_t k = 0; k < args.in_features; k += kRuns * kRun) {
-    __builtin_prefetch(packed + k / 2 + 1024);
-    Vec sums[kRuns];
+  for (int64_t k = 0; k < args.in_features; k += kRuns * kRun, packed += kRuns * kRunBytes) {
+    __builtin_prefetch(packed + 4096);  // the processor's own prefetcher stops at each page
+    Vec sums = splat(0);
     for (int run = 0; run < kRuns; run++) {
-      const float* inputs = x + k + run * kRun;
-      Vec values[kVecs];
-      decoder.decode(packed + k / 2 + run * kRunBytes, values);
-      sums[run] = values[0] * load(inputs);
-      for (int v = 1; v < kVecs; v++)
-        sums[run] = fma(values[v], load(inputs + v * kLanes), sums[run]);
-      if (run) sums[0] += sums[run];
+      sums = product.add_run(packed + run * kRunBytes, x + k + run * kRun, sums);
     }
     const float scale = block_scale(args.weight, (first + k) >> args.weight.block_shift);
-    total = fma(sums[0], splat(scale), total);
+    total = fma(sums, splat(scale), total);
   }
-  return sum(total);
+  return product.finish(total);
 }
 
 template <class T>
 void multiply_one_row(const LinearArgs args, const float* x, int64_t begin, int64_t end) {
-  const Decoder decoder(args.weight.codebook);
+  const RowProduct product(args.weight.codebook);
   const bool long_groups = args.weight.block_shift > 5 && args.in_features % (2 * kRun) == 0;
   for (int64_t first = begin; first < end; first += kLanes) {
     float sums[kLanes] = {};
     const int64_t count = lesser(kLanes, end - first);
     for (int64_t i = 0; i < count; i++) {
-      sums[i] = long_groups ? dot_row<2>(args, decoder, x, first + i)
-                            : dot_row<1>(args, decoder, x, first + i);
+      sums[i] = long_groups ? dot_row<2>(args, product, x, first + i)
+                            : dot_row<1>(args, product, x, first + i);
     }
     finish<T>(args, sums, 0, first, count);
   }
@@ -145,21 +138,35 @@ void multiply_rows(const LinearArgs& args, const float* wide, int64_t begin, int
   }
 }
 
-bool linear(const LinearArgs* arguments) {
-  const LinearArgs& args = *arguments;
+// Readies a lone row for RowProduct, unless it is too small for that, or not finite.
+bool prepare_one_row(const LinearArgs& args, float* x) {
+  if (args.rows > 1) return false;
+  Vec magnitudes = splat(0);
+  for (int64_t k = 0; k < args.in_features; k += kLanes)
+    magnitudes = max_magnitude(magnitudes, load(x + k));
+  const float largest = max_magnitude(magnitudes);
+  if (!(largest > 0x1p-60f && largest < __builtin_inff())) return false;
+  for (int64_t k = 0; k < args.in_features; k += kRun) RowProduct::prepare(x + k);
+  return true;
+}
+
+template <class T>
+bool multiply(const LinearArgs& args) {
   const Buffer wide(args.rows * args.in_features);
-  return wide.data && with_dtype(args.dtype, [&](auto element) {
-           using T = decltype(element);
-           const auto widen = [&](int64_t begin, int64_t end) {
-             widen_rows<T>(args, wide.data, begin, end);
-           };
-           const auto multiply = [&](int64_t begin, int64_t end) {
-             if (args.rows == 1) return multiply_one_row<T>(args, wide.data, begin, end);
-             multiply_rows<T>(args, wide.data, begin, end);
-           };
-           return parallel_for(args.rows, args.in_features, widen) &&
-                  parallel_for(args.out_features, args.rows * args.in_features, multiply);
-         });
+  const auto widen = [&](int64_t begin, int64_t end) {
+    widen_rows<T>(args, wide.data, begin, end);
+  };
+  if (!wide.data || !parallel_for(args.rows, args.in_features, widen)) return false;
+  const bool one_row = prepare_one_row(args, wide.data);
+  return parallel_for(args.out_features, args.rows * args.in_features,
+                      [&](int64_t begin, int64_t end) {
+                        if (one_row) return multiply_one_row<T>(args, wide.data, begin, end);
+                        multiply_rows<T>(args, wide.data, begin, end);
+                      });
+}
+
+bool linear(const LinearArgs* args) {
+  return with_dtype(args->dtype, [&](auto element) { return multiply<decltype(element)>(*args); });
 }
 
 }  // namespace

@@ -92,6 +92,25 @@ class Decoder {
   const float* codebook_;
 };
 
+class RowProduct {
+ public:
+  explicit RowProduct(const float* codebook) : decoder_(codebook) {}
+
+  static void prepare(float*) {}
+
+  Vec add_run(const uint8_t* packed, const float* prepared, Vec sums) const {
+    Vec values[kVecs];
+    decoder_.decode(packed, values);
+    for (int v = 0; v < kVecs; v++) sums += values[v] * load(prepared + v * kLanes);
+    return sums;
+  }
+
+  float finish(Vec sums) const { return sum(sums); }
+
+ private:
+  Decoder decoder_;
+};
+
 class Encoder {
  public:
   Encoder(const float* boundaries, const int32_t* order) : boundaries_(boundaries), order_(order) {}
