@@ -88,7 +88,7 @@ def tiny_model(kind="llama", **overrides):
 
 
 def logits(model):
-    ids = torch.arange(1, 13, device=model.device)[None]
+    ids = torch.arange(1, 25, device=model.device).view(2, 12)
     extra = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
         return model(ids, **extra).logits

@@ -9,8 +9,11 @@ from kbit.formats.tensor import QuantizedTensor
 
 def decode_nested(codes: Tensor, outer_scales: Tensor, codebook: Tensor, offset: Tensor) -> Tensor:
     """Float32 scales. The product is rounded before the sum; a kernel must not fuse the two."""
-    outer = outer_scales.repeat_interleave(SCALES_PER_OUTER)[: len(codes)]
-    return codebook[codes.to(torch.int32)] * outer + offset
+    values = codebook.index_select(0, codes.to(torch.int32))
+    groups = torch.nn.functional.pad(values, (0, -len(codes) % SCALES_PER_OUTER))
+    return (groups.view(-1, SCALES_PER_OUTER) * outer_scales[:, None] + offset).view(-1)[
+        : len(codes)
+    ]
 
 
 def block_scales(tensor: QuantizedTensor) -> Tensor:

@@ -63,7 +63,8 @@ def _quantize(values: Tensor, format_name: str, block_size: int, nested: bool) -
     if not nested:
         return [codes, scales, encoder.codebook.clone()]
     stored, encode_with = nest_scales(scales, values.dtype)
-    codes, _ = dispatch.quantize(values, encoder, block_size, encode_with)
+    if encode_with is not None:
+        codes, _ = dispatch.quantize(values, encoder, block_size, encode_with)
     return [codes, stored[0], encoder.codebook.clone(), *stored[1:]]
 
 

@@ -13,32 +13,44 @@ from kbit.formats.format import SCALES_PER_OUTER
 from kbit.formats.scales import decode_nested
 from kbit.kernels import dispatch
 
+_TOLERANCE = 1 / 16  # how far off a stored scale may be before its block is encoded again
 
-def nest_scales(scales: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], Tensor]:
-    """The four parts that store `scales`, and the scales to encode the values with."""
-    capturing = scales.is_cuda and torch.cuda.is_current_stream_capturing()
-    if not capturing and not scales.isfinite().all():
-        raise ValueError("nested scales cannot hold a NaN or an infinity; use plain scales")
+
+def nest_scales(scales: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], Tensor | None]:
+    """The four parts that store `scales`, and the scales to encode again with, if any differ."""
     encoder = codebooks.encoder_for(codebooks.dynamic(), scales.device)
     offset = _offset(scales)
     codes, outer = dispatch.quantize(scales - offset, encoder, SCALES_PER_OUTER)
+    tables = outer, encoder.codebook.clone(), offset
+    decoded = decode_nested(codes, *tables)
+    if not (scales.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if _stored_well(decoded, scales, dtype):
+            return [codes, *tables], None
+        if not scales.isfinite().all():
+            raise ValueError("nested scales cannot hold a NaN or an infinity; use plain scales")
 
     # The table ascends, so the next code gives the next scale.
-    decoded = decode_nested(codes, outer, encoder.codebook, offset)
     too_small = (decoded < scales / 2) & (codes < 255)
     overflows = decoded.to(dtype).isinf() & (codes > 0)
     codes = codes + too_small.to(torch.uint8) - overflows.to(torch.uint8)
+    decoded = decode_nested(codes, *tables)
+    return [codes, *tables], decoded.where((decoded / scales - 1).abs() > _TOLERANCE, scales)
 
-    # A block whose scale is stored badly takes codes that suit the stored scale.
-    decoded = decode_nested(codes, outer, encoder.codebook, offset)
-    encode_with = torch.where((decoded - scales).abs() > scales / 16, decoded, scales)
-    return [codes, outer, encoder.codebook.clone(), offset], encode_with
+
+def _stored_well(decoded: Tensor, scales: Tensor, dtype: torch.dtype) -> bool:
+    if not len(scales):
+        return True
+    least, most, largest = torch.stack([*(decoded / scales).aminmax(), decoded.max()]).tolist()
+    return bool(
+        1 - _TOLERANCE <= least <= most <= 1 + _TOLERANCE and largest <= torch.finfo(dtype).max
+    )
 
 
 def _offset(scales: Tensor) -> Tensor:
     """The mean scale, unless a few huge ones drag it far above the geometric mean."""
-    # Sums in float64 do not overflow, and round to the same float32 on each device that has them.
-    wide = scales.float() if scales.is_mps else scales.double()
-    used = wide > 0
-    typical = (wide.where(used, 1).log().sum() / used.sum().clamp_min(1)).exp()
-    return torch.minimum(wide.sum() / max(len(wide), 1), 4 * typical).float().reshape(1)
+    # A float64 sum does not overflow, and rounds to the same float32 on each device that has one.
+    total = scales.sum(dtype=torch.float32 if scales.is_mps else torch.float64)
+    # A float's bits are close to its logarithm, and their sum is exact.
+    mean_bits = scales.view(torch.int32).sum() // scales.count_nonzero().clamp_min(1)
+    typical = mean_bits.to(torch.int32).view(torch.float32)
+    return torch.minimum((total / max(len(scales), 1)).float(), 4 * typical).reshape(1)
