@@ -50,7 +50,7 @@ def test_size_matches_bits_per_weight(nested):
         ({"scales": torch.ones(4).half()}, "scales is torch.float16"),
         ({"scales": torch.ones(8)[::2]}, "contiguous"),
         ({"scales": torch.ones(4, device="meta")}, "is on meta"),
-        ({"outer_scales": torch.ones(1)}, "not nested"),
+        ({"outer_scales": torch.ones(1)}, "has none"),
         ({"shape": torch.Size([2**40, 64])}, "codes has 128 elements"),
         ({"format": kbit.Format("nf4", nested=True)}, "must be torch.uint8"),
     ],

@@ -1,10 +1,8 @@
-"""The value tables that codes index, and the search tables that encoders derive from them."""
+"""The value tables that codes index."""
 
 import functools
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 Codebook = tuple[float, ...]
 
@@ -34,32 +32,15 @@ FP4: Codebook = _FP4_MAGNITUDES + tuple(0.0 - value for value in _FP4_MAGNITUDES
 
 
 @functools.cache
-def dynamic() -> Codebook:
-    """The signed 8-bit dynamic code: seven decades, each with twice the bins of the one below."""
+def dynamic(signed: bool = True, decades: int = 7, bits: int = 8) -> Codebook:
+    """The dynamic code: each decade has twice the bins of the one below, and there are 0 and 1."""
+    first_bins = 2 ** (bits - signed - decades)
+    # Codes that would have a longer exponent than allowed go to the top decade.
+    rounds = [(decade, first_bins * 2**decade) for decade in range(decades)]
+    rounds += [(decades - 1, first_bins - 1)] if signed and first_bins > 1 else []
     magnitudes: list[float] = []
-    for decade in range(7):
+    for decade, bins in rounds:
         # float32 throughout, which is what makes the table bit-equal to the one in checkpoints.
-        edges = torch.linspace(0.1, 1, 2**decade + 1, dtype=torch.float32, device="cpu")
-        magnitudes += ((edges[:-1] + edges[1:]) / 2 * 10.0 ** (decade - 6)).tolist()
-    return tuple(sorted([0.0, 1.0, *magnitudes, *(-value for value in magnitudes)]))
-
-
-class Encoder(NamedTuple):
-    """Nearest-value search: a value above exactly `i` of the boundaries has the code `order[i]`."""
-
-    codebook: Tensor
-    boundaries: Tensor
-    order: Tensor
-
-    @property
-    def bits(self) -> int:
-        return len(self.boundaries).bit_length()
-
-
-@functools.lru_cache(maxsize=64)
-def encoder_for(codebook: Codebook, device: torch.device) -> Encoder:
-    """Search tables for `codebook`. They are shared, so clone what you hand out."""
-    values = torch.tensor(codebook, dtype=torch.float32, device="cpu")
-    ascending, order = values.sort(stable=True)
-    boundaries = (ascending[:-1] + ascending[1:]) / 2
-    return Encoder(values.to(device), boundaries.to(device), order.to(device, torch.int32))
+        edges = torch.linspace(0.1, 1, bins + 1, dtype=torch.float32, device="cpu")
+        magnitudes += ((edges[:-1] + edges[1:]) / 2 * 10.0 ** (decade + 1 - decades)).tolist()
+    return tuple(sorted([0.0, 1.0, *magnitudes, *(-value for value in magnitudes if signed)]))

@@ -16,9 +16,12 @@ def decode_nested(codes: Tensor, outer_scales: Tensor, codebook: Tensor, offset:
     ]
 
 
-def block_scales(tensor: QuantizedTensor) -> Tensor:
-    """The float32 scale of each block."""
+def block_scales(tensor: QuantizedTensor, blocks: Tensor | None = None) -> Tensor:
+    """The float32 scale of each block, or of those at the flat indices `blocks`."""
     outer, codebook, offset = tensor.outer_scales, tensor.scale_codebook, tensor.scale_offset
+    stored = tensor.scales if blocks is None else tensor.scales.index_select(0, blocks)
     if outer is None or codebook is None or offset is None:
-        return tensor.scales
-    return decode_nested(tensor.scales, outer, codebook, offset)
+        return stored
+    if blocks is None:
+        return decode_nested(stored, outer, codebook, offset)
+    return codebook[stored.to(torch.int32)] * outer[blocks // SCALES_PER_OUTER] + offset

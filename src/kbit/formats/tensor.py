@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     """All that gives a weight's parts their meaning, as plain values that an operator can take."""
 
     format_name: str
-    block_size: int
+    block_size: int | None
     nested: bool
     shape: Sequence[int]
 
@@ -43,6 +43,8 @@ class PartError(ValueError):
 def part_specs(format: Format, shape: Sequence[int]) -> list[tuple[torch.dtype, int]]:
     """The dtype and length of each part, in the order of `PART_NAMES`."""
     count = math.prod(shape)
+    if format.block_size is None:
+        return [(torch.uint8, count), (torch.float32, math.prod(shape[:-1]))]
     blocks = ceil_div(count, format.block_size)
     specs = [
         (torch.uint8, packed_size(count, format.bits)),
@@ -60,6 +62,7 @@ class QuantizedTensor:
 
     In row-major order, value `i` is `codebook[code i] * scale[i // block_size]`. With nested
     scales, scale `j` is `scale_codebook[scales[j]] * outer_scales[j // 256] + scale_offset`.
+    In int8 it is `code i * scale[row] / 127`, with the byte read as signed.
     All parts are flat and contiguous, and the constructor checks that they fit together.
     """
 
@@ -69,7 +72,7 @@ class QuantizedTensor:
     """The dtype that was quantized, and that `dequantize` returns by default."""
     codes: Tensor
     scales: Tensor
-    codebook: Tensor
+    codebook: Tensor | None = None
     outer_scales: Tensor | None = None
     scale_codebook: Tensor | None = None
     scale_offset: Tensor | None = None
@@ -84,7 +87,7 @@ class QuantizedTensor:
             if index < len(specs):
                 self._check_part(name, part, *specs[index])
             elif part is not None:
-                raise PartError(name, "is given, but the scales are not nested")
+                raise PartError(name, f"is given, but {self.format} has none")
 
     def _check_part(self, name: str, part: object, dtype: torch.dtype, length: int) -> None:
         if not isinstance(part, Tensor):
@@ -136,6 +139,15 @@ class QuantizedTensor:
 def check_float_type(dtype: torch.dtype) -> None:
     if dtype not in FLOAT_TYPES:
         raise TypeError(f"expected float32, float16, bfloat16 or float64, not {dtype}")
+
+
+def int8_layout(shape: Sequence[int]) -> Layout:
+    return Layout("int8", None, False, tuple(shape))
+
+
+def int8_codes(tensor: QuantizedTensor) -> Tensor:
+    """An int8 tensor's codes, signed and in its shape."""
+    return tensor.codes.view(torch.int8).view(tensor.shape)
 
 
 def layout_of(tensor: QuantizedTensor) -> Layout:

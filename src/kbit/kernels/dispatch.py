@@ -12,13 +12,16 @@ import torch
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.codebooks import Encoder
+from kbit.formats.encoder import Encoder
 from kbit.kernels.interface import (
     KERNEL_TYPES,
     Backend,
     BackendUnavailableError,
+    Codes,
     DequantizeKernel,
     LinearKernel,
+    Scaling,
+    codes_of,
 )
 
 BACKENDS = ("cuda", "triton", "cpu", "reference")
@@ -87,8 +90,8 @@ def _require(name: str) -> Backend:
     return backend
 
 
-def candidates(operation: str, device: torch.device, bits: int) -> Iterator[tuple[str, Backend]]:
-    """The backends that have this operation for codes of this width, best first."""
+def candidates(operation: str, device: torch.device, codes: Codes) -> Iterator[tuple[str, Backend]]:
+    """The backends that have this operation for this kind of codes, best first."""
     names: tuple[str, ...] = (*_PREFERENCE.get(device.type, ()), "reference")
     if _forced:
         if not _require(_forced).runs_on(device):
@@ -102,12 +105,12 @@ def candidates(operation: str, device: torch.device, bits: int) -> Iterator[tupl
             _warned.add(name)
             message = f"kbit's {name} backend is unavailable, so a slower one runs: {detail}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        if backend and bits in backend.BITS.get(operation, ()) and backend.runs_on(device):
+        if backend and codes in backend.OFFERS.get(operation, ()) and backend.runs_on(device):
             yield name, backend
 
 
-def pick(operation: str, device: torch.device, bits: int) -> tuple[str, Backend]:
-    return next(candidates(operation, device, bits))
+def pick(operation: str, device: torch.device, codes: Codes) -> tuple[str, Backend]:
+    return next(candidates(operation, device, codes))
 
 
 def quantize(
@@ -121,11 +124,31 @@ def quantize(
     return backend.quantize(values.contiguous().view(-1), encoder, block_size, scales)
 
 
+def outlier_columns(x: Tensor, threshold: float) -> Tensor:
+    return _int8_backend("outlier_columns", x).outlier_columns(x.contiguous(), threshold)
+
+
+def quantize_rows(x: Tensor, scales: Tensor | None, skip: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _int8_backend("quantize_rows", x).quantize_rows(x, scales, skip)
+
+
+def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
+    usable = b.numel() and (scaling is None or scaling.dtype in KERNEL_TYPES)
+    backend = _int8_backend("int8_matmul", a) if usable else _require("reference")
+    return backend.int8_matmul(a.contiguous(), b.contiguous(), scaling)
+
+
+def _int8_backend(operation: str, x: Tensor) -> Backend:
+    """The reference also takes what no kernel does: float64, and empty tensors."""
+    usable = x.numel() and x.dtype != torch.float64
+    return pick(operation, x.device, "int8")[1] if usable else _require("reference")
+
+
 def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:
     shape = weight.shape
     if not weight.numel():
         return lambda parts: parts[0].new_empty(shape, dtype=dtype)
-    _, backend = pick("plan_dequantize", weight.device, weight.format.bits)
+    _, backend = pick("plan_dequantize", weight.device, codes_of(weight.format))
     if dtype in KERNEL_TYPES:
         return backend.plan_dequantize(weight, dtype)
     kernel = backend.plan_dequantize(weight, torch.float32)
@@ -139,10 +162,10 @@ def dense_dtype(x: Tensor) -> torch.dtype:
 
 def plan_linear(x: Tensor, weight: QuantizedTensor) -> Plan:
     if x.dtype in KERNEL_TYPES and x.numel() and weight.numel():
-        for name, backend in candidates("plan_linear", x.device, weight.format.bits):
+        for name, backend in candidates("plan_linear", x.device, codes_of(weight.format)):
             if kernel := backend.plan_linear(x, weight):
                 return Plan(name, True, kernel)
-    name, _ = pick("plan_dequantize", x.device, weight.format.bits)
+    name, _ = pick("plan_dequantize", x.device, codes_of(weight.format))
     dtype = dense_dtype(x)
     dequantize, linear = plan_dequantize(weight, dtype), torch.nn.functional.linear
 

@@ -2,13 +2,17 @@
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from kbit.formats import QuantizedTensor
-from kbit.formats.codebooks import Encoder
+from kbit.formats import Format, QuantizedTensor
+from kbit.formats.encoder import Encoder
+from kbit.formats.tensor import PART_NAMES, parts_of
+
+Codes = int | Literal["int8"]
+"""A kind of codes: indices of this many bits into a codebook, or signed integers."""
 
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -21,8 +25,27 @@ DequantizeKernel = Callable[[Sequence[Tensor]], Tensor]
 LinearKernel = Callable[[Tensor, Sequence[Tensor], Tensor | None], Tensor]  # x, parts, bias
 
 
+class Scaling(NamedTuple):
+    """What turns the int32 product `a @ b.T` into floats, within the matmul.
+
+    The result is `(product * a_scales / 127 + x[:, outliers] @ b[:, outliers].T) * b_scales / 127`
+    plus the bias, with a scale for each row of `a` and of `b`.
+    """
+
+    dtype: torch.dtype
+    a_scales: Tensor
+    b_scales: Tensor
+    bias: Tensor | None
+    x: Tensor | None
+    outliers: Tensor | None
+
+
 class BackendUnavailableError(RuntimeError):
     """A backend cannot run here. The message says why."""
+
+
+def codes_of(format: Format) -> Codes:
+    return "int8" if format.block_size is None else format.bits
 
 
 def require_gpu() -> None:
@@ -35,8 +58,8 @@ def require_gpu() -> None:
 class Backend(Protocol):
     """The contents of each backend's package."""
 
-    BITS: Mapping[str, Sequence[int]]
-    """Which of the operations below it has, each with the code widths that it handles."""
+    OFFERS: Mapping[str, Sequence[Codes]]
+    """Which of the operations below it has, each with the kinds of codes that it handles."""
 
     def load(self) -> str:
         """Get ready and return a short description, or raise `BackendUnavailableError`."""
@@ -53,12 +76,32 @@ class Backend(Protocol):
     def plan_linear(self, x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         """A fused kernel, or None where dequantizing for a dense matmul is the better way."""
 
+    def outlier_columns(self, x: Tensor, threshold: float) -> Tensor:
+        """A bool for each column of a matrix: whether a magnitude in it reaches `threshold`."""
+
+    def quantize_rows(
+        self, x: Tensor, scales: Tensor | None, skip: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """int8 codes for a matrix of any strides, and a scale per row: as given, or by absmax.
+
+        Columns that `skip` marks count as zeros.
+        """
+
+    def int8_matmul(self, a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
+        """`a @ b.T` for int8 matrices: exact in int32, or scaled."""
+
+
+def weight_args(weight: QuantizedTensor, tensors: int) -> tuple[Callable[..., bytes], bytes]:
+    """How the argument blocks of the C++ and CUDA kernels start, in two pieces.
+
+    The function packs the addresses of some tensors and the weight's parts. The bytes follow them.
+    """
+    parts = len(parts_of(weight))
+    addresses = struct.Struct(f"{tensors + parts}Q{8 * (len(PART_NAMES) - parts)}x")
+    return addresses.pack, struct.pack("q", (weight.format.block_size or 1).bit_length() - 1)
+
 
 def linear_args(weight: QuantizedTensor, rows: int) -> tuple[Callable[..., bytes], bytes]:
-    """The argument block of the C++ and CUDA matmuls, in two pieces.
-
-    The function packs the addresses of x, bias, y and the weight's parts. The bytes follow them.
-    """
-    addresses = struct.Struct("9Q" if weight.format.nested else "6Q24x")
-    block_shift = weight.format.block_size.bit_length() - 1
-    return addresses.pack, struct.pack("4q", block_shift, rows, *weight.shape)
+    """`weight_args` for a matmul, whose tensors are x, bias and y."""
+    pack, block_shift = weight_args(weight, 3)
+    return pack, block_shift + struct.pack("3q", rows, *weight.shape)

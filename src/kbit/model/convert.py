@@ -9,6 +9,7 @@ from torch.types import Device
 from kbit.formats import Format
 from kbit.formats.format import as_format
 from kbit.kernels import dispatch
+from kbit.kernels.interface import codes_of
 from kbit.model import layers
 from kbit.model.report import QuantizedLayer, Report, SkippedLayer, model_bytes
 from kbit.model.selection import select
@@ -53,6 +54,7 @@ def quantize(
         raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_linear")
     groups, skipped = select(model, [skip] if isinstance(skip, str) else list(skip))
 
+    operation = "quantize" if format.block_size else "quantize_rows"
     bytes_before, quantized, backends = model_bytes(model), [], set()
     for done, names in enumerate(groups, 1):
         dense = layers.dense_weight(model.get_submodule(names[0])).detach()
@@ -62,7 +64,7 @@ def quantize(
             layers.replace(model, names, weight)
             shape = weight.shape[0], weight.shape[1]
             quantized.append(QuantizedLayer(names[0], shape, dense.nbytes, weight.nbytes))
-            backends.add(dispatch.pick("quantize", dense.device, format.bits)[0])
+            backends.add(dispatch.pick(operation, dense.device, codes_of(format))[0])
         else:
             skipped.append(SkippedLayer(names[0], "it has a NaN or an infinity", dense.nbytes))
         if progress:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import math
 import torch
 from torch import Tensor
 
 from kbit.formats import Format, QuantizedTensor
-from kbit.formats.codebooks import encoder_for
-from kbit.formats.format import as_format
+from kbit.formats.encoder import Encoder, encoder_for
+from kbit.formats.format import BLOCK_SIZES, as_format
+from kbit.formats.packing import ceil_div
 from kbit.formats.tensor import Layout, assemble, check_float_type, part_specs
 from kbit.kernels import dispatch
 from kbit.kernels.interface import DequantizeKernel
@@ -48,17 +50,52 @@ def quantize_tensor(
     """
     format = as_format(format, block_size, nested)
     check_method(method)
+    return quantize_with(tensor, format, None)
+
+
+def quantize_with(tensor: Tensor, format: Format, codebook: Tensor | None) -> QuantizedTensor:
+    """Quantize by absmax. `codebook` replaces the format's; reading it synchronises a GPU."""
+    check_values(tensor)
+    options = format.name, format.block_size, format.nested
+    parts = torch.ops.kbit.quantize(tensor.detach(), *options, codebook)
+    return QuantizedTensor(format, tensor.shape, tensor.dtype, *parts)
+
+
+def encode(tensor: Tensor, codebook: Tensor, scale: Tensor) -> Tensor:
+    """The index in an 8-bit codebook that is nearest to each value over one float32 scale."""
+    check_values(tensor)
+    codes: Tensor = torch.ops.kbit.encode(tensor.detach(), codebook, scale)
+    return codes
+
+
+def check_values(tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided:
         raise TypeError(f"expected a dense tensor, not {tensor.layout}")
     check_float_type(tensor.dtype)
-    parts = torch.ops.kbit.quantize(tensor.detach(), format.name, format.block_size, format.nested)
-    return QuantizedTensor(format, tensor.shape, tensor.dtype, *parts)
 
 
-def _quantize(values: Tensor, format_name: str, block_size: int, nested: bool) -> list[Tensor]:
-    encoder = encoder_for(Format(format_name, block_size, nested).codebook, values.device)
+def _own_encoder(codebook: Tensor, bits: int, device: torch.device) -> Encoder:
+    """Keyed by the values, so that changing the tensor cannot leave a stale table."""
+    values = tuple(codebook.float().reshape(-1).tolist())
+    if len(values) != 2**bits or not all(map(math.isfinite, values)):
+        raise ValueError(f"the codebook must have {2**bits} finite values")
+    return encoder_for(values, device)
+
+
+def _quantize(
+    values: Tensor, format_name: str, block_size: int | None, nested: bool, codebook: Tensor | None = None
+) -> list[Tensor]:
+    format = Format(format_name, block_size, nested)
+    if block_size is None or format.codebook is None:
+        rows = values.reshape(math.prod(values.shape[:-1]), math.prod(values.shape[-1:]))
+        codes, scales = dispatch.quantize_rows(rows, None, None)
+        return [codes.view(-1).view(torch.uint8), scales]
+    if codebook is None:
+        encoder = encoder_for(format.codebook, values.device)
+    else:
+        encoder = _own_encoder(codebook, format.bits, values.device)
     codes, scales = dispatch.quantize(values, encoder, block_size)
     if not nested:
         return [codes, scales, encoder.codebook.clone()]
@@ -68,15 +105,27 @@ def _quantize(values: Tensor, format_name: str, block_size: int, nested: bool) -
     return [codes, stored[0], encoder.codebook.clone(), *stored[1:]]
 
 
-def _fake_quantize(values: Tensor, format_name: str, block_size: int, nested: bool) -> list[Tensor]:
+def _fake_quantize(
+    values: Tensor, format_name: str, block_size: int | None, nested: bool, codebook: Tensor | None = None
+) -> list[Tensor]:
     specs = part_specs(Format(format_name, block_size, nested), values.shape)
     return [values.new_empty(length, dtype=dtype) for dtype, length in specs]
+
+
+def _encode(values: Tensor, codebook: Tensor, scale: Tensor) -> Tensor:
+    block_size, encoder = max(BLOCK_SIZES), _own_encoder(codebook, 8, values.device)
+    scales = scale.to(values.device, torch.float32).reshape(1).repeat(ceil_div(values.numel(), block_size))
+    return dispatch.quantize(values, encoder, block_size, scales)[0].view(values.shape)
+
+
+def _fake_encode(values: Tensor, codebook: Tensor, scale: Tensor) -> Tensor:
+    return values.new_empty(values.shape, dtype=torch.uint8)
 
 
 def _dequantize(
     parts: Sequence[Tensor],
     format_name: str,
-    block_size: int,
+    block_size: int | None,
     nested: bool,
     shape: Sequence[int],
     dtype: torch.dtype,
@@ -92,7 +141,7 @@ def _dequantize(
 def _fake_dequantize(
     parts: Sequence[Tensor],
     format_name: str,
-    block_size: int,
+    block_size: int | None,
     nested: bool,
     shape: Sequence[int],
     dtype: torch.dtype,
@@ -101,4 +150,5 @@ def _fake_dequantize(
 
 
 implement("quantize", _quantize, _fake_quantize)
+implement("encode", _encode, _fake_encode)
 implement("dequantize", _dequantize, _fake_dequantize)

@@ -38,8 +38,8 @@ def linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Te
 
 def which_backend(x: Tensor, weight: QuantizedTensor) -> Route:
     """Say what would serve `linear(x, weight)`."""
-    x = _autocast(x)
-    _check(x, weight.shape, weight.device, None)
+    x = autocast(x)
+    check_operands(x, weight.shape, weight.device, None)
     plan = dispatch.plan_linear(x, weight)
     return Route(plan.backend, plan.fused)
 
@@ -47,7 +47,7 @@ def which_backend(x: Tensor, weight: QuantizedTensor) -> Route:
 def linear_on_parts(x: Tensor, layout: Layout, parts: list[Tensor], bias: Tensor | None) -> Tensor:
     """`linear` for layers, which hold a weight as the parts that `assemble` takes."""
     if torch._C._is_any_autocast_enabled():
-        x = _autocast(x)
+        x = autocast(x)
     if bias is not None and bias.dtype != x.dtype:
         check_float_type(x.dtype)
         bias = bias.to(x.dtype)
@@ -60,7 +60,7 @@ def linear_on_parts(x: Tensor, layout: Layout, parts: list[Tensor], bias: Tensor
     return y
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast(x: Tensor) -> Tensor:
     """Autocast does not reach custom operators, so apply the rule that it has for `linear`."""
     kind = x.device.type
     eligible = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
@@ -88,7 +88,7 @@ def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
     return (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0
 
 
-def _check(x: Tensor, shape: Sequence[int], device: torch.device, bias: Tensor | None) -> None:
+def check_operands(x: Tensor, shape: Sequence[int], device: torch.device, bias: Tensor | None) -> None:
     check_float_type(x.dtype)
     if len(shape) != 2:
         raise ValueError(f"the weight must have 2 dimensions, but has shape {tuple(shape)}")
@@ -111,7 +111,7 @@ def _run(x: Tensor, layout: Layout, parts: Sequence[Tensor], bias: Tensor | None
     kernel: LinearKernel | None = dispatch.plans.get(key)
     if kernel is None:
         weight = assemble(layout, parts, torch.float32)
-        _check(x, weight.shape, weight.device, bias)
+        check_operands(x, weight.shape, weight.device, bias)
         kernel = remember(key, dispatch.plan_linear(x, weight).kernel)
     return kernel(x.contiguous(), contiguous(parts), bias)
 
@@ -163,7 +163,7 @@ def _fake_linear_forward(
     x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout: Any
 ) -> Tensor:
     shape = Layout(*layout).shape
-    _check(x, shape, parts[0].device, bias)
+    check_operands(x, shape, parts[0].device, bias)
     return x.new_empty((*x.shape[:-1], shape[0]))
 
 

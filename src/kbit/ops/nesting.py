@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kbit.formats import codebooks
+from kbit.formats.encoder import encoder_for
 from kbit.formats.format import SCALES_PER_OUTER
 from kbit.formats.scales import decode_nested
 from kbit.kernels import dispatch
@@ -18,7 +19,7 @@ _TOLERANCE = 1 / 16  # how far off a stored scale may be before its block is enc
 
 def nest_scales(scales: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], Tensor | None]:
     """The four parts that store `scales`, and the scales to encode again with, if any differ."""
-    encoder = codebooks.encoder_for(codebooks.dynamic(), scales.device)
+    encoder = encoder_for(codebooks.dynamic(), scales.device)
     offset = _offset(scales)
     codes, outer = dispatch.quantize(scales - offset, encoder, SCALES_PER_OUTER)
     tables = outer, encoder.codebook.clone(), offset

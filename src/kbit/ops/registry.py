@@ -8,15 +8,26 @@ from typing import Any
 
 import torch
 
-_FORMAT = "str format_name, int block_size, bool nested"
+_FORMAT = "str format_name, int? block_size, bool nested"
 _LINEAR = f"(Tensor x, Tensor[] parts, Tensor? bias, {_FORMAT}, int[] shape) -> Tensor"
 
 _library = torch.library.Library("kbit", "DEF")
-_library.define(f"quantize(Tensor values, {_FORMAT}) -> Tensor[]")
+_library.define(f"quantize(Tensor values, {_FORMAT}, Tensor? codebook=None) -> Tensor[]")
+_library.define("encode(Tensor values, Tensor codebook, Tensor scale) -> Tensor")
 _library.define(f"dequantize(Tensor[] parts, {_FORMAT}, int[] shape, ScalarType dtype) -> Tensor")
 # `linear` has a gradient. Compilers expand it to `linear_forward`, which has none to pay for.
 _library.define(f"linear{_LINEAR}")
 _library.define(f"linear_forward{_LINEAR}")
+_library.define(
+    f"embedding(Tensor indices, Tensor[] parts, {_FORMAT}, int[] shape, ScalarType dtype) -> Tensor"
+)
+_library.define("outlier_columns(Tensor x, float threshold) -> Tensor")
+_library.define("quantize_rows(Tensor x, Tensor? scales, Tensor? skip) -> (Tensor, Tensor)")
+_library.define("int8_matmul(Tensor a, Tensor b) -> Tensor")
+_library.define(
+    "scaled_int8_matmul(Tensor a, Tensor b, ScalarType dtype, Tensor a_scales, Tensor b_scales, "
+    "Tensor? bias, Tensor? x, Tensor? outliers) -> Tensor"
+)
 
 
 def implement(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:

@@ -8,12 +8,18 @@ import torch
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.codebooks import Encoder
+from kbit.formats.encoder import Encoder
 from kbit.formats.packing import ceil_div, packed_size
 from kbit.kernels.cpu import library
-from kbit.kernels.interface import KERNEL_TYPES, DequantizeKernel, LinearKernel, linear_args
+from kbit.kernels.interface import KERNEL_TYPES, DequantizeKernel, LinearKernel, Scaling, linear_args, weight_args
+from kbit.kernels.reference.int8 import float_product
 
-BITS = dict.fromkeys(("quantize", "plan_dequantize", "plan_linear"), (4,))
+OFFERS = {
+    "quantize": (4, 8),
+    "plan_dequantize": (4, 8, "int8"),
+    "plan_linear": (4, "int8"),
+    **dict.fromkeys(("quantize_rows", "int8_matmul"), ("int8",)),
+}
 
 # Where PyTorch has wider vectors than the core, its dense matmul wins at many rows.
 _MAX_ROWS_IF_NARROWER = 32
@@ -38,6 +44,10 @@ def _check(succeeded: bool) -> None:
         raise MemoryError("kbit's CPU kernel could not get memory or threads")
 
 
+def _addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else _address(tensor) for tensor in tensors]
+
+
 def quantize(
     values: Tensor, encoder: Encoder, block_size: int, scales: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -45,19 +55,20 @@ def quantize(
     codes = values.new_empty(packed_size(count, encoder.bits), dtype=torch.uint8)
     if scales is None:
         scales = values.new_empty(ceil_div(count, block_size), dtype=torch.float32)
-    addresses = map(_address, (values, codes, scales, encoder.boundaries, encoder.order))
+    addresses = _addresses(values, codes, scales, encoder.boundaries, encoder.order, encoder.starts)
     sizes = block_size, count, find_scales, KERNEL_TYPES.index(values.dtype)
-    _check(_best()[1].quantize(struct.pack("5Q4q", *addresses, *sizes)))
+    _check(_best()[1].quantize(struct.pack("6Q4q", *addresses, *sizes)))
     return codes, scales
 
 
 def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:
-    shape, pack = weight.shape, struct.Struct("7Q3q" if weight.format.nested else "4Q24x3q").pack
-    sizes = weight.format.block_size.bit_length() - 1, weight.numel(), KERNEL_TYPES.index(dtype)
+    shape, (pack, sizes) = weight.shape, weight_args(weight, 1)
+    row_length = shape[-1] if shape else 1
+    sizes += struct.pack("4q", weight.numel(), weight.format.bits, row_length, KERNEL_TYPES.index(dtype))
 
     def kernel(parts: Sequence[Tensor]) -> Tensor:
         out = parts[0].new_empty(shape, dtype=dtype)
-        _check(_best()[1].dequantize(pack(_address(out), *map(_address, parts), *sizes)))
+        _check(_best()[1].dequantize(pack(_address(out), *map(_address, parts)) + sizes))
         return out
 
     return kernel
@@ -81,3 +92,24 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         return y
 
     return kernel
+
+
+def quantize_rows(x: Tensor, scales: Tensor | None, skip: Tensor | None) -> tuple[Tensor, Tensor]:
+    x, codes, find_scales = x.contiguous(), x.new_empty(x.shape, dtype=torch.int8), scales is None
+    if scales is None:
+        scales = x.new_empty(len(x), dtype=torch.float32)
+    sizes = *x.shape, find_scales, KERNEL_TYPES.index(x.dtype)
+    _check(_best()[1].quantize_rows(struct.pack("4Q4q", *_addresses(x, codes, scales, skip), *sizes)))
+    return codes, scales
+
+
+def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
+    dtype, a_scales, b_scales, bias, x, outliers = scaling or (torch.int32, *[None] * 5)
+    addend = None
+    if x is not None and outliers is not None and len(columns := outliers.nonzero()[:, 0]):
+        addend = float_product(x.index_select(1, columns), b[:, columns])
+    y = a.new_empty(len(a), len(b), dtype=dtype)
+    addresses = _addresses(y, a, b, a_scales, b_scales, addend, bias)
+    sizes = len(a), *b.shape, KERNEL_TYPES.index(dtype) if scaling else 0
+    _check(_best()[1].int8_matmul(struct.pack("7Q4q", *addresses, *sizes)))
+    return y

@@ -6,9 +6,9 @@ from kbit.kernels.cuda import compiler
 from kbit.kernels.cuda.linear import plan_linear
 from kbit.kernels.interface import BackendUnavailableError, require_gpu
 
-__all__ = ["BITS", "load", "plan_linear", "runs_on"]
+__all__ = ["OFFERS", "load", "plan_linear", "runs_on"]
 
-BITS = {"plan_linear": (4,)}
+OFFERS = {"plan_linear": (4, "int8")}
 
 
 def load() -> str:

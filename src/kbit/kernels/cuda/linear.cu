@@ -2,14 +2,15 @@
 //
 // A thread block owns TILES * 16 rows of the weight, and its warps split the width between them.
 // Each warp streams its share through a private ring in shared memory, so the main loop has no
-// barrier. A table turns each byte into two 16-bit values, which are the A operand of mma.m16n8k16;
-// the rows of x are its 8 columns. Scales multiply the fp32 sums, so they are never rounded.
+// barrier. Codes become 16-bit floats, by a table or by arithmetic, and are the A operand of
+// mma.m16n8k16; the rows of x are its 8 columns. Scales multiply the fp32 sums, so they are never rounded.
 //
 // Compile-time parameters:
 //   BF16     1 for bfloat16, 0 for float16
+//   BITS     4 for codebook indices with block scales, 8 for signed integers with row scales
 //   NESTED   1 if scales are 8-bit codes
 //   WIDTH    columns of the weight. As a constant it turns most addresses into immediates.
-//   GROUP    32 or 64: a run of columns that never crosses a block. It divides WIDTH.
+//   GROUP    32, 64 or 128: a run of columns that never crosses a block
 //   TILES    16-row tiles of the weight per thread block
 //   BATCHES  8-row batches of x per thread block
 //   WARPS    warps per thread block
@@ -36,12 +37,13 @@ struct Args {
 constexpr int kThreads = 32 * WARPS;
 constexpr int kTileRows = 16 * TILES;
 constexpr int kChunk = 128;                  // columns in one ring slot
-constexpr int kSlotBytes = 16 * kChunk / 2;  // one tile of one chunk
+constexpr int kChunkBytes = kChunk * BITS / 8;
+constexpr int kSlotBytes = 16 * kChunkBytes;  // one tile of one chunk
 constexpr int kGroups = kChunk / GROUP;
 constexpr int kChunks = (WIDTH + kChunk - 1) / kChunk;
-constexpr int kRowBytes = WIDTH / 2;
+constexpr int kRowBytes = WIDTH * BITS / 8;
 constexpr int kScaleStride = kChunks * kGroups + 1;  // odd, so that rows fall in different banks
-constexpr int kTableBytes = 256 * 32 * 4;  // one copy per bank, so that lookups never conflict
+constexpr int kTableBytes = BITS == 4 ? 256 * 32 * 4 : 0;  // one copy per bank, so that lookups never conflict
 constexpr int kRingBytes = WARPS * DEPTH * kSlotBytes;
 constexpr int kSumStride = kTileRows + 4;  // spreads a fragment's stores over all banks
 
@@ -73,16 +75,62 @@ __device__ inline void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// The two values of byte `index` of `word`. One dot product picks the byte and makes the address.
-__device__ inline u32 look_up(u32 word, int index) {
-  const u32 offset = __dp4a(word, 128u << 8 * index, threadIdx.x % 32 * 4);
+// A slot holds 16 rows by 4 pieces of 32 columns. From each row `quad` and `quad + 8` and each
+// piece, a lane takes 8 consecutive columns: words[piece][half].
+using Words = u32[4][2][BITS / 4];
+
+#if BITS == 4
+
+// Where a row's `index`th 16 bytes lie in a slot, swizzled so that reads have no bank conflicts.
+__device__ inline u32 slot_offset(int row, int index) {
+  return row * kChunkBytes + (index ^ (row >> 1 & 3)) * 16;
+}
+
+__device__ inline void read_slot(u32 slot, Words& words) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int p = 0; p < 4; p += 2) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words[p][0][0]), "=r"(words[p][1][0]), "=r"(words[p + 1][0][0]), "=r"(words[p + 1][1][0])
+                 : "r"(slot + slot_offset(lane % 16, p + lane / 16))
+                 : "memory");
+  }
+}
+
+// The `index`th pair of values. One dot product picks their byte and makes its table address.
+__device__ inline u32 decode(const u32 (&word)[1], int index) {
+  const u32 offset = __dp4a(word[0], 128u << 8 * index, threadIdx.x % 32 * 4);
   return *reinterpret_cast<const u32*>(shared + offset);
 }
 
-// Where the 16 bytes at (row, piece) lie in a slot, swizzled so that ldmatrix has no conflicts.
-__device__ inline u32 slot_offset(int row, int piece) {
-  return row * 64 + (piece ^ (row >> 1 & 3)) * 16;
+#else
+
+__device__ inline u32 slot_offset(int row, int index) {
+  return row * kChunkBytes + (index ^ row % 4 * 2) * 16;
 }
+
+__device__ inline void read_slot(u32 slot, Words& words) {
+  const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];"
+                 : "=r"(words[i / 2][i % 2][0]), "=r"(words[i / 2][i % 2][1])
+                 : "r"(slot + slot_offset(quad + i % 2 * 8, i / 2 * 2) + 8 * member)
+                 : "memory");
+  }
+}
+
+// A signed byte is its low 7 bits less its top bit. Each part, put in the mantissa of a float whose
+// last place is 1, comes out as that float plus the part, and their difference is exact.
+__device__ inline u32 decode(const u32 (&word)[2], int index) {
+  constexpr u32 kBase = BF16 ? 0x43434343 : 0x64646464, kMinusOne = BF16 ? 0xbf80bf80 : 0xbc00bc00;
+  const u32 both = __byte_perm(word[index / 2], kBase, index % 2 ? 0x4342 : 0x4140);
+  u32 pair;
+  asm("fma.rn." ELEMENT "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(both & 0xff80ff80), "r"(kMinusOne), "r"(both & 0xff7fff7f));
+  return pair;
+}
+
+#endif
 
 // Decodes this block's scales, one per group, with zeros past the end of a row.
 __device__ inline void stage_scales(const Args& args, int first_row, float* staged) {
@@ -152,7 +200,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #if __CUDA_ARCH__ >= 900
   // This kernel may start before the previous one ends. Until the wait it only draws scales into
   // L2, which stays right whatever that kernel still writes. Prefetching codes too was no faster.
-  constexpr int kScaleBytes = NESTED ? 1 : 4;
+  constexpr int kScaleBytes = BITS == 8 ? 0 : NESTED ? 1 : 4;
   const i64 begin = (i64(first_row) * WIDTH >> args.block_shift) * kScaleBytes;
   const i64 end = (i64(first_row + last_row + 1) * WIDTH >> args.block_shift) * kScaleBytes;
   for (i64 at = begin + threadIdx.x * 128; at < end; at += kThreads * 128) {
@@ -164,24 +212,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   // Starts copying the warp's `step`th tile from `chunk` on. Past the end, it copies zeros.
   const auto fetch = [&](int slot, int chunk, int step) {
-    const int byte = (chunk + step / TILES * WARPS) * (kChunk / 2) + 16 * member;
-    const u8* source = codes + (quad * kRowBytes + byte);
+    constexpr int kPerRow = kChunkBytes / 16, kRowsAtOnce = 32 / kPerRow;
+    const int lane_row = lane / kPerRow, index = lane % kPerRow;
+    const int byte = (chunk + step / TILES * WARPS) * kChunkBytes + 16 * index;
+    const u8* source = codes + (lane_row * kRowBytes + byte);
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const int row = step % TILES * 16 + 8 * half;
-      const bool inside = byte < kRowBytes && row + quad <= last_row;
+    for (int first = 0; first < 16; first += kRowsAtOnce) {
+      const int row = step % TILES * 16 + first;
+      const bool inside = byte < kRowBytes && row + lane_row <= last_row;
       asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                       ring + slot * kSlotBytes + slot_offset(8 * half + quad, member)),
+                       ring + slot * kSlotBytes + slot_offset(first + lane_row, index)),
                    "l"(source + row * kRowBytes), "r"(inside ? 16 : 0)
                    : "memory");
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
 
-  const float entry = args.codebook[lane % 16];
+  const float entry = BITS == 4 ? args.codebook[lane % 16] : 0;
 #pragma unroll
   for (int slot = 0; slot < DEPTH; slot++) fetch(slot, warp, slot);
-  stage_scales(args, first_row, scales);
+  if (BITS == 4) stage_scales(args, first_row, scales);
 #pragma unroll
   for (int i = threadIdx.x; i < kTableBytes / 16; i += kThreads) {
     const int byte = i / 8;
@@ -199,17 +249,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     load_x(args.x + i64(first_x) * WIDTH, x_rows, chunk, x);
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
-      // words[2 * piece + half] holds 8 consecutive columns of row quad + 8 * half.
-      u32 words[8];
+      Words words;
       asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH - 1) : "memory");
       __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 8; i += 4) {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                     : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
-                     : "r"(ring + slot * kSlotBytes + slot_offset(lane % 16, i / 2 + lane / 16))
-                     : "memory");
-      }
+      read_slot(ring + slot * kSlotBytes, words);
       __syncwarp();
       fetch(slot, chunk, tile + DEPTH);
       slot = slot + 1 == DEPTH ? 0 : slot + 1;
@@ -220,12 +263,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         u32 a[kSteps][4];
 #pragma unroll
         for (int step = 0; step < kSteps; step++) {
-          const u32* pair = words + (group * kSteps + step) / 2 * 2;
+          const auto& piece = words[(group * kSteps + step) / 2];
 #pragma unroll
-          for (int i = 0; i < 4; i++) a[step][i] = look_up(pair[i % 2], step % 2 * 2 + i / 2);
+          for (int i = 0; i < 4; i++) a[step][i] = decode(piece[i % 2], step % 2 * 2 + i / 2);
         }
         const float* scale = scales + (16 * tile + quad) * kScaleStride + chunk * kGroups + group;
-        const float row_scale[2] = {scale[0], scale[8 * kScaleStride]};
+        const float row_scale[2] = {BITS == 4 ? scale[0] : 1, BITS == 4 ? scale[8 * kScaleStride] : 1};
 #pragma unroll
         for (int b = 0; b < BATCHES; b++) {
           float sum[4] = {};
@@ -260,9 +303,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     for (int i = threadIdx.x; i < min(x_rows - 8 * b, 8) * kTileRows; i += kThreads) {
       const int x_row = i / kTileRows, row = i % kTileRows;
       if (row > last_row) continue;
-      float value = args.bias ? widen(args.bias[first_row + row]) : 0;
+      float value = 0;
 #pragma unroll
       for (int w = 0; w < WARPS; w++) value += sums[(w * 8 + x_row) * kSumStride + row];
+      if (BITS == 8) value *= static_cast<const float*>(args.scales)[first_row + row] * (1.0f / 127);
+      if (args.bias) value += widen(args.bias[first_row + row]);
       args.y[i64(first_x + 8 * b + x_row) * height + first_row + row] = u16(round_pair(value, 0));
     }
   }

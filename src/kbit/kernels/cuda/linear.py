@@ -25,18 +25,23 @@ class Tiling(NamedTuple):
     depth: int
 
 
-def group_size(width: int, block_size: int) -> int:
+def group_size(width: int, block_size: int | None) -> int:
+    if block_size is None:
+        return 128
     return 64 if width % 64 == 0 and block_size >= 64 else 32
 
 
-def shared_bytes(tiling: Tiling, width: int, block_size: int) -> int:
-    """The table, the rings and the scales, as linear.cu lays them out."""
+def shared_bytes(tiling: Tiling, width: int, block_size: int | None) -> int:
+    """The table, the rings and the scales, as linear.cu lays them out. int8 needs only rings."""
+    slots = tiling.warps * tiling.depth
+    if block_size is None:
+        return slots * 2048
     scale_stride = ceil_div(width, 128) * (128 // group_size(width, block_size)) + 1
-    return 32768 + tiling.warps * tiling.depth * 1024 + 16 * tiling.tiles * scale_stride * 4
+    return 32768 + slots * 1024 + 16 * tiling.tiles * scale_stride * 4
 
 
 def choose_tiling(
-    rows: int, shape: Sequence[int], block_size: int, processors: int, shared_limit: int
+    rows: int, shape: Sequence[int], block_size: int | None, processors: int, shared_limit: int
 ) -> Tiling | None:
     """Share the weight evenly among as few waves of thread blocks as possible."""
     height, width = shape
@@ -56,6 +61,7 @@ def choose_tiling(
 def defines(tiling: Tiling, width: int, format: Format, dtype: torch.dtype) -> dict[str, int]:
     return {
         "BF16": int(dtype == torch.bfloat16),
+        "BITS": format.bits,
         "NESTED": int(format.nested),
         "WIDTH": width,
         "GROUP": group_size(width, format.block_size),

@@ -1,21 +1,20 @@
 """Every operation in plain PyTorch. It runs on any device and defines the right answer.
 
-Its matmul is the dense one on the dequantized weight, which the dispatcher composes.
+Its matmul with float inputs is the dense one on the dequantized weight, which dispatch composes.
 """
 
 import torch
-from torch import Tensor
 
-from kbit.formats import QuantizedTensor
-from kbit.formats.codebooks import Encoder
-from kbit.formats.packing import pack, packed_size, unpack
-from kbit.formats.scales import block_scales
-from kbit.formats.tensor import assemble, layout_of
-from kbit.kernels.interface import BOOST, DequantizeKernel
+from kbit.kernels.reference.codec import plan_dequantize, quantize
+from kbit.kernels.reference.int8 import int8_matmul, outlier_columns, quantize_rows
 
-BITS = dict.fromkeys(("quantize", "plan_dequantize"), range(1, 9))
+__all__ = ["OFFERS", "int8_matmul", "load", "outlier_columns", "plan_dequantize", "quantize", "quantize_rows", "runs_on"]
 
-_CHUNK = 2**20  # values at a time, to bound the temporaries; every block size divides it
+OFFERS = {
+    "quantize": range(1, 9),
+    "plan_dequantize": (*range(1, 9), "int8"),
+    **dict.fromkeys(("outlier_columns", "quantize_rows", "int8_matmul"), ("int8",)),
+}
 
 
 def load() -> str:
@@ -24,48 +23,3 @@ def load() -> str:
 
 def runs_on(device: torch.device) -> bool:
     return True
-
-
-def quantize(
-    values: Tensor, encoder: Encoder, block_size: int, scales: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    all_codes, all_scales = [], []
-    for start in range(0, len(values), _CHUNK):
-        blocks = _blocks(values[start : start + _CHUNK].float(), block_size)
-        if scales is None:
-            scale = blocks.abs().amax(1)
-        else:
-            scale = scales[start // block_size :][: len(blocks)]
-        boost = torch.ones_like(scale).masked_fill(scale.abs() < 1 / BOOST, BOOST)
-        inverse = (scale * boost).reciprocal().masked_fill(scale == 0, 0)
-        scaled = blocks * boost[:, None] * inverse[:, None]
-        # A NaN is above no boundary. Its block's scale is what keeps it visible.
-        position = torch.bucketize(scaled, encoder.boundaries).masked_fill(scaled.isnan(), 0)
-        all_codes.append(pack(encoder.order[position.view(-1)].to(torch.uint8), encoder.bits))
-        all_scales.append(scale)
-    size = packed_size(len(values), encoder.bits)
-    all_codes[-1] = all_codes[-1][: size - sum(map(len, all_codes[:-1]))]
-    return torch.cat(all_codes), torch.cat(all_scales)
-
-
-def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:
-    layout = layout_of(weight)
-    return lambda parts: _dequantize(assemble(layout, parts, dtype), dtype)
-
-
-def _dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
-    bits, block_size = weight.format.bits, weight.format.block_size
-    scales = block_scales(weight)
-    out = weight.codes.new_empty(weight.shape, dtype=dtype)
-    for start in range(0, out.numel(), _CHUNK):
-        target = out.view(-1)[start : start + _CHUNK]
-        packed = weight.codes[packed_size(start, bits) :][: packed_size(len(target), bits)]
-        codes = unpack(packed, bits, len(target)).to(torch.int32)
-        blocks = _blocks(weight.codebook.index_select(0, codes), block_size)
-        blocks *= scales[start // block_size :][: len(blocks), None]
-        target.copy_(blocks.view(-1)[: len(target)])
-    return out
-
-
-def _blocks(values: Tensor, block_size: int) -> Tensor:
-    return torch.nn.functional.pad(values, (0, -len(values) % block_size)).view(-1, block_size)

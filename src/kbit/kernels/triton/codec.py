@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.codebooks import Encoder
+from kbit.formats.encoder import Encoder
 from kbit.formats.packing import ceil_div, packed_size
 from kbit.kernels.interface import BOOST, DequantizeKernel
 from kbit.kernels.triton.decoding import decode, load_scales, part_dtypes
@@ -19,37 +19,53 @@ _TILE = 2048  # values per program: the best of 1024 to 8192 on Hopper, with the
 
 
 @triton.jit
+def magnitude_bits(x: tl.tensor) -> tl.tensor:
+    """As integers, magnitudes keep their order and a NaN is the largest."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def times_inverse(x: tl.tensor, scale: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+    boost = tl.where(tl.abs(scale) < 1 / _BOOST, _BOOST, 1.0)
+    inverse = tl.div_rn(1.0, tl.where(scale == 0, float("inf"), scale * boost))
+    return x * boost * (inverse * TOP)
+
+
+@triton.jit
 def quantize_kernel(
     values: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     boundaries: tl.tensor,
     order: tl.tensor,
+    starts: tl.tensor,
     count: tl.tensor,
     size: tl.tensor,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
     FIND_SCALES: tl.constexpr,
+    STEPS: tl.constexpr,
 ) -> None:
     BYTES: tl.constexpr = BLOCK * BITS // 8
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     index = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     x = tl.load(values + index, index < count, other=0).to(tl.float32)
     if FIND_SCALES:
-        # As integers, magnitudes keep their order and a NaN is the largest.
-        largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
-        scale = largest.to(tl.float32, bitcast=True)
+        scale = tl.max(magnitude_bits(x), 1).to(tl.float32, bitcast=True)
         tl.store(scales + block, scale, block * BLOCK < count)
     else:
         scale = tl.load(scales + block, block * BLOCK < count, other=0)
-    boost = tl.where(tl.abs(scale) < 1 / _BOOST, _BOOST, 1.0)
-    inverse = tl.div_rn(1.0, tl.where(scale == 0, float("inf"), scale * boost))
-    x = x * boost[:, None] * inverse[:, None]
-
-    position = tl.where(x > tl.load(boundaries + (2 ** (BITS - 1) - 1)), 2 ** (BITS - 1), 0)
-    for bit in tl.static_range(BITS - 2, -1, -1):
-        position += tl.where(x > tl.load(boundaries + (2**bit - 1) + position), 2**bit, 0)
+    if starts is None:
+        x = times_inverse(x, scale[:, None], 1)
+        position = tl.where(x > tl.load(boundaries + (2 ** (BITS - 1) - 1)), 2 ** (BITS - 1), 0)
+        for bit in tl.static_range(BITS - 2, -1, -1):
+            position += tl.where(x > tl.load(boundaries + (2**bit - 1) + position), 2**bit, 0)
+    else:
+        x = tl.div_rn(x, tl.where(scale == 0, float("inf"), scale)[:, None])
+        position = tl.load(starts + (x.to(tl.int32, bitcast=True) >> 16 & 0xFFFF)).to(tl.int32)
+        for _ in range(STEPS):
+            position += (x > tl.load(boundaries + position)).to(tl.int32)
     code = tl.load(order + position)
     if BITS == 4:
         high, low = tl.split(tl.reshape(code, (BLOCKS, BYTES, 2)))
@@ -69,17 +85,14 @@ def quantize(
     launch(
         quantize_kernel,
         (ceil_div(blocks, per_program),),
-        values,
-        codes,
-        found,
-        encoder.boundaries,
-        encoder.order,
+        (values, codes, found, encoder.boundaries, encoder.order, encoder.starts),
         count,
         len(codes),
         BITS=encoder.bits,
         BLOCK=block_size,
         BLOCKS=per_program,
         FIND_SCALES=scales is None,
+        STEPS=encoder.steps,
     )
     return codes, found
 
@@ -103,10 +116,10 @@ def dequantize_kernel(
     run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)
     byte = run[:, None] * BITS + tl.arange(0, BITS)[None, :]
     packed = tl.load(codes + byte, byte < size, other=0)
-    block = tl.minimum(run * 8, count - 1) // BLOCK
-    scale = load_scales(scales, outer_scales, scale_codebook, scale_offset, block)
-    values = decode(packed, codebook, BITS) * scale[:, None]
     index = run[:, None] * 8 + tl.arange(0, 8)[None, :]
+    block = tl.minimum(run[:, None] * 8 if BLOCK % 8 == 0 else index, count - 1) // BLOCK
+    scale = load_scales(scales, outer_scales, scale_codebook, scale_offset, block)
+    values = decode(packed, codebook, scale, BITS)
     tl.store(out + index, values.to(out.dtype.element_ty), index < count)
 
 
@@ -119,7 +132,7 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
         count,
         len(weight.codes),
         BITS=weight.format.bits,
-        BLOCK=weight.format.block_size,
+        BLOCK=weight.format.block_size or count // len(weight.scales),
         RUNS=_TILE // 8,
     )
 

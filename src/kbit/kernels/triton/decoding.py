@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.format import SCALES_PER_OUTER
+from kbit.formats.format import INT8_MAX, SCALES_PER_OUTER
 from kbit.formats.tensor import PART_NAMES
 
+INT8_STEP = tl.constexpr(1 / INT8_MAX)
 _SCALES_PER_OUTER = tl.constexpr(SCALES_PER_OUTER)
 
 
@@ -28,12 +29,16 @@ def load_scales(
 
 
 @triton.jit
-def decode(packed: tl.tensor, codebook: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Unscaled values for a tile of bytes. The last axis grows by the codes in a byte."""
-    codes = packed.to(tl.int32)
-    if BITS == 4:
-        codes = tl.interleave(codes >> 4, codes & 15)
-    return tl.load(codebook + codes)
+def decode(packed: tl.tensor, codebook: tl.tensor, scale: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """The values of a tile of bytes. The last axis grows by the codes in a byte."""
+    if codebook is None:
+        values = packed.to(tl.int8, bitcast=True).to(tl.float32) * scale * INT8_STEP
+    else:
+        codes = packed.to(tl.int32)
+        if BITS == 4:
+            codes = tl.interleave(codes >> 4, codes & 15)
+        values = tl.load(codebook + codes) * scale
+    return values
 
 
 def part_dtypes(weight: QuantizedTensor) -> list[torch.dtype]:

@@ -1,4 +1,4 @@
-"""Launch Triton kernels, directly or through a plan that skips most of the per-call work."""
+"""Launch Triton kernels without the argument analysis that their wrapper repeats on each call."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -12,8 +12,11 @@ from kbit.kernels.interface import BackendUnavailableError
 
 INTERPRETED = triton.knobs.runtime.interpret  # as it stands when kernels are defined
 
+_MAX_LAUNCHERS = 4096
+_launchers: dict[object, Callable[..., None]] = {}
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> Any:
+
+def _launch_jit(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> Any:
     """Run `kernel` on its first argument's device. Unfused arithmetic keeps decoding bit-exact."""
     if INTERPRETED and first.dtype == torch.bfloat16:
         raise BackendUnavailableError("Triton's interpreter computes wrong bfloat16 results")
@@ -21,10 +24,21 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **opti
         return kernel[grid](first, *args, enable_fp_fusion=False, **options)
 
 
+def launch(kernel: Any, grid: tuple[int, ...], tensors: Sequence[Tensor | None], *sizes: float, **options: Any) -> None:
+    """Run a kernel whose arguments are tensors, then numbers, then constants."""
+    dtypes = tuple([None if tensor is None else tensor.dtype for tensor in tensors])
+    key = (id(kernel), grid, dtypes, sizes, *options.items())
+    if (run := _launchers.get(key)) is None:
+        if len(_launchers) >= _MAX_LAUNCHERS:
+            _launchers.clear()
+        run = _launchers[key] = planned(kernel, grid, dtypes, *sizes, **options)
+    run(*tensors)
+
+
 def planned(
-    kernel: Any, grid: tuple[int, ...], dtypes: Sequence[torch.dtype], *sizes: float, **options: Any
+    kernel: Any, grid: tuple[int, ...], dtypes: Sequence[torch.dtype | None], *sizes: float, **options: Any
 ) -> Callable[..., None]:
-    """`launch`, with all but the leading tensor arguments fixed, at a third of the cost per call.
+    """A launcher that takes the leading tensor arguments, with all others fixed.
 
     The tensors' memory is read as `dtypes`. Those that are left out at the end are None.
     """
@@ -32,21 +46,19 @@ def planned(
     constants = (*sizes, *(options[name] for name in names))
     runners: dict[tuple[object, ...], Any] = {}
 
-    def run(*tensors: Tensor | None) -> None:
-        tensors += (None,) * (len(dtypes) - len(tensors))
+    def run(first: Tensor, *others: Tensor | None) -> None:
+        tensors = (first, *others, *[None] * (len(dtypes) - 1 - len(others)))
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        # Triton compiles for each pattern of alignments.
-        key = tuple([address and address % 16 for address in addresses])
-        runner, first = runners.get(key), tensors[0]
-        assert first is not None
-        if runner and first.get_device() == torch._C._cuda_getDevice():
+        # Triton compiles for each device and pattern of alignments.
+        key = (first.get_device(), *[address and address % 16 for address in addresses])
+        if (runner := runners.get(key)) and key[0] == torch._C._cuda_getDevice():
             runner(*addresses, *constants)
             return
         typed = [
-            tensor if tensor is None or tensor.dtype == dtype else tensor.view(-1).view(dtype)
+            tensor if tensor is None or tensor.dtype == dtype else tensor.view(-1).view(dtype or tensor.dtype)
             for tensor, dtype in zip(tensors, dtypes, strict=True)
         ]
-        compiled = launch(kernel, grid, *typed, *sizes, **options)  # type: ignore[arg-type]
+        compiled = _launch_jit(kernel, grid, *typed, *sizes, **options)  # type: ignore[arg-type]
         if compiled:
             runners[key] = compiled[(*grid, 1, 1)[:3]]
 

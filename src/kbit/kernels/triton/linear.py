@@ -46,7 +46,7 @@ def linear_kernel(
         scale = load_scales(
             scales, outer_scales, scale_codebook, scale_offset, run // (BLOCK // 32)
         )
-        weight = tl.reshape(decode(packed, codebook, BITS) * scale[:, :, None], (TILE_N, TILE_K))
+        weight = tl.reshape(decode(packed, codebook, scale[:, :, None], BITS), (TILE_N, TILE_K))
         k = start + tl.arange(0, TILE_K)[None, :]
         updated = ()
         for row in tl.static_range(ROWS):
@@ -81,7 +81,7 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         [x.dtype] * 3 + part_dtypes(weight),
         height,
         BITS=weight.format.bits,
-        BLOCK=weight.format.block_size,
+        BLOCK=weight.format.block_size or width,
         WIDTH=width,
         ROWS=rows,
         **tiles,

@@ -9,7 +9,8 @@ namespace kbit {
 
 enum Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
 
-// Scales are float32, or 8-bit codes if `outer_scales` is set.
+// Scales are float32, or 8-bit codes if `outer_scales` is set. Without a codebook, the codes are
+// signed bytes and there is one scale per row.
 struct Weight {
   const uint8_t* codes;
   const void* scales;
@@ -26,6 +27,7 @@ struct QuantizeArgs {
   float* scales;  // written if `find_scales`, else read
   const float* boundaries;
   const int32_t* order;
+  const uint8_t* starts;  // set for 8-bit codes, null for 4-bit ones
   int64_t block_size, count, find_scales;
   Dtype dtype;
 };
@@ -33,7 +35,7 @@ struct QuantizeArgs {
 struct DequantizeArgs {
   void* out;
   Weight weight;
-  int64_t count;
+  int64_t count, bits, row_length;
   Dtype dtype;
 };
 
@@ -46,6 +48,25 @@ struct LinearArgs {
   Dtype dtype;
 };
 
+struct QuantizeRowsArgs {
+  const void* values;
+  int8_t* codes;
+  float* scales;     // written if `find_scales`, else read
+  const bool* skip;  // or null
+  int64_t rows, width, find_scales;
+  Dtype dtype;
+};
+
+// y is a @ b.T in int32 or, with scales, (a @ b.T * a_scales / 127 + addend) * b_scales / 127 + bias.
+struct Int8MatmulArgs {
+  void* y;
+  const int8_t *a, *b;
+  const float *a_scales, *b_scales, *addend;
+  const void* bias;
+  int64_t rows, height, width;
+  Dtype dtype;
+};
+
 // The signature of torch_parallel_for.
 using RangeFunction = void (*)(int64_t begin, int64_t end, void* context);
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, RangeFunction, void*);
@@ -55,6 +76,8 @@ struct Kernels {
   bool (*quantize)(const QuantizeArgs*);
   bool (*dequantize)(const DequantizeArgs*);
   bool (*linear)(const LinearArgs*);
+  bool (*quantize_rows)(const QuantizeRowsArgs*);
+  bool (*int8_matmul)(const Int8MatmulArgs*);
 };
 
 extern const Kernels portable_kernels, avx2_kernels;

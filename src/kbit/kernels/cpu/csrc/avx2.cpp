@@ -25,6 +25,9 @@ inline Vec in_register(Vec v) {
 }
 
 inline Vec load(const float* from) { return _mm256_loadu_ps(from); }
+inline Vec load(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
 inline Vec load(const Half* from) { return _mm256_cvtph_ps(load_bytes(from)); }
 inline Vec load(const BFloat* from) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_bytes(from)), 16));
@@ -213,5 +216,7 @@ class Encoder {
 
 #include "codec.h"
 #include "linear.h"
+// After linear.h, whose blocking it shares.
+#include "int8.h"
 
-const kbit::Kernels kbit::avx2_kernels = {quantize, dequantize, linear};
+const kbit::Kernels kbit::avx2_kernels = {quantize, dequantize, linear, quantize_rows, int8_matmul};

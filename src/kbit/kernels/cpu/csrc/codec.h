@@ -4,21 +4,9 @@
 namespace kbit {
 namespace {
 
-// Calls `body(values, first)` for each run of [begin, end). A short last run is padded with zeros.
-template <class T, class Body>
-void for_each_run(const T* values, int64_t begin, int64_t end, Body body) {
-  for (; begin + kRun <= end; begin += kRun) body(values + begin, begin);
-  if (begin < end) {
-    T padded[kRun] = {};
-    memcpy(padded, values + begin, (end - begin) * sizeof(T));
-    body(padded, begin);
-  }
-}
-
 template <class T>
-void quantize_block(const QuantizeArgs& args, const Encoder& encoder, int64_t block) {
+float find_scale(const QuantizeArgs& args, int64_t block, int64_t begin, int64_t end) {
   const T* values = static_cast<const T*>(args.values);
-  const int64_t begin = block * args.block_size, end = lesser(begin + args.block_size, args.count);
   if (args.find_scales) {
     Vec largest = splat(0);
     for_each_run(values, begin, end, [&](const T* run, int64_t) {
@@ -26,59 +14,102 @@ void quantize_block(const QuantizeArgs& args, const Encoder& encoder, int64_t bl
     });
     args.scales[block] = max_magnitude(largest);
   }
-  const float scale = args.scales[block];
-  const float boost = __builtin_fabsf(scale) < 0x1p-64f ? 0x1p64f : 1;  // keeps the inverse finite
-  const float inverse = scale == 0 ? 0 : 1 / (scale * boost);
-  for_each_run(values, begin, end, [&](const T* run, int64_t first) {
-    Vec scaled[kVecs];
-    for (int v = 0; v < kVecs; v++) scaled[v] = load(run + v * kLanes) * boost * inverse;
-    uint8_t packed[kRunBytes];
-    encoder.encode(scaled, packed);
-    if (first + kRun <= end) {
-      memcpy(args.codes + first / 2, packed, kRunBytes);
-    } else {
-      memcpy(args.codes + first / 2, packed, ceil_div(end - first, 2));
-    }
-  });
+  return args.scales[block];
+}
+
+template <class T>
+void quantize_to_4_bits(const QuantizeArgs args, int64_t first_block, int64_t last_block) {
+  const Encoder encoder(args.boundaries, args.order);
+  for (int64_t block = first_block; block < last_block; block++) {
+    const int64_t begin = block * args.block_size, end = lesser(begin + args.block_size, args.count);
+    const Inverse by(find_scale<T>(args, block, begin, end));
+    for_each_run(static_cast<const T*>(args.values), begin, end, [&](const T* run, int64_t first) {
+      Vec scaled[kVecs];
+      for (int v = 0; v < kVecs; v++) scaled[v] = load(run + v * kLanes) * by.boost * by.inverse;
+      uint8_t packed[kRunBytes];
+      encoder.encode(scaled, packed);
+      copy_first(args.codes + first / 2, packed, (end - first + 1) >> 1);
+    });
+  }
+}
+
+template <class T>
+void quantize_to_8_bits(const QuantizeArgs args, int64_t first_block, int64_t last_block) {
+  for (int64_t block = first_block; block < last_block; block++) {
+    const int64_t begin = block * args.block_size, end = lesser(begin + args.block_size, args.count);
+    const float scale = find_scale<T>(args, block, begin, end);
+    const float divisor = scale == 0 ? __builtin_inff() : scale;
+    for_each_run(static_cast<const T*>(args.values), begin, end, [&](const T* run, int64_t first) {
+      float scaled[kRun];
+      for (int i = 0; i < kRun; i += kLanes) store(scaled + i, load(run + i) / divisor);
+      uint8_t codes[kRun];
+      for (int i = 0; i < kRun; i++) {
+        size_t position = args.starts[bit_cast<uint32_t>(scaled[i]) >> 16];
+        position += scaled[i] > args.boundaries[position];  // unpredictable, so not a branch
+        while (__builtin_expect(scaled[i] > args.boundaries[position], 0)) position++;
+        codes[i] = args.order[position];
+      }
+      copy_first(args.codes + first, codes, end - first);
+    });
+  }
 }
 
 bool quantize(const QuantizeArgs* args) {
   return with_dtype(args->dtype, [&](auto element) {
+    using T = decltype(element);
     const int64_t blocks = ceil_div(args->count, args->block_size);
     return parallel_for(blocks, args->block_size, [&](int64_t begin, int64_t end) {
-      const Encoder encoder(args->boundaries, args->order);
-      for (; begin < end; begin++) quantize_block<decltype(element)>(*args, encoder, begin);
+      (args->starts ? quantize_to_8_bits<T> : quantize_to_4_bits<T>)(*args, begin, end);
     });
   });
 }
 
 template <class T>
-void dequantize_runs(const DequantizeArgs args, int64_t begin, int64_t end) {
+void dequantize_4_bits(const DequantizeArgs args, int64_t begin, int64_t end) {
   const Decoder decoder(args.weight.codebook);
-  const auto decode = [&](const uint8_t* packed, int64_t first, T* out) {
+  for (int64_t first = begin * kRun; first < end * kRun; first += kRun) {
     const float scale = block_scale(args.weight, first >> args.weight.block_shift);
+    const uint8_t* packed = args.weight.codes + first / 2;
+    uint8_t padded[kRunBytes] = {};
+    if (first + kRun > args.count) {
+      packed = static_cast<uint8_t*>(memcpy(padded, packed, ceil_div(args.count - first, 2)));
+    }
     Vec values[kVecs];
     decoder.decode(packed, values);
+    T out[kRun];
     for (int v = 0; v < kVecs; v++) store(out + v * kLanes, from_decoder_order(values[v] * scale));
-  };
-  T* out = static_cast<T*>(args.out);
-  int64_t first = begin * kRun;
-  const int64_t last = lesser(end * kRun, args.count);
-  for (; first + kRun <= last; first += kRun)
-    decode(args.weight.codes + first / 2, first, out + first);
-  if (first < last) {
-    uint8_t packed[kRunBytes] = {};
-    T values[kRun];
-    memcpy(packed, args.weight.codes + first / 2, ceil_div(last - first, 2));
-    decode(packed, first, values);
-    memcpy(out + first, values, (last - first) * sizeof(T));
+    copy_first(static_cast<T*>(args.out) + first, out, args.count - first);
+  }
+}
+
+// A stretch is a block or, for signed codes, a row.
+template <class T>
+void dequantize_8_bits(const DequantizeArgs args, int64_t length, int64_t begin, int64_t end) {
+  for (int64_t stretch = begin; stretch < end; stretch++) {
+    const float scale = block_scale(args.weight, stretch);
+    const int64_t last = lesser((stretch + 1) * length, args.count);
+    for_each_run(args.weight.codes, stretch * length, last, [&](const uint8_t* run, int64_t first) {
+      T out[kRun];
+      for (int i = 0; i < kRun; i += kLanes) {
+        const float* c = args.weight.codebook;
+        const uint8_t* p = run + i;
+        store(out + i, c ? Vec{c[p[0]], c[p[1]], c[p[2]], c[p[3]], c[p[4]], c[p[5]], c[p[6]], c[p[7]]} * scale
+                         : load(reinterpret_cast<const int8_t*>(p)) * scale * kInt8Step);
+      }
+      copy_first(static_cast<T*>(args.out) + first, out, last - first);
+    });
   }
 }
 
 bool dequantize(const DequantizeArgs* args) {
   return with_dtype(args->dtype, [&](auto element) {
-    return parallel_for(ceil_div(args->count, kRun), kRun, [&](int64_t begin, int64_t end) {
-      dequantize_runs<decltype(element)>(*args, begin, end);
+    using T = decltype(element);
+    const int64_t length = args->bits == 4          ? kRun
+                           : args->weight.codebook ? int64_t{1} << args->weight.block_shift
+                                                   : args->row_length;
+    return parallel_for(ceil_div(args->count, length), length, [&](int64_t begin, int64_t end) {
+      if (args->bits == 4) return dequantize_4_bits<T>(*args, begin, end);
+      dequantize_8_bits<T>(*args, length, begin, end);
     });
   });
 }

@@ -69,6 +69,36 @@ inline float block_scale(const Weight& weight, int64_t block) {
   return weight.scale_codebook[code] * weight.outer_scales[block >> 8] + *weight.scale_offset;
 }
 
+constexpr float kInt8Step = 1.0 / 127;
+
+// Multiplying by `boost` and then by `inverse` divides by a scale, even a subnormal one.
+struct Inverse {
+  explicit Inverse(float scale)
+      : boost(__builtin_fabsf(scale) < 0x1p-64f ? 0x1p64f : 1), inverse(scale == 0 ? 0 : 1 / (scale * boost)) {}
+  const float boost, inverse;
+};
+
+// Calls `body(values, first)` for each run of [begin, end). A short last run is padded with zeros.
+template <class T, class Body>
+void for_each_run(const T* values, int64_t begin, int64_t end, Body body) {
+  for (; begin + kRun <= end; begin += kRun) body(values + begin, begin);
+  if (begin < end) {
+    T padded[kRun] = {};
+    memcpy(padded, values + begin, (end - begin) * sizeof(T));
+    body(padded, begin);
+  }
+}
+
+// Copies the first `count` of `kCount` elements. The usual case is all, which compiles to a store.
+template <class T, int kCount>
+void copy_first(T* to, const T (&from)[kCount], int64_t count) {
+  if (count >= kCount) {
+    memcpy(to, from, sizeof from);
+  } else {
+    memcpy(to, from, count * sizeof(T));
+  }
+}
+
 // Uninitialised floats on a cache-line boundary. `data` is null if there was no memory.
 struct Buffer {
   explicit Buffer(int64_t count)

@@ -9,6 +9,7 @@ namespace {
 constexpr int kStrip = 4;     // weight rows that are multiplied together
 constexpr int kPanel = 1024;  // columns decoded at a time: a strip's 16 kB stay in L1
 constexpr int kBand = 66;     // rows of x per pass over the weight: their 264 kB panel stays in L2
+constexpr int kPrefetch = 4096;  // bytes ahead; the processor's own prefetcher stops at each page
 constexpr int kStrips = 32;   // strips that reuse one panel of x
 
 // Where rows of x have their panel. The rows of one panel are adjacent, and are read in sequence.
@@ -23,22 +24,34 @@ void widen_rows(const LinearArgs& args, float* wide, int64_t begin, int64_t end)
     for (int64_t column = 0; column < args.in_features; column += kPanel) {
       float* panel = wide + panel_offset(args, row, column);
       for (int64_t k = 0; k < lesser(kPanel, args.in_features - column); k += kLanes) {
-        store(panel + k, to_decoder_order(load(x + column + k)));
+        const Vec values = load(x + column + k);
+        store(panel + k, args.weight.codebook ? to_decoder_order(values) : values);
       }
     }
   }
 }
 
-// Adds the bias to `count` sums, which are padded to whole Vecs, and writes them to y.
+// Adds the bias to `count` sums, which are padded to whole Vecs, and writes them to a row of y.
 template <class T>
-void finish(const LinearArgs& args, const float* sums, int64_t row, int64_t first, int64_t count) {
+void finish(void* y, const void* bias, const float* sums, int64_t row_offset, int64_t first, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    const size_t bytes = lesser(kLanes, count - i) * sizeof(T);
     T values[kLanes] = {};
-    if (args.bias) memcpy(values, static_cast<const T*>(args.bias) + first + i, bytes);
+    if (bias) memcpy(values, static_cast<const T*>(bias) + first + i, lesser(kLanes, count - i) * sizeof(T));
     store(values, load(sums + i) + load(values));
-    memcpy(static_cast<T*>(args.y) + row * args.out_features + first + i, values, bytes);
+    copy_first(static_cast<T*>(y) + row_offset + first + i, values, count - i);
   }
+}
+
+float dot_int8_row(const LinearArgs& args, const float* x, int64_t row) {
+  const auto* codes = reinterpret_cast<const int8_t*>(args.weight.codes) + row * args.in_features;
+  Vec totals[kVecs] = {};
+  for (int64_t k = 0; k < args.in_features; k += kRun) {
+    __builtin_prefetch(codes + k + kPrefetch);
+    for (int v = 0; v < kVecs; v++) {
+      totals[v] = fma(load(codes + k + v * kLanes), load(x + k + v * kLanes), totals[v]);
+    }
+  }
+  return sum(totals[0] + totals[1] + totals[2] + totals[3]) * (block_scale(args.weight, row) * kInt8Step);
 }
 
 // For one row of x the codes go straight into the sum. A group of `kRuns` runs shares a scale.
@@ -48,7 +61,7 @@ float dot_row(const LinearArgs& args, const RowProduct& product, const float* x,
   const uint8_t* packed = args.weight.codes + first / 2;
   Vec total = splat(0);
   for (int64_t k = 0; k < args.in_features; k += kRuns * kRun, packed += kRuns * kRunBytes) {
-    __builtin_prefetch(packed + 4096);  // the processor's own prefetcher stops at each page
+    __builtin_prefetch(packed + kPrefetch);
     Vec sums = splat(0);
     for (int run = 0; run < kRuns; run++) {
       sums = product.add_run(packed + run * kRunBytes, x + k + run * kRun, sums);
@@ -59,19 +72,26 @@ float dot_row(const LinearArgs& args, const RowProduct& product, const float* x,
   return product.finish(total);
 }
 
-template <class T>
-void multiply_one_row(const LinearArgs args, const float* x, int64_t begin, int64_t end) {
-  const RowProduct product(args.weight.codebook);
-  const bool long_groups = args.weight.block_shift > 5 && args.in_features % (2 * kRun) == 0;
+template <class T, class Dot>
+void for_each_output(const LinearArgs& args, int64_t begin, int64_t end, Dot dot) {
   for (int64_t first = begin; first < end; first += kLanes) {
     float sums[kLanes] = {};
     const int64_t count = lesser(kLanes, end - first);
-    for (int64_t i = 0; i < count; i++) {
-      sums[i] = long_groups ? dot_row<2>(args, product, x, first + i)
-                            : dot_row<1>(args, product, x, first + i);
-    }
-    finish<T>(args, sums, 0, first, count);
+    for (int64_t i = 0; i < count; i++) sums[i] = dot(first + i);
+    finish<T>(args.y, args.bias, sums, 0, first, count);
   }
+}
+
+template <class T>
+void multiply_one_row(const LinearArgs args, const float* x, int64_t begin, int64_t end) {
+  if (!args.weight.codebook) {
+    return for_each_output<T>(args, begin, end, [&](int64_t row) { return dot_int8_row(args, x, row); });
+  }
+  const RowProduct product(args.weight.codebook);
+  const bool long_groups = args.weight.block_shift > 5 && args.in_features % (2 * kRun) == 0;
+  for_each_output<T>(args, begin, end, [&](int64_t row) {
+    return long_groups ? dot_row<2>(args, product, x, row) : dot_row<1>(args, product, x, row);
+  });
 }
 
 // Decodes a strip's panel with its rows' Vecs interleaved. Rows past the last one repeat it.
@@ -89,6 +109,18 @@ void decode_strip(const LinearArgs args, int64_t first_row, int64_t column, int6
       for (int v = 0; v < kVecs; v++) {
         store(strip + (k + v * kLanes) * kStrip + r * kLanes, values[v] * scale);
       }
+    }
+  }
+}
+
+void decode_int8_strip(const LinearArgs args, int64_t first_row, int64_t column, int64_t width, float* strip) {
+  for (int r = 0; r < kStrip; r++) {
+    const int64_t row = lesser(first_row + r, args.out_features - 1);
+    const auto* codes = reinterpret_cast<const int8_t*>(args.weight.codes) + row * args.in_features + column;
+    const float scale = block_scale(args.weight, row) * kInt8Step;
+    for (int64_t k = 0; k < width; k += kRun) {
+      __builtin_prefetch(codes + k + kStrip * args.in_features);
+      for (int i = 0; i < kRun; i += kLanes) store(strip + (k + i) * kStrip + r * kLanes, load(codes + k + i) * scale);
     }
   }
 }
@@ -126,21 +158,21 @@ void multiply_rows(const LinearArgs& args, const float* wide, int64_t begin, int
         const int64_t width = lesser(kPanel, args.in_features - column);
         const float* x = wide + panel_offset(args, band, column);
         for (int64_t at = 0; at < count; at += kStrip) {
-          decode_strip(args, first + at, column, width, strip);
+          (args.weight.codebook ? decode_strip : decode_int8_strip)(args, first + at, column, width, strip);
           int64_t m = 0;
           for (; m + 3 <= rows; m += 3) dot_strip<3>(strip, x + m * width, width, sums + m, at);
           if (rows - m == 2) dot_strip<2>(strip, x + m * width, width, sums + m, at);
           if (rows - m == 1) dot_strip<1>(strip, x + m * width, width, sums + m, at);
         }
       }
-      for (int64_t m = 0; m < rows; m++) finish<T>(args, sums[m], band + m, first, count);
+      for (int64_t m = 0; m < rows; m++) finish<T>(args.y, args.bias, sums[m], (band + m) * args.out_features, first, count);
     }
   }
 }
 
 // Readies a lone row for RowProduct, unless it is too small for that, or not finite.
 bool prepare_one_row(const LinearArgs& args, float* x) {
-  if (args.rows > 1) return false;
+  if (args.rows > 1 || !args.weight.codebook) return args.rows == 1;
   Vec magnitudes = splat(0);
   for (int64_t k = 0; k < args.in_features; k += kLanes)
     magnitudes = max_magnitude(magnitudes, load(x + k));

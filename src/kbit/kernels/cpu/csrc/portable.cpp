@@ -7,6 +7,7 @@ namespace {
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 
 inline float widen(float value) { return value; }
+inline float widen(int8_t value) { return value; }
 inline float widen(BFloat value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
 inline float widen(Half value) {
   const uint32_t sign = uint32_t{value.bits} >> 15 << 31, rest = (value.bits & 0x7fff) << 13;
@@ -139,5 +140,7 @@ class Encoder {
 
 #include "codec.h"
 #include "linear.h"
+// After linear.h, whose blocking it shares.
+#include "int8.h"
 
-const kbit::Kernels kbit::portable_kernels = {quantize, dequantize, linear};
+const kbit::Kernels kbit::portable_kernels = {quantize, dequantize, linear, quantize_rows, int8_matmul};

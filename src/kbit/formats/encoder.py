@@ -1,0 +1,55 @@
+"""The search tables with which kernels find a value's nearest code."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kbit.formats.codebooks import Codebook
+
+
+class Encoder(NamedTuple):
+    """A value above exactly `i` of the ascending `boundaries` has the code `order[i]`."""
+
+    bits: int
+    codebook: Tensor
+    boundaries: Tensor
+    order: Tensor
+    starts: Tensor | None = None
+    """For 8 bits: by a float's upper 16 bits, the fewest boundaries that it can be above."""
+    steps: int = 0
+    """How many more it can be above."""
+
+
+@functools.lru_cache(maxsize=64)
+def encoder_for(codebook: Codebook, device: torch.device) -> Encoder:
+    """Search tables for `codebook`. They are shared, so clone what you hand out."""
+    bits = (len(codebook) - 1).bit_length()
+    values = torch.tensor(codebook, dtype=torch.float32, device="cpu")
+    ascending, order = values.sort(stable=True)
+    if bits < 8:  # as in bitsandbytes, which makes the bytes the same
+        boundaries, starts, steps = (ascending[:-1] + ascending[1:]) / 2, None, 0
+    else:
+        first_of_equals = ascending.diff(prepend=ascending.new_tensor([-torch.inf])) != 0
+        order, boundaries = order[first_of_equals], _exact_boundaries(ascending[first_of_equals])
+        starts, steps = _starts(boundaries)
+        starts = starts.to(device)
+    tables = values.to(device), boundaries.to(device), order.to(device, torch.int32)
+    return Encoder(bits, *tables, starts, steps)
+
+
+def _exact_boundaries(ascending: Tensor) -> Tensor:
+    """Midpoints rounded down, which a float is above just if it is above the true ones; then inf."""
+    middles = (ascending[:-1].double() + ascending[1:]) / 2
+    rounded = middles.float()
+    below = rounded.nextafter(rounded.new_tensor(-torch.inf))
+    return torch.cat([below.where(rounded > middles, rounded), rounded.new_tensor([torch.inf])])
+
+
+def _starts(boundaries: Tensor) -> tuple[Tensor, int]:
+    upper = torch.arange(2**16, dtype=torch.int32, device="cpu") << 16
+    ends = torch.stack([upper, upper | 0xFFFF]).view(torch.float32)
+    ends[1] = ends[0].where(ends[0].isinf(), ends[1])
+    above = torch.bucketize(ends, boundaries).masked_fill(ends.isnan(), 0)
+    return above.amin(0).to(torch.uint8), int((above[0] - above[1]).abs().max())

@@ -1,0 +1,141 @@
+"""The steps of an int8 matmul. None synchronises, and no shape depends on the data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kbit.formats.tensor import check_float_type
+from kbit.kernels import dispatch
+from kbit.kernels.interface import Scaling
+from kbit.ops.registry import implement
+
+_MAX_TERMS = 2**17 - 128  # a sum of 2**17 products of -128 would overflow int32
+
+
+def outlier_columns(x: Tensor, threshold: float) -> Tensor:
+    """A bool for each column of a matrix: whether a magnitude in it reaches `threshold`."""
+    found: Tensor = torch.ops.kbit.outlier_columns(x.detach(), threshold)
+    return found
+
+
+def quantize_rows(
+    x: Tensor, scales: Tensor | None = None, skip: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """int8 codes `round(127 * x / scale)`, and each row's scale: as given, or its absmax.
+
+    Columns that `skip` marks count as zeros.
+    """
+    codes, found = torch.ops.kbit.quantize_rows(x.detach(), scales, skip)
+    return codes, found
+
+
+def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.T` in int32, for int8 matrices."""
+    product: Tensor = torch.ops.kbit.int8_matmul(a, b)
+    return product
+
+
+def scaled_matmul(a: Tensor, b: Tensor, scaling: Scaling) -> Tensor:
+    """`a @ b.T` for int8 matrices, as the floats that they stand for. It has no gradient."""
+    y: Tensor = torch.ops.kbit.scaled_int8_matmul(a, b, *scaling)
+    return y
+
+
+def _check_vector(name: str, vector: Tensor | None, length: int, dtype: torch.dtype, like: Tensor) -> None:
+    if vector is not None and (vector.shape, vector.dtype, vector.device) != ((length,), dtype, like.device):
+        raise ValueError(
+            f"{name} must have shape ({length},) and be {dtype} on {like.device}, but has shape "
+            f"{tuple(vector.shape)} and is {vector.dtype} on {vector.device}"
+        )
+
+
+def _check_matrix(x: Tensor, scales: Tensor | None = None, skip: Tensor | None = None) -> None:
+    check_float_type(x.dtype)
+    if x.dim() != 2:
+        raise ValueError(f"expected a matrix, not shape {tuple(x.shape)}")
+    _check_vector("the scales", scales, x.shape[0], torch.float32, x)
+    _check_vector("the outlier mask", skip, x.shape[1], torch.bool, x)
+
+
+def _check_product(a: Tensor, b: Tensor) -> None:
+    if a.dtype != torch.int8 or b.dtype != torch.int8:
+        raise TypeError(f"expected int8 operands, not {a.dtype} and {b.dtype}")
+    if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[1]:
+        raise ValueError(f"cannot multiply rows of shape {tuple(a.shape)} by rows of {tuple(b.shape)}")
+    if a.device != b.device:
+        raise ValueError(f"the operands are on {a.device} and {b.device}")
+
+
+def _check_scaling(a: Tensor, b: Tensor, scaling: Scaling) -> None:
+    _check_product(a, b)
+    check_float_type(scaling.dtype)
+    _check_vector("the input's scales", scaling.a_scales, a.shape[0], torch.float32, a)
+    _check_vector("the weight's scales", scaling.b_scales, b.shape[0], torch.float32, a)
+    _check_vector("the bias", scaling.bias, b.shape[0], scaling.dtype, a)
+    _check_vector("the outlier mask", scaling.outliers, a.shape[1], torch.bool, a)
+    x = scaling.x
+    if scaling.outliers is not None and (x is None or (x.shape, x.dtype, x.device) != (a.shape, scaling.dtype, a.device)):
+        raise ValueError("outlier columns need the float matrix that was quantized")
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _outlier_columns(x: Tensor, threshold: float) -> Tensor:
+    _check_matrix(x)
+    return dispatch.outlier_columns(x, threshold)
+
+
+def _fake_outlier_columns(x: Tensor, threshold: float) -> Tensor:
+    _check_matrix(x)
+    return x.new_empty(x.shape[1], dtype=torch.bool)
+
+
+def _quantize_rows(x: Tensor, scales: Tensor | None, skip: Tensor | None) -> tuple[Tensor, Tensor]:
+    _check_matrix(x, scales, skip)
+    own = None if scales is None else scales.clone(memory_format=torch.contiguous_format)
+    return dispatch.quantize_rows(x, own, _dense(skip))
+
+
+def _fake_quantize_rows(x: Tensor, scales: Tensor | None, skip: Tensor | None) -> tuple[Tensor, Tensor]:
+    _check_matrix(x, scales, skip)
+    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[0], dtype=torch.float32)
+
+
+def _int8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    _check_product(a, b)
+    if a.shape[1] > _MAX_TERMS:
+        raise ValueError(f"a sum of {a.shape[1]} products may overflow int32; the limit is {_MAX_TERMS}")
+    return dispatch.int8_matmul(a, b, None)
+
+
+def _fake_int8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    _check_product(a, b)
+    return a.new_empty(a.shape[0], b.shape[0], dtype=torch.int32)
+
+
+def _scaled_int8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, *tensors: Any) -> Tensor:
+    _check_scaling(a, b, Scaling(dtype, *tensors))
+    a_scales, b_scales, bias, x, outliers = tensors
+    if a.shape[1] <= _MAX_TERMS:
+        rest = _dense(bias), _dense(x), _dense(outliers)
+        return dispatch.int8_matmul(a, b, Scaling(dtype, a_scales.contiguous(), b_scales.contiguous(), *rest))
+    total = 0 if bias is None else bias.float()
+    for start in range(0, a.shape[1], _MAX_TERMS):  # a weight gradient over very many rows
+        part = slice(start, start + _MAX_TERMS)
+        floats = (None, None) if outliers is None else (x[:, part].float(), outliers[part])
+        total = total + _scaled_int8_matmul(a[:, part], b[:, part], torch.float32, a_scales, b_scales, None, *floats)
+    return torch.as_tensor(total).to(dtype)
+
+
+def _fake_scaled_int8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, *tensors: Any) -> Tensor:
+    _check_scaling(a, b, Scaling(dtype, *tensors))
+    return a.new_empty(a.shape[0], b.shape[0], dtype=dtype)
+
+
+implement("outlier_columns", _outlier_columns, _fake_outlier_columns)
+implement("quantize_rows", _quantize_rows, _fake_quantize_rows)
+implement("int8_matmul", _int8_matmul, _fake_int8_matmul)
+implement("scaled_int8_matmul", _scaled_int8_matmul, _fake_scaled_int8_matmul)
