@@ -25,3 +25,10 @@ def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         if "HuggingFaceTB/" not in example:  # those download a model
             exec(example, names)
+
+
+def test_switchback_example_follows_the_float_run():
+    printed = run_python(ROOT / "examples" / "switchback.py", "--steps", 60)
+    in_float, in_int8 = (float(line.split()[-1]) for line in printed.splitlines())
+    assert in_float < 3.2  # guessing bytes would give 5.5
+    assert in_int8 == pytest.approx(in_float, rel=0.02)

@@ -5,6 +5,7 @@ from kbit._version import __version__
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.serialization import CheckpointError
 from kbit.functional.four_bit import matmul_4bit
+from kbit.functional.llm_int8 import MatmulLtState, matmul
 from kbit.kernels import use_backend
 from kbit.kernels.interface import BackendUnavailableError
 from kbit.model import Report, load, quantize, save
@@ -14,12 +15,14 @@ __all__ = [
     "BackendUnavailableError",
     "CheckpointError",
     "Format",
+    "MatmulLtState",
     "QuantizedTensor",
     "Report",
     "__version__",
     "functional",
     "linear",
     "load",
+    "matmul",
     "matmul_4bit",
     "nn",
     "quantize",

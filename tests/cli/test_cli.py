@@ -59,6 +59,12 @@ def test_json_with_own_text(run, source, tmp_path):
     assert 0 < result["evaluation"]["kl"] < 0.1
 
 
+def test_int8(run, source, tmp_path):
+    options = "--format", "int8", "--threshold", 5, "--json"
+    assert json.loads(run("quantize", source, "-o", tmp_path, *options))["evaluation"]["kl"] < 1e-3
+    assert kbit.load(tmp_path).model.layers[0].mlp.up_proj.threshold == 5
+
+
 def test_without_evaluation(run, source, tmp_path):
     result = json.loads(run("quantize", source, "-o", tmp_path / "q", "--no-eval", "--json"))
     assert result["evaluation"] is None
@@ -70,7 +76,9 @@ def test_without_evaluation(run, source, tmp_path):
 
 def test_model_that_cannot_be_evaluated_is_still_saved(run, tmp_path):
     tiny_model("bert").save_pretrained(tmp_path / "bert")
+    (tmp_path / "bert" / "preprocessor_config.json").write_text("{}")
     assert "not a causal" in run("quantize", tmp_path / "bert", "-o", tmp_path / "q")
+    assert (tmp_path / "q" / "preprocessor_config.json").read_text() == "{}"
     assert "not a causal" in run("generate", tmp_path / "q", "Hello", status=1)
 
 
@@ -84,6 +92,9 @@ def test_model_that_cannot_be_evaluated_is_still_saved(run, tmp_path):
         ("model -o full/file", "is a file"),
         ("model -o full/file/out", "cannot write"),
         ("model -o out --format nf5", "unknown format 'nf5'"),
+        ("model -o out.safetensors", "names a folder"),
+        ("model -o out --threshold 6", "is for int8"),
+        ("model -o out --format int8 --nested", "no nesting"),
         ("model -o out --method best", "unknown method"),
         ("model -o out --block-size 48", "power of two"),
         ("model -o out --device cuda:99", "no device"),
@@ -130,5 +141,8 @@ def test_bench(run, device, monkeypatch):
     assert [timing["shape"] for timing in result["layers"]] == [[64, 128], [5, 64]]
     assert {"dense", "kbit"} <= set(result["layers"][0]["eager_us"])
     assert [timing["operation"] for timing in result["codec"]] == ["quantize", "dequantize"]
-    assert "64x128" in run(*arguments)
+    assert "64x128" in run(*arguments, "--format", "int8")
+    assert "SwitchBack" in run(
+        "bench", "--train", "--shape", "64x64", "--rows", 32, "--device", device
+    )
     assert "OUTxIN" in run("bench", "--shape", "big", status=1)

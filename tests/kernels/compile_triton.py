@@ -9,6 +9,8 @@ import torch
 
 import kbit
 from kbit.formats import codebooks
+from kbit.formats.encoder import encoder_for
+from kbit.kernels.interface import Scaling
 
 
 def main(arch):
@@ -16,19 +18,21 @@ def main(arch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
 
-    from kbit.kernels.triton import codec, launcher, linear
+    from kbit.kernels.triton import codec, int8_matmul, launcher, linear, quantize_rows
 
-    def compile_only(kernel, grid, *args, num_warps=4, **constants):
+    def compile_only(kernel, grid, *args, num_warps=4, num_stages=3, **constants):
         given = dict(zip(kernel.arg_names, args, strict=False))
         constants |= {name: None for name, value in given.items() if value is None}
         types = {
             n: "constexpr" if n in constants else mangle_type(given[n]) for n in kernel.arg_names
         }
         source = triton.compiler.ASTSource(kernel, types, constants)
-        compiled = triton.compile(source, GPUTarget("cuda", arch, 32), {"num_warps": num_warps})
+        compiled = triton.compile(
+            source, GPUTarget("cuda", arch, 32), {"num_warps": num_warps, "num_stages": num_stages}
+        )
         print(kernel.__name__, len(compiled.asm["cubin"]))
 
-    codec.launch = launcher.launch = compile_only
+    launcher._launch_jit = compile_only
     for dtype, nested, rows in [
         (torch.float32, 0, 8),
         (torch.float16, 1, 1),
@@ -37,11 +41,15 @@ def main(arch):
         values = torch.randn(8, 576, dtype=dtype)
         weight = kbit.quantize_tensor(values, nested=bool(nested))
         table = codebooks.dynamic() if nested else codebooks.NF4
-        codec.quantize(values.view(-1), codebooks.encoder_for(table, values.device), 64, None)
+        codec.quantize(values.view(-1), encoder_for(table, values.device), 64, None)
         parts = kbit.formats.tensor.parts_of(weight)
         codec.plan_dequantize(weight, dtype)(parts)
         x = values[:rows]
         linear.plan_linear(x, weight)(x, parts, values[0, :8])
+        codes, scales, outliers = quantize_rows(values, None, 6.0)
+        quantize_rows(values.T, None, 0.0)
+        scaling = Scaling(dtype, scales, scales, values[0, :8], values, outliers)
+        int8_matmul(codes, codes, None if nested else scaling)
 
 
 if __name__ == "__main__":

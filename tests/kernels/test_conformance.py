@@ -21,6 +21,7 @@ from kbit.formats.format import BLOCK_SIZES
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumPy meets a NaN
 
 NF4, NESTED = Format("nf4"), Format("nf4", nested=True)
+INT8, BLOCKS8 = Format("int8"), Format("dynamic8")
 
 
 def check_codec(values, format, device):
@@ -34,7 +35,19 @@ def check_codec(values, format, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("format", [NF4, NESTED, Format("fp4"), Format("fp4", 32, True)], ids=str)
+@pytest.mark.parametrize(
+    "format",
+    [
+        NF4,
+        NESTED,
+        Format("fp4"),
+        Format("fp4", 32, True),
+        INT8,
+        BLOCKS8,
+        Format("dynamic8", 64, True),
+    ],
+    ids=str,
+)
 def test_codec(backend_device, format, dtype):
     for count in (1, 33, 64, 20001):
         check_codec(torch.randn(count).to(dtype), format, backend_device)
@@ -55,22 +68,25 @@ def test_values_on_and_beside_boundaries(backend_device, name):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_whole_range_of_the_dtype(backend_device, dtype):
+@pytest.mark.parametrize("format", [NF4, INT8, Format("dynamic8", 64)], ids=str)
+def test_whole_range_of_the_dtype(backend_device, dtype, format):
     info = torch.finfo(dtype)
-    sizes = torch.tensor([0, info.tiny / 8, info.tiny, 1, info.max])[:, None]
+    top = min(info.max, torch.finfo().max / 127) if format == INT8 else info.max
+    sizes = torch.tensor([0, info.tiny / 8, info.tiny, 1, top])[:, None]
     values = ((torch.rand(5, 64) * 2 - 1) * sizes).to(dtype)
     values[:, ::7] = 0
-    dense = check_codec(values, NF4, backend_device)
+    dense = check_codec(values, format, backend_device)
     assert not dense[:, ::7].any()
     assert ((dense.double() - values.double()).abs() <= 0.2 * sizes).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -float("inf")])
-def test_non_finite_value_stays_visible_and_in_its_block(backend_device, dtype, bad):
+@pytest.mark.parametrize("format", [NF4, INT8, Format("dynamic8", 64)], ids=str)
+def test_non_finite_value_stays_visible_and_in_its_block(backend_device, dtype, bad, format):
     values = torch.randn(3, 64).to(dtype)
     values[1, 37] = bad
-    dense = check_codec(values, NF4, backend_device)
+    dense = check_codec(values, format, backend_device)
     assert dense.isfinite().any(1).tolist() == [True, False, True]
 
 
@@ -96,7 +112,7 @@ def check_linear(device, rows, shape, format=NF4, dtype=torch.float16, with_bias
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("format", [NF4, NESTED, Format("fp4")], ids=str)
+@pytest.mark.parametrize("format", [NF4, NESTED, Format("fp4"), INT8], ids=str)
 def test_linear_row_counts(backend_device, format, dtype):
     check_linear(backend_device, [1, 2, 7, 9, 24, 32, 70, 140], (35, 576), format, dtype)
 
@@ -105,8 +121,9 @@ def test_linear_row_counts(backend_device, format, dtype):
     "shape", [(17, 32), (19, 96), (130, 896), (9, 11008), (17, 33), (30, 100), (16, 1)], ids=str
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_linear_shapes(backend_device, shape, dtype):
-    check_linear(backend_device, [1, 5], shape, NESTED, dtype, with_bias=False)
+@pytest.mark.parametrize("format", [NESTED, INT8], ids=str)
+def test_linear_shapes(backend_device, shape, dtype, format):
+    check_linear(backend_device, [1, 5], shape, format, dtype, with_bias=False)
 
 
 def test_linear_with_one_output(backend_device):

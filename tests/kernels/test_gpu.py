@@ -16,9 +16,9 @@ def rand(*shape):
 @pytest.mark.parametrize(
     "shape", [(14336, 4096), (4096, 11008), (50257, 896), (4099, 28672)], ids=str
 )
-@pytest.mark.parametrize("nested", [False, True])
-def test_full_size_layers(shape, nested):
-    weight, bias = kbit.quantize_tensor(rand(*shape), nested=nested), rand(shape[0])
+@pytest.mark.parametrize("format", ["nf4", kbit.Format("nf4", nested=True), "int8"], ids=str)
+def test_full_size_layers(shape, format):
+    weight, bias = kbit.quantize_tensor(rand(*shape), format), rand(shape[0])
     for rows in (1, 13, 24, 100):
         x = rand(rows, shape[1])
         assert kbit.which_backend(x, weight) == ("cuda", True)
@@ -73,6 +73,30 @@ def test_few_rows_need_no_dense_weight_and_no_synchronisation(dtype):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.max_memory_allocated() - before == y.nbytes
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("trainable", [False, True])
+def test_llm_int8_never_synchronises(rows, trainable):
+    layer = kbit.nn.Linear8bitLt(512, 256, True, trainable, threshold=6.0).to(
+        "cuda", torch.bfloat16
+    )
+    x = (rand(rows, 512) * 3).requires_grad_()
+    layer(x).sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer(x).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_equal(layer.state.idx, (x.abs() >= 6).any(0).nonzero()[:, 0])
+
+
+def test_full_size_llm_int8():
+    layer, x = kbit.nn.QuantLinear(14336, 4100, format="int8", device="cuda"), rand(1000, 14336)
+    x[::3, ::100] = 30
+    y = layer(x)
+    with kbit.use_backend("reference"):
+        assert_close(y, layer(x))
 
 
 def test_more_than_two_to_the_32_elements():

@@ -27,6 +27,11 @@ def test_triton_compiles(arch):
         "quantize_kernel",
         "dequantize_kernel",
         "linear_kernel",
+        "absmax_rows_kernel",
+        "encode_tiles_kernel",
+        "list_kernel",
+        "gather_kernel",
+        "int8_matmul_kernel",
     }
 
 
@@ -35,6 +40,8 @@ def test_triton_compiles(arch):
     ("rows", "shape", "format", "dtype"),
     [
         (1, (14336, 4096), Format("nf4"), torch.bfloat16),
+        (8, (4096, 14336), Format("int8"), torch.bfloat16),
+        (40, (1536, 576), Format("int8"), torch.float16),
         (16, (1536, 576), Format("nf4", 32, True), torch.float16),
         (100, (4096, 11008), Format("nf4", 256, True), torch.bfloat16),
     ],

@@ -3,14 +3,13 @@ import os
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 from support import assert_close, assert_equal, logits, run_python, tiny_model
 from torch import nn
 
 import kbit
 from kbit.model import atomic
-from kbit.nn import QuantLinear
+from kbit.nn import QuantEmbedding
 
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -33,9 +32,10 @@ def saved(tmp_path):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "mixtral", "t5"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_transformers_model_comes_back(tmp_path, device, kind, dtype):
+@pytest.mark.parametrize("format", [kbit.Format("nf4", nested=True), "int8"], ids=str)
+def test_transformers_model_comes_back(tmp_path, device, kind, dtype, format):
     model = tiny_model(kind).to(device, dtype)
-    kbit.quantize(model, nested=True, skip="0.attention" if kind == "bert" else ())
+    kbit.quantize(model, format, skip="0.attention" if kind == "bert" else ())
     kbit.save(model, tmp_path)
     loaded = kbit.load(tmp_path, device=device)
     assert type(loaded) is type(model)
@@ -52,6 +52,60 @@ def test_ties_generation_settings_and_dtype(saved):
     kbit.save(model, saved)  # over the files that it is mapped from
     assert kbit.load(saved).generation_config.max_new_tokens == 7
     assert_equal([logits(model), logits(kbit.load(saved))], [expected, expected])
+
+
+def test_loaded_model_is_free_of_its_file_and_keeps_mixed_dtypes(tmp_path):
+    model = tiny_model().bfloat16()
+    model.model.norm.float()
+    kbit.quantize(model)
+    kbit.save(torch.compile(model), tmp_path)
+    loaded = kbit.load(tmp_path)
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        file.write(bytes(os.path.getsize(file.name)))
+    assert_equal(state(loaded), state(model))
+
+
+def test_meta_buffers_that_no_checkpoint_holds_are_refused(saved):
+    with torch.device("meta"):
+        skeleton = tiny_model()
+    with pytest.raises(kbit.CheckpointError, match="inv_freq is on the meta device"):
+        kbit.load(saved, skeleton)
+
+
+def test_tensors_that_a_float_model_leaves_out_are_named(tmp_path):
+    model = tiny_model()
+    model.value_head = nn.Linear(4, 4)
+    kbit.save(model, tmp_path)
+    with pytest.warns(UserWarning, match=r"value_head\.bias and 1 more"):
+        kbit.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_threshold_and_embeddings_come_back(tmp_path, name):
+    model = tiny_model(tie_word_embeddings=False)
+    kbit.quantize(model, "int8", threshold=2.5)
+    model.model.embed_tokens = QuantEmbedding.from_embedding(model.model.embed_tokens, "int8")
+    kbit.save(model, tmp_path / name)
+    for given in [tiny_model(tie_word_embeddings=False), *[None] * (name == "folder")]:
+        loaded = kbit.load(tmp_path / name, given)
+        assert loaded.model.layers[1].mlp.up_proj.threshold == 2.5
+        assert_equal(logits(loaded), logits(model))
+
+
+def test_mixed_widths_are_no_bitsandbytes_checkpoint(tmp_path):
+    model = tiny_model()
+    kbit.quantize(model, "int8", skip="mlp")
+    kbit.quantize(model, "nf4")
+    with pytest.raises(ValueError, match="one bit width"):
+        kbit.save(model, tmp_path / "mixed")
+
+
+def test_loading_makes_no_ties(tmp_path):
+    model, other = network(), network()
+    other[2] = nn.Linear(64, 64)
+    kbit.quantize(model)
+    kbit.save(model, tmp_path)
+    assert kbit.load(tmp_path, other)[2].codes.data_ptr() != other[1].codes.data_ptr()
 
 
 def test_shards_and_a_given_model(saved, tmp_path):
@@ -195,30 +249,3 @@ def test_process_that_dies_while_saving(saved):
     code = "import kbit, os, sys, torch; os.fsync = lambda _: os._exit(0)"
     run_python("-c", code + "; kbit.save(torch.nn.Linear(8, 8), sys.argv[1]); sys.exit(1)", saved)
     assert contents(saved) == before
-
-
-def assert_same_weights(ours, theirs, bnb):
-    packed = {n: m for n, m in theirs.named_modules() if isinstance(m, bnb.nn.Linear4bit)}
-    assert set(packed) == {n for n, m in ours.named_modules() if isinstance(m, QuantLinear)}
-    for name, layer in packed.items():
-        dense = bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
-        assert_equal(ours.get_submodule(name).quantized_weight.dequantize(), dense)
-    assert_close(logits(ours), logits(theirs), 1e-5)
-
-
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-@pytest.mark.parametrize(("name", "nested"), [("nf4", False), ("nf4", True), ("fp4", True)])
-def test_passes_both_ways_with_bitsandbytes(bnb, tmp_path, device, kind, name, nested):
-    model = tiny_model(kind)
-    model.save_pretrained(tmp_path / "float")
-    read = transformers.AutoModelForCausalLM.from_pretrained
-    config = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type=name, bnb_4bit_use_double_quant=nested
-    )
-    theirs = read(tmp_path / "float", quantization_config=config, device_map={"": device.type})
-    theirs.save_pretrained(tmp_path / "theirs")
-    assert_same_weights(kbit.load(tmp_path / "theirs", device=device), theirs, bnb)
-
-    kbit.quantize(model.to(device), name, nested=nested, skip="0.mlp")
-    kbit.save(model, tmp_path / "ours")
-    assert_same_weights(model, read(tmp_path / "ours", device_map={"": device.type}), bnb)

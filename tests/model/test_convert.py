@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from support import assert_close, logits, tiny_model
 from torch import nn
 
@@ -22,10 +23,11 @@ def reasons(report):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "mixtral", "t5"])
-def test_equals_its_dequantized_twin(device, kind):
+@pytest.mark.parametrize("format", ["nf4", "int8"])
+def test_equals_its_dequantized_twin(device, kind, format):
     model = tiny_model(kind).to(device)
     original = copy.deepcopy(model)
-    report = kbit.quantize(model, "nf4")
+    report = kbit.quantize(model, format)
     assert len(report.quantized) >= 8
     assert "it is the output head" in reasons(report).values()
     assert_close(logits(model), logits(dequantized_twin(original, model)), 1e-5)
@@ -67,11 +69,19 @@ def test_skip_matches_whole_components():
 
 
 @pytest.mark.parametrize(
-    "options", [{"format": "nf5"}, {"method": "best"}, {"skip": ["typo"]}, {"block_size": 7}]
+    "options",
+    [
+        {"format": "nf5"},
+        {"method": "best"},
+        {"skip": ["typo"]},
+        {"block_size": 7},
+        {"threshold": 6},
+        {"format": "dynamic8"},
+    ],
 )
 def test_bad_options_change_nothing(options):
     model = nn.Sequential(nn.Linear(8, 8))
-    with pytest.raises(ValueError, match=r"nf5|best|typo|7"):
+    with pytest.raises(ValueError, match=r"nf5|best|typo|7|for int8|no checkpoint layout"):
         kbit.quantize(model, **options)
     assert type(model[0]) is nn.Linear
 
@@ -98,6 +108,27 @@ def test_modules_that_read_weights_directly(device):
     assert len(kbit.quantize(model).quantized) == 2
     with torch.no_grad():
         assert_close(model(x), dequantized_twin(original, model)(x), 1e-3)
+
+
+def test_wrapped_model_keeps_its_head_and_adapters_in_float():
+    model = nn.ModuleDict(
+        {"inner": tiny_model(tie_word_embeddings=False), "lora_A": nn.Linear(8, 8)}
+    )
+    found = reasons(kbit.quantize(model))
+    assert (found["inner.lm_head"], found["lora_A"]) == (
+        "it is the output head",
+        "it is an adapter",
+    )
+
+
+@pytest.mark.parametrize("kind", ["rwkv", "mamba"])
+def test_weights_that_a_model_uses_directly_stay_float(kind):
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=50, hidden_size=32, num_hidden_layers=2
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    assert "the model uses its weight directly" in reasons(kbit.quantize(model)).values()
+    assert logits(model).isfinite().all()
 
 
 def test_hooks_are_kept():

@@ -19,7 +19,8 @@ def test_measures_agree_with_transformers_and_pytorch():
 
 
 @pytest.mark.hub
-def test_smollm2_is_as_good_as_with_bitsandbytes():
+@pytest.mark.parametrize(("format", "least", "most"), [("nf4", 0.2087, 0.2173), ("int8", 0, 0.017)])
+def test_smollm2_is_as_good_as_with_bitsandbytes(format, least, most):
     licence = Path("/usr/share/common-licenses/GPL-3")
     if not licence.exists():
         pytest.skip("needs Debian's copy of the GPL")
@@ -28,9 +29,9 @@ def test_smollm2_is_as_good_as_with_bitsandbytes():
     except FileNotFoundError as error:
         pytest.skip(str(error))
     before, after = (kbit.load(folder, dtype=torch.float32) for _ in range(2))
-    kbit.quantize(after, "nf4", method="rtn")
+    kbit.quantize(after, format, method="rtn")
     windows = evaluation.make_windows(hub.read_tokenizer(folder), read_text(licence), None)
-    assert evaluation.compare(before, after, windows, lambda: None).kl == pytest.approx(0.213, 0.02)
+    assert least < evaluation.compare(before, after, windows, lambda: None).kl <= most
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")

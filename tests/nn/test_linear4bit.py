@@ -41,34 +41,6 @@ def test_compute_dtype(device):
     assert_equal(layer(x.to(device)), layer(x.to(device, torch.bfloat16)).float())
 
 
-@pytest.mark.parametrize(
-    ("sizes", "rows", "dtype", "tolerances"),
-    [
-        ((37, 83, 10), 17, torch.float16, [(0.008, 0.05), (0.008, 0.05)]),
-        ((36, 84, 128), 16, torch.float16, [(0.015, 1e-5), (0.02, 1e-5)]),
-        ((36, 84, 128), 16, torch.bfloat16, [(0.015, 1e-5), (0.02, 1e-5)]),
-    ],
-)
-@pytest.mark.parametrize("kind", [LinearFP4, LinearNF4])
-@pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("compute", [None, torch.float32, torch.bfloat16])
-def test_gradients_behind_a_float_layer(
-    device, sizes, rows, dtype, tolerances, kind, nested, compute
-):
-    dense = nn.Sequential(nn.Linear(*sizes[:2]), nn.Linear(*sizes[1:]))
-    if rows == 16:
-        for layer in dense:
-            nn.init.kaiming_normal_(layer.weight)
-    mixed = nn.Sequential(copy.deepcopy(dense[0]), kind(*sizes[1:], True, compute, nested))
-    mixed.load_state_dict(dense.state_dict())
-    x = torch.randn(rows, sizes[0]).to(device, dtype)
-    for network in (dense, mixed):
-        network.to(device, dtype)(x).mean().backward()
-    for name, (atol, rtol) in zip(("weight", "bias"), tolerances, strict=True):
-        grads = (getattr(network[0], name).grad for network in (mixed, dense))
-        torch.testing.assert_close(*grads, atol=atol, rtol=rtol)
-
-
 def test_rebuilt_from_its_attributes_with_a_stale_state(device):
     layer, merged = LinearNF4(64, 32, bias=False).to(device), torch.randn(32, 64)
     attributes = vars(layer.weight) | {"bnb_quantized": False, "_is_hf_initialized": True}

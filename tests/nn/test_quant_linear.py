@@ -46,12 +46,19 @@ def test_weight_reads_as_dense(device):
         lambda w: w.data.add_(1),
         lambda w: w.__setitem__(0, 1),
         lambda w: setattr(w, "data", torch.zeros(32, 64)),
+        lambda w: w.data[:8].T.zero_(),
         nn.init.xavier_uniform_,
     ],
 )
 def test_writing_to_the_weight_is_refused(write):
     with pytest.raises(RuntimeError, match="read-only"):
         write(QuantLinear(64, 32).weight)
+
+
+def test_freezing_the_weight_is_no_write():
+    layer = QuantLinear(64, 32)
+    layer.weight.requires_grad = False
+    assert layer.weight.float().clone().zero_().shape == (32, 64)
 
 
 def test_exported_program_has_a_gradient():

@@ -30,8 +30,34 @@ def libraries() -> dict[str, tuple[Any, Any]]:
 def layer_makers(format: Format) -> dict[str, Callable[[Tensor], Layer]]:
     makers: dict[str, Callable[[Tensor], Layer]] = {DENSE: _dense}
     for name, (layers, _) in libraries().items():
-        makers[name] = functools.partial(_linear4bit, layers, format)
-    return makers | {"torch int4": _torch_int4}
+        makers[name] = functools.partial(
+            _linear4bit if format.bits == 4 else _llm_int8, layers, format
+        )
+    return makers | {"torch int4": _torch_int4} if format.bits == 4 else makers
+
+
+def synchronises(name: str, format: Format) -> bool:
+    """Such a layer cannot be captured in a CUDA graph."""
+    return name == "bitsandbytes" and format.bits == 8
+
+
+def codec(
+    functional: Any, format: Format, values: Tensor
+) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """Calls that quantize `values` and dequantize them. For int8, these are 8-bit blocks of 256."""
+    if format.bits == 4:
+        options = format.block_size, format.nested, format.name
+        quantize = functools.partial(functional.quantize_4bit, values, None, None, *options)
+        return quantize, functools.partial(functional.dequantize_4bit, *quantize())
+    quantize = functools.partial(functional.quantize_blockwise, values, blocksize=256)
+    return quantize, functools.partial(functional.dequantize_blockwise, *quantize())
+
+
+def training_layers() -> dict[str, Callable[[int, int], nn.Module]]:
+    found: dict[str, Callable[[int, int], nn.Module]] = {DENSE: nn.Linear}
+    for name, (layers, _) in libraries().items():
+        found[f"{name} Linear8bitLt"] = layers.Linear8bitLt
+    return found | {"kbit SwitchBack": kbit.nn.SwitchBackLinear}
 
 
 def _dense(weight: Tensor) -> Layer:
@@ -45,6 +71,15 @@ def _linear4bit(layers: Any, format: Format, weight: Tensor) -> Layer:
     layer = layers.Linear4bit(*weight.shape[::-1], False, weight.dtype, device="meta", **options)
     parameter = layers.Params4bit(weight.clone(), blocksize=format.block_size, **options)
     layer.weight = parameter.to(weight.device)
+    evaluating: Layer = layer.eval()
+    return evaluating
+
+
+def _llm_int8(layers: Any, format: Format, weight: Tensor) -> Layer:
+    layer = layers.Linear8bitLt(*weight.shape[::-1], False, False, threshold=6.0, device="meta")
+    layer.weight = layers.Int8Params(weight.to("cpu", copy=True), requires_grad=False).to(
+        weight.device
+    )
     evaluating: Layer = layer.eval()
     return evaluating
 

@@ -5,12 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor, nn
 
 from kbit.bench import contestants
 from kbit.bench.timing import Calls, device_us, eager_us
-from kbit.formats import Format
+from kbit.formats import Format, QuantizedTensor
 from kbit.formats.packing import ceil_div
+from kbit.kernels import dispatch
 from kbit.ops import quantize_tensor, which_backend
+from kbit.ops.int8_linear import FEW_ROWS
 
 # Copies of a weight take turns until their codes alone fill this much, which no cache holds.
 _ROTATED_BYTES = 128 * 2**20
@@ -61,7 +64,8 @@ def time_layers(
             layers.pop(name, None)
             refused[name] = str(error).partition("\n")[0]
     for rows in row_counts:
-        x = torch.randn(rows, shape[1], dtype=dtype, device=device)
+        x = torch.randn(rows, shape[1], dtype=dtype, device=device).clamp_(-4, 4)
+        x[:, ::700] = 20  # outlier columns, as language models have
         # With many rows a CPU is bound by arithmetic, so the cache no longer matters.
         used = 1 if device.type == "cpu" and rows > 32 else copies
         calls: dict[str, Calls] = {
@@ -70,8 +74,41 @@ def time_layers(
         }
         with torch.no_grad():
             eager = eager_us(calls, device, rounds=9 if device.type == "cuda" else 5)
-            on_device = device_us(calls) if device.type == "cuda" else {}
-        yield LayerTiming(shape, rows, str(which_backend(x, packed)), eager, on_device, refused)
+            quiet = {n: c for n, c in calls.items() if not contestants.synchronises(n, format)}
+            on_device = device_us(quiet) if device.type == "cuda" else {}
+        yield LayerTiming(shape, rows, _backend(x, packed), eager, on_device, refused)
+
+
+def _backend(x: Tensor, weight: QuantizedTensor) -> str:
+    if weight.format.bits == 8 and len(x) > FEW_ROWS:
+        return f"{dispatch.pick('int8_matmul', x.device, 'int8')[0]}, int8 activations"
+    return str(which_backend(x, weight))
+
+
+def time_training(
+    shape: tuple[int, int], row_counts: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Iterator[LayerTiming]:
+    """A forward and a backward pass, with gradients for the input, the weight and the bias."""
+
+    def step(layer: nn.Module, x: Tensor, grad: Tensor) -> None:
+        layer(x).backward(grad)
+        x.grad = None
+        layer.zero_grad()
+
+    height, width = shape
+    layers = {
+        name: kind(width, height).to(device).to(dtype)
+        for name, kind in contestants.training_layers().items()
+    }
+    for rows in row_counts:
+        x, grad = (torch.randn(rows, size, dtype=dtype, device=device) for size in (width, height))
+        calls: dict[str, Calls] = {
+            name: [functools.partial(step, layer, x.requires_grad_(), grad)]
+            for name, layer in layers.items()
+        }
+        yield LayerTiming(
+            shape, rows, dispatch.pick("int8_matmul", device, "int8")[0], eager_us(calls, device)
+        )
 
 
 def time_codec(format: Format, dtype: torch.dtype, device: torch.device) -> Iterator[CodecTiming]:
@@ -81,10 +118,8 @@ def time_codec(format: Format, dtype: torch.dtype, device: torch.device) -> Iter
     quantizers: dict[str, Calls] = {}
     dequantizers: dict[str, Calls] = {}
     for name, (_, functional) in contestants.libraries().items():
-        options = format.block_size, format.nested, format.name
-        quantize = functools.partial(functional.quantize_4bit, values, None, None, *options)
-        quantizers[name] = [quantize]
-        dequantizers[name] = [functools.partial(functional.dequantize_4bit, *quantize())]
+        quantize, dequantize = contestants.codec(functional, format, values)
+        quantizers[name], dequantizers[name] = [quantize], [dequantize]
     moved = values.nbytes + values.numel() * format.bits_per_weight / 8
     for operation, calls in (("quantize", quantizers), ("dequantize", dequantizers)):
         times = eager_us(calls | {"copy": [copy]}, device)

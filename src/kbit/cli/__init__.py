@@ -1,6 +1,7 @@
 """The `kbit` command."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -19,7 +20,7 @@ __all__ = ["main"]
 _EXPECTED = (ValueError, OSError, ImportError, BackendUnavailableError, torch.OutOfMemoryError)
 
 _app = typer.Typer(
-    help="Quantize models to 4 bits, and run them.",
+    help="Quantize models to 4 or 8 bits, and run them.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -32,7 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run the command line. An expected failure is one line on standard error."""
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        sys.exit(_app(list(arguments) or ["--help"], prog_name="kbit", standalone_mode=False) or 0)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _say("warning", str(message))
+            status = _app(list(arguments) or ["--help"], prog_name="kbit", standalone_mode=False)
+        sys.exit(status or 0)
     except _EXPECTED as error:
         message, status = str(error), 1
     except Exception as error:
@@ -40,5 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if not hasattr(error, "format_message"):
             raise
         message, status = error.format_message(), 2
-    print("kbit: error:", printable(" ".join(message.split())), file=sys.stderr)
+    _say("error", message)
     sys.exit(status)
+
+
+def _say(kind: str, message: str) -> None:
+    print(f"kbit: {kind}:", printable(" ".join(message.split())), file=sys.stderr)

@@ -12,11 +12,16 @@ from kbit.bench.contestants import DENSE
 from kbit.cli import options, terminal
 from kbit.cli.doctor import device_name, versions
 from kbit.formats import Format
+from kbit.formats.format import check_for_layers
 from kbit.formats.serialization import dtype_name
 
 _DEFAULTS = {
     "cuda": (["4096x4096", "14336x4096", "4096x14336"], [1, 8, 16, 32, 64, 256, 4096], "bfloat16"),
     "cpu": (["4096x4096"], [1, 8, 256], "float32"),
+}
+_TRAINING = {
+    "cuda": (["16384x4096"], [16384], "float16"),
+    "cpu": (["2048x1024"], [1024], "float32"),
 }
 
 
@@ -28,12 +33,15 @@ def bench(
     nested: options.Nested = False,
     dtype: Annotated[str | None, typer.Option(help="[default: bfloat16; CPU: float32]")] = None,
     codec: Annotated[bool, typer.Option(help="Also time quantize and dequantize.")] = True,
+    train: Annotated[bool, typer.Option("--train", help="Time int8 training instead.")] = False,
     device: options.DeviceName = None,
     as_json: options.Json = False,
 ) -> None:
     """Time layers beside dense PyTorch and installed peers. --shape and --rows may repeat."""
-    format, target = Format(format_name, block_size, nested), options.parse_device(device)
-    default_shapes, default_rows, default_dtype = _DEFAULTS[target.type]
+    format = Format("int8" if train else format_name, block_size, nested)
+    check_for_layers(format)
+    target, codec = options.parse_device(device), codec and not train
+    default_shapes, default_rows, default_dtype = (_TRAINING if train else _DEFAULTS)[target.type]
     shapes = [_parse_shape(text) for text in shape or default_shapes]
     row_counts, element = rows or default_rows, options.parse_dtype(dtype or default_dtype)
     if target.type == "cuda" and target.index is not None:
@@ -43,7 +51,12 @@ def bench(
     with terminal.progress_bars() as bars:
         task = bars.add_task("Timing", total=len(shapes) * len(row_counts) + codec)
         for size in shapes:
-            for timing in suite.time_layers(size, row_counts, format, element, target):
+            timings = (
+                suite.time_training(size, row_counts, element, target)
+                if train
+                else suite.time_layers(size, row_counts, format, element, target)
+            )
+            for timing in timings:
                 layers.append(timing)
                 bars.advance(task)
         codecs = list(suite.time_codec(format, element, target)) if codec else []
@@ -64,7 +77,7 @@ def bench(
     terminal.show(
         f"{device_name(target)}; torch {torch.__version__}; {dtype_name(element)}; {format}"
     )
-    if target.type == "cuda":
+    if layers[0].device_us:
         _show_layers("Device time", [(timing, timing.device_us) for timing in layers])
     _show_layers("Eager time", [(timing, timing.eager_us) for timing in layers])
     for name, reason in sorted({item for timing in layers for item in timing.refused.items()}):

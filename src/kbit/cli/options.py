@@ -11,7 +11,7 @@ from kbit.formats.serialization import DTYPES_BY_NAME
 from kbit.model import hub
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hub.")]
-FormatName = Annotated[str, typer.Option("--format", help="nf4 or fp4.")]
+FormatName = Annotated[str, typer.Option("--format", help="nf4, fp4 or int8.")]
 BlockSize = Annotated[int | None, typer.Option(help="Weights per scale, 32 to 4096. [default: 64]")]
 Nested = Annotated[bool, typer.Option("--nested", help="Store scales in 8 bits.")]
 DeviceName = Annotated[

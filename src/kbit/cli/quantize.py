@@ -13,12 +13,12 @@ from kbit.cli import options, terminal
 from kbit.formats import Format
 from kbit.formats.serialization import dtype_name
 from kbit.model import Report, atomic, evaluation, hub, load, save, streaming
+from kbit.model.convert import check_options
 from kbit.model.report import format_bytes
 from kbit.model.selection import select
 from kbit.model.text import read_text
 from kbit.nn import QuantLinear
 from kbit.ops import which_backend
-from kbit.ops.codec import check_method
 
 _QUESTION, _OPENING = "Why is the sky blue?", "The sky is blue because"
 
@@ -30,6 +30,7 @@ def quantize(
     method: Annotated[str, typer.Option(help="rtn: nearest codes under absmax scales.")] = "rtn",
     block_size: options.BlockSize = None,
     nested: options.Nested = False,
+    threshold: Annotated[float | None, typer.Option(help="For int8 outliers. [default: 6]")] = None,
     skip: Annotated[list[str] | None, typer.Option(help="A module to leave in float.")] = None,
     text: Annotated[Path | None, typer.Option(help="Evaluate on this file's text.")] = None,
     no_eval: Annotated[bool, typer.Option("--no-eval", help="Only quantize and save.")] = False,
@@ -38,7 +39,9 @@ def quantize(
 ) -> None:
     """Quantize a Hugging Face model, save it, and compare it with the original."""
     format, target = Format(format_name, block_size, nested), options.parse_device(device)
-    check_method(method)
+    check_options(format, method, threshold)
+    if output.suffix == ".safetensors":
+        raise ValueError("--output names a folder, not a .safetensors file")
     atomic.check_new_folder(output.expanduser())
     if text and no_eval:
         raise ValueError("--text is for the evaluation, which --no-eval turns off")
@@ -62,11 +65,12 @@ def quantize(
             lambda _, done, total: bars.update(task, completed=done, total=total),
             format=format,
             method=method,
+            threshold=threshold,
             skip=skip or (),
             compute_device=target,
         )
         task = bars.add_task("Saving", total=1)
-        save(network, output, tokenizer=tokenizer)
+        save(network, output, tokenizer=hub.Preprocessors(source, tokenizer))
         bars.advance(task)
         del network
         measured = None if why_not else _evaluate(source, output, tokenizer, windows, target, bars)

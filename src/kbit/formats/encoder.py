@@ -40,7 +40,7 @@ def encoder_for(codebook: Codebook, device: torch.device) -> Encoder:
 
 
 def _exact_boundaries(ascending: Tensor) -> Tensor:
-    """Midpoints rounded down, which a float is above just if it is above the true ones; then inf."""
+    """Midpoints rounded down, so that comparing a float with them is exact; and then infinity."""
     middles = (ascending[:-1].double() + ascending[1:]) / 2
     rounded = middles.float()
     below = rounded.nextafter(rounded.new_tensor(-torch.inf))

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kbit.formats.format import FORMATS, SCALES_PER_OUTER, Format
+from kbit.formats.format import FOUR_BIT_NAMES, SCALES_PER_OUTER, four_bit_format
 from kbit.formats.tensor import (
     FLOAT_TYPES,
     Layout,
     PartError,
     QuantizedTensor,
     assemble,
+    int8_codes,
+    int8_layout,
     layout_of,
     parts_of,
 )
@@ -26,6 +28,8 @@ STATE_KEYS = {
     "scale_codebook": "nested_quant_map",
 }
 HEADER_KEY = "quant_state.bitsandbytes__"
+# int8 has these beside the weight's key, not under it.
+_INT8_SCALES, _INT8_ORDER = "SCB", "weight_format"
 
 _MAX_HEADER_BYTES = 4096  # a real one has about 170
 _FIELDS = {"quant_type": str, "blocksize": int, "dtype": str, "shape": (list, tuple)}
@@ -72,15 +76,26 @@ def write_state(layout: Layout, dtype: torch.dtype, state: list[Tensor]) -> dict
 
 def write_tensor(tensor: QuantizedTensor, key: str) -> dict[str, Tensor]:
     """All entries for `tensor`. They share its memory."""
+    if tensor.format.block_size is None:
+        scales, order = _int8_keys(key)
+        row_major = torch.tensor(0, dtype=torch.uint8, device="cpu")
+        return {key: int8_codes(tensor).detach(), scales: tensor.scales.detach(), order: row_major}
     codes, *state = (part.detach() for part in parts_of(tensor))
     entries = write_state(layout_of(tensor), tensor.dtype, state)
     return {key: codes.view(-1, 1)} | {f"{key}.{name}": part for name, part in entries.items()}
+
+
+def _int8_keys(key: str) -> tuple[str, str]:
+    prefix = key.removesuffix("weight")
+    return prefix + _INT8_SCALES, prefix + _INT8_ORDER
 
 
 def quantized_keys(entries: Mapping[str, object]) -> list[str]:
     """The key of each weight that has quantization state among `entries`."""
     found: dict[str, None] = {}
     for key in entries:
+        if (name := key.rpartition(".")[2]) in (_INT8_SCALES, _INT8_ORDER):
+            found[key.removesuffix(name) + "weight"] = None
         for marker in (".quant_state.", *(f".{name}" for name in STATE_KEYS.values())):
             weight, is_state, rest = key.rpartition(marker)
             if is_state and weight.endswith("weight") and (marker.endswith(".") or not rest):
@@ -90,8 +105,9 @@ def quantized_keys(entries: Mapping[str, object]) -> list[str]:
 
 def state_keys(entries: Mapping[str, object], key: str) -> list[str]:
     """The keys among `entries` that hold the state of the weight at `key`."""
-    names = (*STATE_KEYS.values(), *(HEADER_KEY + name for name in FORMATS))
-    return [f"{key}.{name}" for name in names if f"{key}.{name}" in entries]
+    names = (*STATE_KEYS.values(), *(HEADER_KEY + name for name in FOUR_BIT_NAMES))
+    keys = (*(f"{key}.{name}" for name in names), *_int8_keys(key))
+    return [name for name in keys if name in entries]
 
 
 def read_state(
@@ -120,6 +136,8 @@ def read_state(
 
 def read_tensor(entries: Mapping[str, Any], key: str) -> QuantizedTensor:
     """Invert `write_tensor`. An error names the key that is wrong."""
+    if any(name in entries for name in _int8_keys(key)):
+        return _read_int8(entries, key)
     layout, dtype, state = read_state(entries, key + ".")
     codes = entries.get(key)
     if not isinstance(codes, Tensor):
@@ -131,8 +149,28 @@ def read_tensor(entries: Mapping[str, Any], key: str) -> QuantizedTensor:
         raise CheckpointError(f"{where} {error.problem}") from None
 
 
+def _read_int8(entries: Mapping[str, Any], key: str) -> QuantizedTensor:
+    """The layout records no dtype, so the tensor says float32."""
+    scales_key, order_key = _int8_keys(key)
+    codes, scales, order = entries.get(key), entries.get(scales_key), entries.get(order_key, 0)
+    if not isinstance(codes, Tensor) or not isinstance(scales, Tensor):
+        raise CheckpointError(f"{scales_key if isinstance(codes, Tensor) else key} is missing")
+    if (order.reshape(-1)[:2].tolist() if isinstance(order, Tensor) else order) not in (
+        [0],
+        0,
+        "row",
+    ):
+        raise CheckpointError(f"{order_key} is {order}; only row-major int8 weights (0) are read")
+    if codes.dtype != torch.int8 or codes.dim() != 2:
+        raise CheckpointError(f"{key} is not an int8 matrix, although {scales_key} is there")
+    if (scales.dtype, scales.shape) != (torch.float32, codes.shape[:1]):
+        found = f"is {scales.dtype} of shape {tuple(scales.shape)}"
+        raise CheckpointError(f"{scales_key} {found}, not float32 of shape ({len(codes)},)")
+    return assemble(int8_layout(codes.shape), [codes, scales.to(codes.device)], torch.float32)
+
+
 def _read_header(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    keys = [key for name in FORMATS if (key := prefix + HEADER_KEY + name) in entries]
+    keys = [key for name in FOUR_BIT_NAMES if (key := prefix + HEADER_KEY + name) in entries]
     if len(keys) > 1:
         raise CheckpointError(f"{' and '.join(keys)} describe the same weight")
     if not keys and prefix + "quant_type" not in entries:
@@ -171,7 +209,7 @@ def _check_header(header: dict[str, Any]) -> None:
     for name, kind in fields.items():
         if not isinstance(header[name], kind):
             raise ValueError(f"{name} is {header[name]!r}")
-    Format(header["quant_type"], header["blocksize"])
+    four_bit_format(header["quant_type"], header["blocksize"])
     if header["dtype"] not in DTYPES_BY_NAME:
         raise ValueError(f"dtype is {header['dtype']!r}")
     if not all(type(size) is int and 0 <= size < 2**63 for size in header["shape"]):

@@ -1,5 +1,13 @@
 """The function API of bitsandbytes, as thin wrappers over `kbit.ops`."""
 
+from kbit.functional.eight_bit import (
+    dequantize,
+    dequantize_blockwise,
+    dequantize_no_absmax,
+    quantize,
+    quantize_blockwise,
+    quantize_no_absmax,
+)
 from kbit.functional.four_bit import (
     dequantize_4bit,
     dequantize_fp4,
@@ -10,16 +18,59 @@ from kbit.functional.four_bit import (
     quantize_fp4,
     quantize_nf4,
 )
+from kbit.functional.int8 import (
+    batched_igemm,
+    igemm,
+    int8_double_quant,
+    int8_linear_matmul,
+    int8_mm_dequant,
+    int8_vectorwise_dequant,
+    int8_vectorwise_quant,
+)
+from kbit.functional.maps import (
+    create_dynamic_map,
+    create_fp8_map,
+    create_linear_map,
+    create_normal_map,
+)
 from kbit.functional.quant_state import QuantState
+from kbit.functional.simulation import fake_quantize_int8, simulate_8bit_storage_
+from kbit.functional.statistics import (
+    estimate_quantiles,
+    histogram_scatter_add_2d,
+    percentile_clipping,
+)
 
 __all__ = [
     "QuantState",
+    "batched_igemm",
+    "create_dynamic_map",
+    "create_fp8_map",
+    "create_linear_map",
+    "create_normal_map",
+    "dequantize",
     "dequantize_4bit",
+    "dequantize_blockwise",
     "dequantize_fp4",
     "dequantize_nf4",
+    "dequantize_no_absmax",
+    "estimate_quantiles",
+    "fake_quantize_int8",
     "gemv_4bit",
     "get_4bit_type",
+    "histogram_scatter_add_2d",
+    "igemm",
+    "int8_double_quant",
+    "int8_linear_matmul",
+    "int8_mm_dequant",
+    "int8_vectorwise_dequant",
+    "int8_vectorwise_quant",
+    "percentile_clipping",
+    "quantize",
     "quantize_4bit",
+    "quantize_blockwise",
     "quantize_fp4",
     "quantize_nf4",
+    "quantize_no_absmax",
+    "simulate_8bit_storage_",
 ]

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from kbit.formats import Format
+from kbit.formats.format import four_bit_format
+from kbit.functional.buffers import check_buffer, deliver
 from kbit.functional.quant_state import QuantState, join, split, state_parts
 from kbit.ops import quantize_tensor
 from kbit.ops.matmul import linear_on_parts
@@ -16,7 +17,9 @@ def get_4bit_type(typename: str, device: Device = None, blocksize: int = 64) -> 
     """The 16 values of `"nf4"` or `"fp4"`, by default on the GPU if there is one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.tensor(Format(typename, blocksize).codebook, dtype=torch.float32, device=device)
+    return torch.tensor(
+        four_bit_format(typename, blocksize).codebook, dtype=torch.float32, device=device
+    )
 
 
 def quantize_4bit(
@@ -32,11 +35,11 @@ def quantize_4bit(
 
     `out` and `absmax`, if given, receive the codes and the stored scales.
     """
-    tensor = quantize_tensor(A, Format(quant_type, blocksize, bool(compress_statistics)))
+    tensor = quantize_tensor(A, four_bit_format(quant_type, blocksize, bool(compress_statistics)))
     packed, state = split(tensor, quant_storage)
-    _check_buffer("out", out, packed)
-    state.absmax = _deliver(state.absmax, absmax, "absmax")
-    return _deliver(packed, out), state
+    check_buffer("out", out, packed)
+    state.absmax = deliver(state.absmax, absmax, "absmax")
+    return deliver(packed, out), state
 
 
 def quantize_nf4(
@@ -79,9 +82,9 @@ def dequantize_4bit(
     if quant_state is None:
         if absmax is None or out is None:
             raise ValueError("dequantize_4bit needs either quant_state, or both absmax and out")
-        blocksize = Format(quant_type, blocksize).block_size
+        blocksize = four_bit_format(quant_type, blocksize).block_size
         quant_state = QuantState(absmax, out.shape, None, blocksize, quant_type, out.dtype)
-    dense = _deliver(join(A, quant_state).dequantize(), out)
+    dense = deliver(join(A, quant_state).dequantize(), out)
     return dense.t() if _is_transposed(A) and dense.dim() == 2 else dense
 
 
@@ -125,7 +128,7 @@ def matmul_4bit(
         y = torch.nn.functional.linear(A, join(B, quant_state).dequantize(A.dtype).t(), bias)
     else:
         y = linear_on_parts(A, layout, [B, *parts], bias)
-    return _deliver(y, out)
+    return deliver(y, out)
 
 
 def gemv_4bit(
@@ -146,20 +149,3 @@ def gemv_4bit(
 
 def _is_transposed(packed: Tensor) -> bool:
     return packed.dim() == 2 and packed.shape[0] == 1 and packed.shape[1] > 1
-
-
-def _check_buffer(name: str, buffer: Tensor | None, result: Tensor) -> None:
-    if buffer is None:
-        return
-    same_size = buffer.shape == result.shape or buffer.squeeze().shape == result.squeeze().shape
-    if not same_size or buffer.dtype != result.dtype or buffer.device != result.device:
-        raise ValueError(
-            f"{name} must have shape {tuple(result.shape)} and be {result.dtype} on "
-            f"{result.device}, but has shape {tuple(buffer.shape)} and is {buffer.dtype} on "
-            f"{buffer.device}"
-        )
-
-
-def _deliver(result: Tensor, buffer: Tensor | None, name: str = "out") -> Tensor:
-    _check_buffer(name, buffer, result)
-    return result if buffer is None else buffer.copy_(result.reshape(buffer.shape))

@@ -64,16 +64,22 @@ class QuantState:
         for key, value in qs_dict.items():
             _, marker, name = key.rpartition("quant_state.")
             entries[marker + name if marker else key.rpartition(".")[2]] = value
+        is_8bit = entries.get("quant_type", "") is None
+        if is_8bit:  # its fields are checked as a 4-bit state's are
+            entries |= {"quant_type": "nf4", "shape": ()}
         layout, dtype, parts = serialization.read_state(entries)
-        return _from_parts(layout, dtype, [part.to(device) for part in parts])
+        layout = layout._replace(format_name="dynamic8") if is_8bit else layout
+        return state_of(layout, dtype, [part.to(device) for part in parts])
 
     def as_dict(self, packed: bool = False) -> dict[str, Any]:
         """The state's tensors and fields. If `packed`, the fields are one tensor of JSON."""
-        layout, parts = state_parts(self)
+        layout, parts = state_parts(self, None if packed else ())
         dtype = self.dtype or torch.float32
         if packed:
             return serialization.write_state(layout, dtype, parts)
         header = serialization.make_header(layout, dtype, parts[-1] if layout.nested else None)
+        if self.quant_type is None:
+            header |= {"quant_type": None, "shape": None}
         return header | dict(zip(serialization.STATE_KEYS.values(), parts, strict=False))
 
     def to(self, device: Device) -> None:
@@ -99,13 +105,20 @@ def map_state(state: QuantState, fn: Callable[[Tensor], Tensor]) -> QuantState:
     return mapped
 
 
-def state_parts(state: QuantState) -> tuple[Layout, list[Tensor]]:
-    """The layout, and all parts but the codes. This runs in each forward pass."""
+def state_parts(
+    state: QuantState, codes_shape: Sequence[int] | None = None
+) -> tuple[Layout, list[Tensor]]:
+    """The layout, and all parts but the codes. This runs in each forward pass.
+
+    A state of 8-bit blocks has no type, and takes its shape from the codes.
+    """
     name, shape, code, inner = state.quant_type, state.shape, state.code, state.state2
+    if name is None and codes_shape is not None:
+        name, shape = "dynamic8", codes_shape
     if name is None or shape is None or state.blocksize is None:
-        raise ValueError("a 4-bit QuantState needs a quant_type, a shape and a blocksize")
+        raise ValueError("this QuantState needs a quant_type, a shape and a blocksize")
     if code is None:
-        code = _float32(Format(name).codebook, state.absmax)
+        code = _float32(Format(name).codebook or (), state.absmax)
     layout = Layout(name, state.blocksize, inner is not None, tuple(shape))
     if inner is None:
         return layout, [state.absmax, code]
@@ -123,7 +136,7 @@ def _float32(values: Sequence[float], like: Tensor) -> Tensor:
 
 def join(packed: Tensor, state: QuantState) -> QuantizedTensor:
     """View packed codes and their state as one checked tensor."""
-    layout, parts = state_parts(state)
+    layout, parts = state_parts(state, packed.shape)
     return assemble(layout, [packed, *parts], state.dtype or torch.float32)
 
 
@@ -133,13 +146,14 @@ def split(tensor: QuantizedTensor, storage: torch.dtype) -> tuple[Tensor, QuantS
     if len(codes) % storage.itemsize:
         raise ValueError(f"{len(codes)} bytes of codes do not divide into {storage} elements")
     packed = codes.view(storage) if len(codes) else codes.new_empty(0, dtype=storage)
-    return packed.view(-1, 1), _from_parts(layout_of(tensor), tensor.dtype, parts)
+    return packed.view(-1, 1), state_of(layout_of(tensor), tensor.dtype, parts)
 
 
-def _from_parts(layout: Layout, dtype: torch.dtype, parts: Sequence[Tensor]) -> QuantState:
+def state_of(layout: Layout, dtype: torch.dtype, parts: Sequence[Tensor]) -> QuantState:
     offset = inner = None
     if layout.nested:
         offset = parts[4].reshape(())
         inner = QuantState(parts[2], None, parts[3], SCALES_PER_OUTER, None, torch.float32)
-    shape, name = torch.Size(layout.shape), layout.format_name
+    is_8bit = layout.format_name == "dynamic8"
+    shape, name = (None, None) if is_8bit else (torch.Size(layout.shape), layout.format_name)
     return QuantState(parts[0], shape, parts[1], layout.block_size, name, dtype, offset, inner)

@@ -124,12 +124,10 @@ def quantize(
     return backend.quantize(values.contiguous().view(-1), encoder, block_size, scales)
 
 
-def outlier_columns(x: Tensor, threshold: float) -> Tensor:
-    return _int8_backend("outlier_columns", x).outlier_columns(x.contiguous(), threshold)
-
-
-def quantize_rows(x: Tensor, scales: Tensor | None, skip: Tensor | None) -> tuple[Tensor, Tensor]:
-    return _int8_backend("quantize_rows", x).quantize_rows(x, scales, skip)
+def quantize_rows(
+    x: Tensor, scales: Tensor | None, threshold: float = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _int8_backend("quantize_rows", x).quantize_rows(x, scales, threshold)
 
 
 def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:

@@ -28,8 +28,9 @@ LinearKernel = Callable[[Tensor, Sequence[Tensor], Tensor | None], Tensor]  # x,
 class Scaling(NamedTuple):
     """What turns the int32 product `a @ b.T` into floats, within the matmul.
 
-    The result is `(product * a_scales / 127 + x[:, outliers] @ b[:, outliers].T) * b_scales / 127`
-    plus the bias, with a scale for each row of `a` and of `b`.
+    The result is `(product * a_scales / 127 + lost @ b.T) * b_scales / 127` plus the bias, with a
+    scale for each row of `a` and of `b`. `lost` is zero, except in outlier columns, where it is
+    `x - a * a_scales / 127`; so those columns are in effect multiplied in floating point.
     """
 
     dtype: torch.dtype
@@ -76,15 +77,13 @@ class Backend(Protocol):
     def plan_linear(self, x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         """A fused kernel, or None where dequantizing for a dense matmul is the better way."""
 
-    def outlier_columns(self, x: Tensor, threshold: float) -> Tensor:
-        """A bool for each column of a matrix: whether a magnitude in it reaches `threshold`."""
-
     def quantize_rows(
-        self, x: Tensor, scales: Tensor | None, skip: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """int8 codes for a matrix of any strides, and a scale per row: as given, or by absmax.
+        self, x: Tensor, scales: Tensor | None, threshold: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """int8 codes for a matrix of any strides, a scale per row, and a bool per column.
 
-        Columns that `skip` marks count as zeros.
+        Scales are as given, or by absmax. If `threshold` is not 0, a magnitude that reaches it
+        counts as zero and marks its column as an outlier column; otherwise there are no bools.
         """
 
     def int8_matmul(self, a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:

@@ -1,7 +1,6 @@
 """`kbit.save` and `kbit.load`."""
 
 import os
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from kbit.formats import QuantizedTensor
 from kbit.formats.serialization import CheckpointError, quantized_keys, read_tensor, state_keys
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.model import atomic, files, hub, layers
-from kbit.model.pretrained import load_pretrained, save_pretrained
-from kbit.model.report import memory_key
-from kbit.nn.base import PackedLayer
+from kbit.model.pretrained import checked_threshold, load_pretrained, save_pretrained
+from kbit.model.restore import load_into
+
+_THRESHOLD = ".outlier_threshold"
 
 
 def save(model: nn.Module, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
@@ -28,6 +27,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], *, tokenizer: Any = Non
         path: A folder, in which other files are kept; or a `.safetensors` file for tensors alone.
         tokenizer: Saved in the folder too.
     """
+    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
     target, state = Path(path).expanduser(), model.state_dict()
     for key, value in state.items():
         if not isinstance(value, Tensor) or value.is_meta or value.is_sparse:
@@ -36,13 +36,13 @@ def save(model: nn.Module, path: str | os.PathLike[str], *, tokenizer: Any = Non
         if tokenizer is not None:
             raise ValueError("a tokenizer needs a folder, not a .safetensors file")
         with atomic.replacing_file(target) as file:
-            files.write_tensors(state, file)
+            files.write_tensors(_with_thresholds(model, state), file)
         return
     with atomic.replacing_folder(target, outdated=files.WEIGHT_FILES) as folder:
         if layers.is_pretrained(model):
             save_pretrained(model, state, folder)
         else:
-            files.write_tensors(state, folder / files.WEIGHTS)
+            files.write_tensors(_with_thresholds(model, state), folder / files.WEIGHTS)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
 
@@ -72,6 +72,9 @@ def load(
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     location = hub.locate(path)
     entries = files.read_tensors(location)
+    thresholds = _take_thresholds(entries, location)
+    if model is None:  # a given model copies what it needs
+        entries = files.private_copies(entries)
     packed = {key: read_tensor(entries, key) for key in quantized_keys(entries)}
     for key, weight in packed.items():
         if len(weight.shape) != 2:
@@ -79,7 +82,7 @@ def load(
     taken = {name for key in packed for name in (key, *state_keys(entries, key))}
     dense = {key: tensor for key, tensor in entries.items() if key not in taken}
     if model is not None:
-        _load_into(model, entries, dense, packed)
+        load_into(getattr(model, "_orig_mod", model), dense, packed, thresholds)
         return model.to(device, dtype)
     if not (location / hub.CONFIG).is_file():
         raise CheckpointError(
@@ -88,64 +91,22 @@ def load(
     return load_pretrained(location, dense, packed, dtype).to(device)
 
 
-def _load_into(
-    model: nn.Module,
-    entries: dict[str, Tensor],
-    dense: dict[str, Tensor],
-    packed: dict[str, QuantizedTensor],
-) -> None:
-    ties = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        ties[parameter].append(name)
-    for names in ties.values():  # transformers stores a tied weight under one of its names
-        for stored in [name for name in names if name in dense]:
-            dense = dict.fromkeys(set(names) - packed.keys(), dense[stored]) | dense
-    _check_fit(model, dense, packed)
-
-    sharers = defaultdict(list)
-    for key, weight in packed.items():
-        sharers[memory_key(weight.codes)].append(key)
-    for keys in sharers.values():
-        floats = [key for key in keys if not isinstance(_owner(model, key), PackedLayer)]
-        if floats:
-            device = layers.dense_weight(_owner(model, floats[0])).device
-            weight = packed[keys[0]].to("cpu" if device.type == "meta" else device, copy=True)
-            layers.replace(model, [key.removesuffix(".weight") for key in floats], weight)
-
-    on_meta = any(parameter.is_meta for parameter in ties)
-    model.load_state_dict(entries | dense, assign=on_meta)
-    for keys in sharers.values():
-        layers.tie([_owner(model, key) for key in keys])
-    if on_meta:  # assigning gives each name a parameter of its own
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        for first, *others in ties.values():
-            for name in others:
-                if name in parameters and first in parameters:
-                    setattr(_owner(model, name), name.rpartition(".")[2], parameters[first])
+def _with_thresholds(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Without a configuration file, each int8 layer's threshold is an entry of its own."""
+    keys = {f"{name}.weight".lstrip("."): value for name, value in layers.thresholds(model).items()}
+    return state | {
+        key + _THRESHOLD: torch.tensor([value], dtype=torch.float64, device="cpu")
+        for key, value in keys.items()
+    }
 
 
-def _owner(model: nn.Module, key: str) -> nn.Module:
-    return model.get_submodule(key.rpartition(".")[0])
-
-
-def _check_fit(
-    model: nn.Module, dense: dict[str, Tensor], packed: dict[str, QuantizedTensor]
-) -> None:
-    state = model.state_dict()
-    expected = {key: tuple(tensor.shape) for key, tensor in state.items()}
-    for key in quantized_keys(state):
-        expected[key] = tuple(read_tensor(state, key).shape)
-        for name in state_keys(state, key):
-            del expected[name]
-    for key in sorted(expected.keys() ^ (dense.keys() | packed.keys())):
-        raise CheckpointError(f"{key} is not in the {'checkpoint' if key in expected else 'model'}")
-    for key, shape in expected.items():
-        found = tuple((packed[key] if key in packed else dense[key]).shape)
-        if key in packed:
-            owner = _owner(model, key)
-            replaceable = layers.is_plain_linear(owner) and owner is not model
-            if not replaceable and not isinstance(owner, PackedLayer):
-                raise CheckpointError(f"{key} is quantized, but that layer cannot be replaced")
-            found = found[::-1] if layers.is_transposed(owner) else found
-        if found != shape:
-            raise CheckpointError(f"{key} has shape {found}, but the model's is {shape}")
+def _take_thresholds(entries: dict[str, Tensor], location: Path) -> dict[str, float]:
+    found = {}
+    if (location / hub.CONFIG).is_file():
+        description = files.read_json(location / hub.CONFIG).get("quantization_config")
+        if isinstance(description, dict) and "llm_int8_threshold" in description:
+            found = dict.fromkeys(quantized_keys(entries), description["llm_int8_threshold"])
+    for key in [key for key in entries if key.endswith(_THRESHOLD)]:
+        value = entries.pop(key)
+        found[key.removesuffix(_THRESHOLD)] = value.item() if value.numel() == 1 else None
+    return {key: checked_threshold(value) for key, value in found.items()}

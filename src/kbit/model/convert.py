@@ -7,14 +7,16 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from kbit.formats import Format
-from kbit.formats.format import as_format
+from kbit.formats.format import as_format, check_for_layers
 from kbit.kernels import dispatch
 from kbit.kernels.interface import codes_of
 from kbit.model import layers
 from kbit.model.report import QuantizedLayer, Report, SkippedLayer, model_bytes
 from kbit.model.selection import select
+from kbit.nn.linear import DEFAULT_THRESHOLD
 from kbit.ops import quantize_tensor
 from kbit.ops.codec import check_method
+from kbit.ops.int8 import check_threshold
 
 Progress = Callable[[str, int, int], None]
 
@@ -26,6 +28,7 @@ def quantize(
     block_size: int | None = None,
     nested: bool | None = None,
     method: str = "rtn",
+    threshold: float | None = None,
     skip: str | Sequence[str] = (),
     compute_device: Device = None,
     progress: Progress | None = None,
@@ -41,13 +44,15 @@ def quantize(
         block_size: Overrides the format's block size.
         nested: Overrides whether the format's scales are nested.
         method: How scales and codes are chosen; see `quantize_tensor`.
+        threshold: For int8, the magnitude from which an input column is multiplied in floating
+            point. The default is 6, and 0 turns that off.
         skip: Modules to leave alone, with all inside them. A pattern matches any run of a name's
             dotted components and may have wildcards: `"mlp"`, `"layers.0"`, `"*_proj"`.
         compute_device: Where to do the work. Each result goes back to where its weight was.
         progress: Called after each layer with its name, the number done and the total.
     """
     format = as_format(format, block_size, nested)
-    check_method(method)
+    threshold = check_options(format, method, threshold)
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
     if layers.is_linear(model):
@@ -61,7 +66,7 @@ def quantize(
         home, dense = dense.device, dense.to(compute_device)
         if _is_finite(dense):
             weight = quantize_tensor(dense, format, method=method).to(home)
-            layers.replace(model, names, weight)
+            layers.replace(model, names, weight, threshold)
             shape = weight.shape[0], weight.shape[1]
             quantized.append(QuantizedLayer(names[0], shape, dense.nbytes, weight.nbytes))
             backends.add(dispatch.pick(operation, dense.device, codes_of(format))[0])
@@ -72,6 +77,18 @@ def quantize(
     backend = " and ".join(sorted(backends)) or "no"
     sizes = bytes_before, model_bytes(model)
     return Report(format, method, backend, tuple(quantized), tuple(skipped), *sizes)
+
+
+def check_options(format: Format, method: str, threshold: float | None) -> float:
+    """Returns the threshold to use."""
+    check_for_layers(format)
+    check_method(method)
+    if threshold is None:
+        return DEFAULT_THRESHOLD
+    if format.name != "int8":
+        raise ValueError(f"an outlier threshold is for int8, not for {format.name}")
+    check_threshold(threshold)
+    return threshold
 
 
 def _is_finite(weight: Tensor) -> bool:

@@ -36,6 +36,13 @@ def write_tensors(entries: Mapping[str, Any], file: Path) -> None:
     save_file(unique, file, {"format": "pt", _ALIASES: json.dumps(aliases)})
 
 
+def private_copies(entries: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies that no longer depend on the file. Names of one tensor stay names of one."""
+    copies = {id(tensor): tensor for tensor in entries.values()}
+    copies = {key: tensor.clone() for key, tensor in copies.items()}
+    return {name: copies[id(tensor)] for name, tensor in entries.items()}
+
+
 def read_json(file: Path) -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())

@@ -3,8 +3,9 @@
 import importlib
 import os
 import re
+import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kbit.formats.serialization import CheckpointError
 from kbit.model.files import read_json
@@ -57,6 +58,19 @@ def read_config(folder: Path) -> tuple[Any, Any]:
         ], config
     except Exception as error:  # each configuration class validates in its own way
         raise CheckpointError(f"{folder / CONFIG} cannot be used: {error}") from error
+
+
+class Preprocessors(NamedTuple):
+    """Saves all that prepares a model's input: its tokenizer, and settings for images or audio."""
+
+    source: Path
+    tokenizer: Any
+
+    def save_pretrained(self, folder: Path) -> None:
+        for settings in self.source.glob("*processor_config.json"):
+            shutil.copyfile(settings, folder / settings.name)
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
 
 
 def read_tokenizer(folder: Path) -> Any:

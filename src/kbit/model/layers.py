@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from kbit.formats import QuantizedTensor
-from kbit.nn import QuantLinear
+from kbit.nn import Linear8bitLt, QuantEmbedding, QuantLinear
+from kbit.nn.stored import StoredWeightLayer
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -35,8 +36,12 @@ def is_plain_linear(layer: nn.Module) -> bool:
     return is_linear(layer) and type(layer).__base__ is nn.Module
 
 
+def is_replaceable(layer: nn.Module) -> bool:
+    return is_plain_linear(layer) or (type(layer) is nn.Embedding and layer.max_norm is None)
+
+
 def dense_weight(layer: Any) -> Tensor:
-    """A linear layer's weight as (out, in)."""
+    """A layer's weight, as (out, in) if it is a linear one."""
     weight: Tensor = layer.weight
     return weight.t() if is_transposed(layer) else weight
 
@@ -49,13 +54,20 @@ def module_names(model: nn.Module) -> dict[nn.Module, list[str]]:
     return dict(names)
 
 
-def replace(model: nn.Module, names: Sequence[str], weight: QuantizedTensor) -> None:
-    """Put `QuantLinear`s that share `weight` in the place of the named layers."""
-    replacements: dict[nn.Module, QuantLinear] = {}
+def replace(
+    model: nn.Module, names: Sequence[str], weight: QuantizedTensor, threshold: float
+) -> None:
+    """Put quantized layers that share `weight` in the place of the named ones."""
+    replacements: dict[nn.Module, nn.Module] = {}
     for name, old in [(name, model.get_submodule(name)) for name in names]:
         if old not in replacements:
-            bias: Any = old.bias
-            new = QuantLinear.from_quantized(weight, bias).train(old.training)
+            new: nn.Module
+            if isinstance(old, nn.Embedding):
+                new = QuantEmbedding.from_quantized(weight)
+            else:
+                bias: Any = old.bias
+                new = QuantLinear.from_quantized(weight, bias, threshold=threshold)
+            new.train(old.training)
             # The same dicts, so that the handles which remove hooks still work.
             vars(new).update({key: hooks for key, hooks in vars(old).items() if _is_hooks(key)})
             replacements[old] = new
@@ -65,10 +77,21 @@ def replace(model: nn.Module, names: Sequence[str], weight: QuantizedTensor) -> 
 
 
 def tie(sharers: Sequence[nn.Module]) -> None:
-    """Give `QuantLinear`s with equal weights the same parameters, so that moves keep them one."""
-    packed = [layer for layer in sharers if isinstance(layer, QuantLinear)]
+    """Give layers with equal weights the same parameters, so that moves keep them one."""
+    packed = [layer for layer in sharers if isinstance(layer, StoredWeightLayer)]
     for layer in packed[1:]:
         layer._parameters.update({name: packed[0]._parameters[name] for name in layer._part_names})
+
+
+def thresholds(model: nn.Module) -> dict[str, float]:
+    """The outlier threshold of each int8 linear layer. A state dict does not hold them."""
+    found = {}
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, QuantLinear) and layer.format.name == "int8":
+            found[name] = layer.threshold
+        elif isinstance(layer, Linear8bitLt):
+            found[name] = layer.state.threshold
+    return found
 
 
 def _is_hooks(attribute: str) -> bool:

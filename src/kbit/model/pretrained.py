@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import json
 import re
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.serialization import CheckpointError, dtype_name, quantized_keys, read_tensor
 from kbit.model import hub, layers
 from kbit.model.files import read_json
+from kbit.nn.linear import DEFAULT_THRESHOLD
 
 
 def save_pretrained(model: Any, state: dict[str, Tensor], folder: Path) -> None:
@@ -28,23 +31,30 @@ def save_pretrained(model: Any, state: dict[str, Tensor], folder: Path) -> None:
 
 def _describe(model: Any, state: dict[str, Tensor], keys: list[str]) -> dict[str, Any]:
     """The `quantization_config` from which transformers rebuilds the same layers."""
-    first = read_tensor(state, keys[0]).format
+    formats = [read_tensor(state, key).format for key in keys]
+    thresholds = set(layers.thresholds(model).values()) or {DEFAULT_THRESHOLD}
+    if len({format.bits for format in formats}) > 1 or len(thresholds) > 1:
+        raise ValueError(
+            "a bitsandbytes checkpoint has one bit width and one outlier threshold; "
+            "save this model to a .safetensors file"
+        )
+    first, is_int8 = formats[0], formats[0].bits == 8
     packed = {key.removesuffix(".weight") for key in keys}
     dense = [n for n, m in model.named_modules() if layers.is_linear(m) and n not in packed]
     return {
         "quant_method": "bitsandbytes",
-        "load_in_4bit": True,
-        "load_in_8bit": False,
-        "_load_in_4bit": True,
-        "_load_in_8bit": False,
+        "load_in_4bit": not is_int8,
+        "load_in_8bit": is_int8,
+        "_load_in_4bit": not is_int8,
+        "_load_in_8bit": is_int8,
         "bnb_4bit_compute_dtype": dtype_name(model.dtype),
-        "bnb_4bit_quant_storage": dtype_name(state[keys[0]].dtype),
-        "bnb_4bit_quant_type": first.name,
+        "bnb_4bit_quant_storage": "uint8" if is_int8 else dtype_name(state[keys[0]].dtype),
+        "bnb_4bit_quant_type": "fp4" if is_int8 else first.name,
         "bnb_4bit_use_double_quant": first.nested,
         "llm_int8_enable_fp32_cpu_offload": False,
         "llm_int8_has_fp16_weight": False,
         "llm_int8_skip_modules": [_skip_pattern(name, packed) for name in dense],
-        "llm_int8_threshold": 6.0,
+        "llm_int8_threshold": float(thresholds.pop()),
     }
 
 
@@ -66,9 +76,9 @@ def load_pretrained(
     a placeholder of one element, which shows afterwards in which layer that weight belongs.
     """
     model_class, config = hub.read_config(folder)
-    _take_quantization_config(config, bool(packed))
-    dtype = dtype or config.dtype or stored_dtype(dense)
-    transposed = _transposed_keys(model_class, config) if packed else ()
+    threshold = _take_quantization_config(config, bool(packed))
+    keep_dtypes, dtype = dtype is None and bool(packed), dtype or _stored_dtype(dense)
+    transposed = _transposed_keys(model_class, config, folder)
     placeholders = {
         key: torch.zeros(1, dtype=dtype, device="cpu").expand(
             weight.shape[:: -1 if f".{key}".endswith(transposed) else 1]
@@ -83,23 +93,21 @@ def load_pretrained(
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
-    for key, found, expected in sorted(info["mismatched_keys"]):
-        raise CheckpointError(
-            f"{key} has shape {tuple(found)}, but the model's is {tuple(expected)}"
-        )
-    if missing := sorted(info["missing_keys"]):
-        more = f" and {len(missing) - 1} more are" if len(missing) > 1 else " is"
-        raise CheckpointError(f"{missing[0]}{more} missing from {folder}")
+    _check_loading(info, folder, is_quantized=bool(packed))
+    if keep_dtypes:  # a model may keep some tensors in a wider dtype than the rest
+        for name, parameter in model.named_parameters():
+            if name in dense and dense[name].dtype != parameter.dtype:
+                parameter.data = dense[name]
 
     places: dict[int, list[str]] = {}
     for module, names in layers.module_names(model).items():
-        if layers.is_plain_linear(module):
+        if layers.is_replaceable(module):
             places.setdefault(layers.dense_weight(module).data_ptr(), []).extend(names)
     for key, weight in packed.items():
         if placeholders[key].data_ptr() not in places:
-            raise CheckpointError(f"{key} is quantized, but is no linear layer's weight")
+            raise CheckpointError(f"{key} is quantized, but is no replaceable layer's weight")
         weight = dataclasses.replace(weight, dtype=dtype)
-        layers.replace(model, places[placeholders[key].data_ptr()], weight)
+        layers.replace(model, places[placeholders[key].data_ptr()], weight, threshold)
 
     if model.can_generate() and (folder / "generation_config.json").is_file():
         read_json(folder / "generation_config.json")
@@ -108,28 +116,57 @@ def load_pretrained(
     return model
 
 
-def _take_quantization_config(config: Any, has_packed: bool) -> None:
-    """Check it and remove it, or transformers would call on bitsandbytes."""
+def _check_loading(info: dict[str, Any], folder: Path, is_quantized: bool) -> None:
+    def some(keys: Iterable[str]) -> str:
+        first, *others = sorted(keys)
+        return f"{first} and {len(others)} more are" if others else f"{first} is"
+
+    for key, found, expected in sorted(info["mismatched_keys"]):
+        raise CheckpointError(
+            f"{key} has shape {tuple(found)}, but the model's is {tuple(expected)}"
+        )
+    if info["missing_keys"]:
+        raise CheckpointError(f"{some(info['missing_keys'])} missing from {folder}")
+    if info["unexpected_keys"]:
+        message = f"{some(info['unexpected_keys'])} in {folder}, but not in the model"
+        if is_quantized:
+            raise CheckpointError(f"{message}; pass one that fits: kbit.load(path, model)")
+        # Published float checkpoints often carry the heads of other tasks.
+        warnings.warn(f"{message}, and so left out", stacklevel=4)
+
+
+def _take_quantization_config(config: Any, has_packed: bool) -> float:
+    """Check it and remove it, or transformers would call on bitsandbytes. Gives the threshold."""
     description = vars(config).pop("quantization_config", None)
     if description is None:
-        return
+        return DEFAULT_THRESHOLD
     if not isinstance(description, dict):
         raise CheckpointError(f"quantization_config in {hub.CONFIG} is not a JSON object")
-    if not description.get("load_in_4bit"):
-        kind = "int8" if description.get("load_in_8bit") else description.get("quant_method")
-        raise CheckpointError(f"this checkpoint is quantized as {kind}; kbit reads nf4 and fp4")
-    if not has_packed:
-        raise CheckpointError(f"{hub.CONFIG} says 4 bits, but no weight has quantization state")
+    if not (description.get("load_in_4bit") or description.get("load_in_8bit")):
+        kind = description.get("quant_method")
+        raise CheckpointError(f"this checkpoint is quantized as {kind}; kbit reads bitsandbytes'")
+    if not has_packed and not description.get("llm_int8_has_fp16_weight"):
+        raise CheckpointError(f"{hub.CONFIG} says quantized, but no weight has quantization state")
+    return checked_threshold(description.get("llm_int8_threshold", DEFAULT_THRESHOLD))
 
 
-def stored_dtype(dense: dict[str, Tensor]) -> torch.dtype:
+def checked_threshold(value: object) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < 2**127:
+        raise CheckpointError(f"the checkpoint's outlier threshold is {value!r}")
+    return float(value)
+
+
+def _stored_dtype(dense: dict[str, Tensor]) -> torch.dtype:
     floats = [tensor for tensor in dense.values() if tensor.is_floating_point()]
     return max(floats, key=Tensor.numel).dtype if floats else torch.float32
 
 
-def _transposed_keys(model_class: Any, config: Any) -> tuple[str, ...]:
+def _transposed_keys(model_class: Any, config: Any, folder: Path) -> tuple[str, ...]:
     """The ends of the keys of `Conv1D` weights, with or without the base model's prefix."""
-    with torch.device("meta"):
-        skeleton = model_class(copy.deepcopy(config))
+    try:
+        with torch.device("meta"):
+            skeleton = model_class(copy.deepcopy(config))
+    except Exception as error:  # each architecture fails in its own way on a bad setting
+        raise CheckpointError(f"{folder / hub.CONFIG} cannot be used: {error!r}") from error
     names = [name for name, module in skeleton.named_modules() if layers.is_transposed(module)]
     return tuple(f".{name.removeprefix(skeleton.base_model_prefix + '.')}.weight" for name in names)

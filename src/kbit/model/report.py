@@ -68,6 +68,8 @@ def model_bytes(model: nn.Module, recurse: bool = True) -> int:
     for parameter in model.parameters(recurse):
         if state := getattr(parameter, "quant_state", None):
             tensors += state_parts(state)[1]
+        elif (scales := getattr(parameter, "SCB", None)) is not None:
+            tensors.append(scales)
     return sum({memory_key(t): t.nbytes for t in tensors if not nn.parameter.is_lazy(t)}.values())
 
 

@@ -12,6 +12,9 @@ from kbit.model import layers
 from kbit.model.report import SkippedLayer, memory_key, model_bytes
 from kbit.nn.base import PackedLayer
 
+# Layers whose weight a transformers model uses directly, in ways that a packed one cannot serve.
+_USED_DIRECTLY = {"": ("dt_proj",), "rwkv": ("attention.output", "feed_forward.value")}
+
 
 def select(model: nn.Module, skip: Sequence[str]) -> tuple[list[list[str]], list[SkippedLayer]]:
     """The names of the layers to quantize, grouped by the weight they share, and the rest."""
@@ -19,7 +22,8 @@ def select(model: nn.Module, skip: Sequence[str]) -> tuple[list[list[str]], list
     for pattern in skip:
         if not any(_matches(name, pattern) for aliases in names.values() for name in aliases):
             raise ValueError(f"skip pattern {pattern!r} matches no module of the model")
-    protected = _protected(model) if layers.is_pretrained(model) else {}
+    pretrained = [module for module in names if layers.is_pretrained(module)]
+    protected = {layer: why for part in pretrained for layer, why in _protected(part).items()}
     reasons = {
         module: _reason(module, aliases, skip) or protected.get(module)
         for module, aliases in names.items()
@@ -33,9 +37,7 @@ def select(model: nn.Module, skip: Sequence[str]) -> tuple[list[list[str]], list
     groups = []
     for sharers in owners.values():
         # transformers re-ties weights by name after loading, which packed ones would not survive.
-        can_share = len(sharers) == 1 or (
-            not layers.is_pretrained(model) and len(set(map(type, sharers))) == 1
-        )
+        can_share = len(sharers) == 1 or (not pretrained and len(set(map(type, sharers))) == 1)
         if can_share and not any(reasons[module] for module in sharers):
             groups.append([name for module in sharers for name in names[module]])
             continue
@@ -67,6 +69,8 @@ def _reason(module: Any, names: list[str], skip: Sequence[str]) -> str | None:
         return "it matches skip"
     if isinstance(module, PackedLayer):
         return f"it is a {kind} already"
+    if any(_matches(name, "lora_*") for name in names):
+        return "it is an adapter"
     if not layers.is_linear(module):
         return f"{kind} is not a linear layer"
     if not layers.is_plain_linear(module):
@@ -81,17 +85,20 @@ def _reason(module: Any, names: list[str], skip: Sequence[str]) -> str | None:
 
 
 def _protected(model: Any) -> dict[nn.Module, str]:
-    """The layers that transformers also keeps in float, as the most sensitive ones."""
+    """The layers of a transformers model that stay float, each with the reason."""
     protected = {}
     keep = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
+    direct = _USED_DIRECTLY[""] + _USED_DIRECTLY.get(model.config.model_type or "?", ())
     for name, module in model.named_modules():
         if any(_matches(name, pattern) for pattern in keep):
             protected[module] = "the model asks to keep it in float32"
+        if any(_matches(name, pattern) for pattern in direct):
+            protected[module] = "the model uses its weight directly"
     head = model.get_output_embeddings()
     if head is None and model.base_model is not model:
         body = set(model.base_model.modules())
         head = next((m for m in reversed(list(model.modules())) if layers.is_linear(m)), None)
         head = None if head in body else head
     if head is not None:
-        protected[head] = "it is the output head"
+        protected |= dict.fromkeys(head.modules(), "it is the output head")
     return protected

@@ -11,7 +11,7 @@ from torch import Tensor
 from kbit.formats.serialization import CheckpointError, quantized_keys
 from kbit.model import files, layers
 from kbit.model.convert import Progress, quantize
-from kbit.model.pretrained import load_pretrained, stored_dtype
+from kbit.model.pretrained import load_pretrained
 from kbit.model.report import Report
 
 
@@ -20,7 +20,7 @@ def open_float_model(folder: Path) -> Any:
     entries = files.read_tensors(folder)
     if quantized_keys(entries):
         raise CheckpointError(f"{folder} is quantized already; start from the float model")
-    return load_pretrained(folder, entries, {}, stored_dtype(entries))
+    return load_pretrained(folder, entries, {}, None)
 
 
 def quantize_and_release(model: Any, progress: Progress, **options: Any) -> Report:

@@ -1,8 +1,29 @@
 """Layers with quantized weights: kbit's own, and those named as in bitsandbytes."""
 
 from kbit.nn import modules as modules
+from kbit.nn import triton_based_modules as triton_based_modules
+from kbit.nn.embedding import QuantEmbedding
+from kbit.nn.embedding_bits import Embedding4bit, Embedding8bit, EmbeddingFP4, EmbeddingNF4
+from kbit.nn.int8params import Int8Params
 from kbit.nn.linear import QuantLinear
 from kbit.nn.linear4bit import Linear4bit, LinearFP4, LinearNF4
+from kbit.nn.linear8bit import Linear8bitLt
 from kbit.nn.params4bit import Params4bit
+from kbit.nn.training import Int8TrainingLinear, SwitchBackLinear
 
-__all__ = ["Linear4bit", "LinearFP4", "LinearNF4", "Params4bit", "QuantLinear"]
+__all__ = [
+    "Embedding4bit",
+    "Embedding8bit",
+    "EmbeddingFP4",
+    "EmbeddingNF4",
+    "Int8Params",
+    "Int8TrainingLinear",
+    "Linear4bit",
+    "Linear8bitLt",
+    "LinearFP4",
+    "LinearNF4",
+    "Params4bit",
+    "QuantEmbedding",
+    "QuantLinear",
+    "SwitchBackLinear",
+]

@@ -15,16 +15,18 @@ from kbit.formats.tensor import FLOAT_TYPES, layout_of, parts_of
 class PackedLayer(nn.Module):
     """Loads quantized and float checkpoints. A bad one is reported, and changes nothing."""
 
-    in_features: int
-    out_features: int
-    bias: Any
+    def _weight_shape(self) -> tuple[int, int]:
+        layer: Any = self
+        if hasattr(layer, "num_embeddings"):
+            return layer.num_embeddings, layer.embedding_dim
+        return layer.out_features, layer.in_features
 
     def _weight_parameters(self) -> Sequence[str]:
         """The names of the parameters that hold the weight."""
         raise NotImplementedError
 
     def _load_weight(self, weight: QuantizedTensor | Tensor, stored: Tensor, assign: bool) -> None:
-        """Take a checked weight, whose entry in the checkpoint was `stored`."""
+        """Take a checked weight, whose entry was `stored`. With `assign`, keep its very memory."""
         raise NotImplementedError
 
     @contextmanager
@@ -49,8 +51,12 @@ class PackedLayer(nn.Module):
     ) -> None:
         key = prefix + "weight"
         own_keys = {key, *state_keys(state_dict, key)} & state_dict.keys()
-        on_meta = any(parameter.is_meta for parameter in self.parameters(recurse=False))
-        assign = on_meta or local_metadata.get("assign_to_params_buffers", False)
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        if not assign and any(parameter.is_meta for parameter in self.parameters(recurse=False)):
+            # There is nothing to copy into, so the layer takes copies of its own.
+            mine = {*own_keys, prefix + "bias"} & state_dict.keys()
+            copies = {name: _cloned(state_dict[name]) for name in mine}
+            state_dict, assign = state_dict | copies, True
         try:
             self._check_bias(state_dict, prefix + "bias")
             if own_keys:
@@ -58,7 +64,9 @@ class PackedLayer(nn.Module):
             else:
                 missing_keys.append(key)
         except ValueError as error:
-            error_msgs.append(str(error) if key in str(error) else f"{key}: {error}")
+            error_msgs.append(
+                str(error) if isinstance(error, CheckpointError) else f"{key}: {error}"
+            )
             return
         rest = {name: value for name, value in state_dict.items() if name not in own_keys}
         metadata = local_metadata | {"assign_to_params_buffers": assign}
@@ -68,21 +76,27 @@ class PackedLayer(nn.Module):
             )
 
     def _check_bias(self, entries: dict[str, Any], key: str) -> None:
-        if self.bias is not None and key in entries:
-            shape = tuple(getattr(entries[key], "shape", ()))
-            if shape != (self.out_features,):
-                raise CheckpointError(f"{key} has shape {shape}, not ({self.out_features},)")
+        if getattr(self, "bias", None) is not None and key in entries:
+            shape, expected = tuple(getattr(entries[key], "shape", ())), self._weight_shape()[:1]
+            if shape != expected:
+                raise CheckpointError(f"{key} has shape {shape}, not {expected}")
 
     def _read_weight(self, entries: dict[str, Any], key: str) -> QuantizedTensor | Tensor:
         weight = read_tensor(entries, key) if state_keys(entries, key) else entries[key]
         if not isinstance(weight, Tensor | QuantizedTensor):
             raise CheckpointError(f"{key} is not a tensor")
         if weight.dtype not in FLOAT_TYPES:
-            raise CheckpointError(f"{key} is {weight.dtype}, but {key}.absmax is missing")
-        expected = self.out_features, self.in_features
+            raise CheckpointError(
+                f"{key} is {weight.dtype}, but its scales (absmax or SCB) are missing"
+            )
+        expected = self._weight_shape()
         if weight.shape != expected:
             raise CheckpointError(f"{key} has shape {tuple(weight.shape)}, not {expected}")
         return weight
+
+
+def _cloned(value: object) -> object:
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 @torch.no_grad()

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from kbit.formats import QuantizedTensor
-
 _READ_ONLY = "a quantized layer's weight is read-only; load a state dict, or quantize a new layer"
+_MAY_COPY = (torch.ops.aten.to.dtype, torch.ops.aten.to.device, torch.ops.aten.to.dtype_layout)
 
 
 class LazyWeight(Tensor):
@@ -18,14 +17,18 @@ class LazyWeight(Tensor):
     Models often look only at `layer.weight.dtype`, which should cost nothing.
     """
 
-    _source: QuantizedTensor
+    _decode: Callable[[], Tensor]
+    _like: Tensor
 
     @staticmethod
-    def __new__(cls, source: QuantizedTensor) -> "LazyWeight":
+    def __new__(
+        cls, decode: Callable[[], Tensor], like: Tensor, device: torch.device
+    ) -> "LazyWeight":
+        """`like` is a meta tensor with the shape, strides and dtype of what `decode` returns."""
         self = Tensor._make_wrapper_subclass(
-            cls, source.shape, dtype=source.dtype, device=source.device
+            cls, like.shape, like.stride(), dtype=like.dtype, device=device
         )
-        self._source = source
+        self._decode, self._like = decode, like
         return self
 
     @classmethod
@@ -33,10 +36,11 @@ class LazyWeight(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name in ("__setitem__", "__set__") and isinstance(args[0], cls):
+        is_write = name == "__setitem__" or (name == "__set__" and args[1] is not False)
+        if is_write and isinstance(args[0], cls):  # `requires_grad = False` is no change
             raise RuntimeError(_READ_ONLY)
         if name in ("numpy", "tolist", "__array__", "__repr__", "__deepcopy__", "__reduce_ex__"):
-            args = args[0]._source.dequantize(), *args[1:]  # these read memory, with no operator
+            args = args[0]._decode(), *args[1:]  # these read memory, with no operator
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -44,10 +48,15 @@ class LazyWeight(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.ops.aten.detach.default:
-            return cls(args[0]._source)
         kwargs = kwargs or {}
+        if (
+            func.is_view and func not in _MAY_COPY
+        ):  # views stay read-only, or a write to one would be lost in silence
+            base, *rest = args
+            like = func(base._like, *rest, **kwargs)
+            if isinstance(like, Tensor):
+                return cls(lambda: func(base._decode(), *rest, **kwargs), like, base.device)
         if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), cls):
             raise RuntimeError(_READ_ONLY)
-        args, kwargs = tree_map_only(cls, lambda lazy: lazy._source.dequantize(), (args, kwargs))
+        args, kwargs = tree_map_only(cls, lambda lazy: lazy._decode(), (args, kwargs))
         return func(*args, **kwargs)

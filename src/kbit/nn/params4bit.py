@@ -1,26 +1,27 @@
-"""`Params4bit`, the parameter that quantizes itself when it is moved."""
+"""`Params4bit`, and what a layer needs to hold one."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from kbit.formats import Format
+from kbit.formats import QuantizedTensor
+from kbit.formats.format import four_bit_format
 from kbit.functional import QuantState, quantize_4bit
-from kbit.functional.quant_state import join, map_state
+from kbit.functional.quant_state import join, map_state, split
+from kbit.nn.parameter import QuantizingParameter
+from kbit.nn.parameter_layer import ParameterLayer
 
 
-class Params4bit(nn.Parameter):
+class Params4bit(QuantizingParameter):
     """A float weight until it is moved to a device, even from CPU to CPU; then packed codes.
 
-    Once packed, no cast changes it. Libraries rebuild one as `Params4bit(data, **old.__dict__)`,
-    so each attribute is also an argument, and unknown arguments are ignored.
+    Once packed, no cast changes it. Unknown arguments are ignored.
     """
 
-    blocksize: int
+    blocksize: int | None
     compress_statistics: bool
     quant_type: str
     quant_state: QuantState | None
@@ -43,7 +44,7 @@ class Params4bit(nn.Parameter):
     ) -> "Params4bit":
         data = torch.empty(0) if data is None else data.detach()
         self = Tensor._make_subclass(cls, data, requires_grad)
-        self.blocksize = Format(quant_type, blocksize).block_size
+        self.blocksize = four_bit_format(quant_type, blocksize).block_size
         self.compress_statistics = compress_statistics
         self.quant_type = quant_type
         self.quant_state = quant_state
@@ -52,9 +53,6 @@ class Params4bit(nn.Parameter):
         self.bnb_quantized = bnb_quantized or bool(quant_state and not data.is_floating_point())
         self.module = module
         return self
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """`__new__` has done it all."""
 
     @classmethod
     def from_prequantized(
@@ -82,13 +80,17 @@ class Params4bit(nn.Parameter):
         if self.module is not None:
             self.module.quant_state = state
 
-    def _holding(self, data: Tensor, **changes: Any) -> "Params4bit":
-        """A parameter with the same attributes and other data."""
-        other = type(self)(data, self.requires_grad and data.is_floating_point())
-        vars(other).update(vars(self), **changes)
-        return other
+    def _is_packed(self) -> bool:
+        return self.bnb_quantized
 
-    def _quantize(self, device: torch.device) -> "Params4bit":
+    def _map_state(self, fn: Callable[[Tensor], Tensor]) -> None:
+        self.quant_state = self.quant_state and map_state(self.quant_state, fn)
+
+    def _adopt(self, other: "Params4bit") -> None:
+        if other.quant_state:
+            self._describe(other.quant_state)
+
+    def _quantize(self, device: torch.device) -> bool:
         packed, state = quantize_4bit(
             self.detach().to(device),
             blocksize=self.blocksize,
@@ -99,52 +101,7 @@ class Params4bit(nn.Parameter):
         self.requires_grad_(False)
         self.data = packed
         self._describe(state)
-        return self
-
-    def to(self, *args: Any, copy: bool = False, **kwargs: Any) -> "Params4bit":
-        """Move the parameter. The first move to a real device quantizes it, in place."""
-        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
-        if not self.bnb_quantized and device and device.type != "meta" and not self.is_meta:
-            return self._quantize(device)
-        data = self.detach()
-        moved = data.to(device, None if self.bnb_quantized else dtype, non_blocking, copy)
-        if moved is data:
-            return self
-        state = self.quant_state
-        if state:
-            state = map_state(state, lambda tensor: tensor.to(moved.device, copy=copy))
-        return self._holding(moved, quant_state=state)
-
-    def cuda(self, device: Device = None, non_blocking: bool = False) -> "Params4bit":  # type: ignore[override]
-        target = torch.device("cuda", device) if isinstance(device, int) else device or "cuda"
-        return self.to(target, non_blocking=non_blocking)
-
-    def cpu(self) -> "Params4bit":  # type: ignore[override]
-        return self.to("cpu")
-
-    # Packed codes may be stored as floats, which these would otherwise convert.
-    def half(self) -> "Params4bit":
-        return self.to(torch.float16)
-
-    def bfloat16(self) -> "Params4bit":
-        return self.to(torch.bfloat16)
-
-    def float(self) -> "Params4bit":
-        return self.to(torch.float32)
-
-    def double(self) -> "Params4bit":
-        return self.to(torch.float64)
-
-    def type(self, dtype: Any = None, non_blocking: bool = False) -> Any:
-        if dtype is None or not self.bnb_quantized:
-            return super().type(dtype, non_blocking)
-        return self.to(torch.empty(0, device=self.device).type(dtype).device)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # `nn.Module` moves a parameter by `p.data = p.to(device)`; the state must come along.
-        if name == "data" and getattr(value, "bnb_quantized", False) and value.quant_state:
-            self._describe(value.quant_state)
+        return True
 
     def __getattr__(self, name: str) -> Tensor:
         # FSDP resolves each state-dict key, `weight.absmax` too, by getattr.
@@ -156,17 +113,35 @@ class Params4bit(nn.Parameter):
                 return tensor
         raise AttributeError(f"'Params4bit' object has no attribute {name!r}")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Params4bit":
-        # The copy belongs to the copy of the layer, or to none.
-        other = memo[id(self)] = self._holding(
-            self.detach().clone(),
-            quant_state=copy.deepcopy(self.quant_state, memo),
-            module=memo.get(id(self.module)),
-        )
-        return other
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return type(self), (self.detach(), self.requires_grad), vars(self)
+class FourBitLayer(ParameterLayer):
+    """A layer whose weight is a `Params4bit`, unless a wrapper such as FSDP has replaced it."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    quant_state: QuantState | None = None  # for when the weight has lost its own
+
+    def _state_of(self, weight: Any) -> QuantState | None:
+        state: QuantState | None = getattr(weight, "quant_state", None)
+        if state is not None and getattr(weight, "bnb_quantized", True):
+            return state
+        return (state or self.quant_state) if weight.shape != self._weight_shape() else None
+
+    def _packed_weight(self) -> QuantizedTensor | None:
+        state = self._state_of(self.weight)
+        return join(self.weight, state) if state else None
+
+    def _wrap(self, weight: QuantizedTensor, storage: torch.dtype) -> Params4bit:
+        if weight.format.bits != 4:
+            raise ValueError(f"it is {weight.format.name}, which a 4-bit layer cannot hold")
+        packed, state = split(weight, storage)
+        parameter = Params4bit(packed, module=self)
+        parameter._describe(state)
+        return parameter
+
+    def _weight_changed(self) -> None:
+        self.quant_state = getattr(self.weight, "quant_state", None)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if state := self._state_of(self.weight):
+            for name, tensor in state.as_dict(packed=True).items():
+                destination[f"{prefix}weight.{name}"] = tensor

@@ -1,8 +1,8 @@
 """Quantize and dequantize."""
 
+import math
 from collections.abc import Sequence
 
-import math
 import torch
 from torch import Tensor
 
@@ -85,12 +85,16 @@ def _own_encoder(codebook: Tensor, bits: int, device: torch.device) -> Encoder:
 
 
 def _quantize(
-    values: Tensor, format_name: str, block_size: int | None, nested: bool, codebook: Tensor | None = None
+    values: Tensor,
+    format_name: str,
+    block_size: int | None,
+    nested: bool,
+    codebook: Tensor | None = None,
 ) -> list[Tensor]:
     format = Format(format_name, block_size, nested)
     if block_size is None or format.codebook is None:
         rows = values.reshape(math.prod(values.shape[:-1]), math.prod(values.shape[-1:]))
-        codes, scales = dispatch.quantize_rows(rows, None, None)
+        codes, scales, _ = dispatch.quantize_rows(rows, None)
         return [codes.view(-1).view(torch.uint8), scales]
     if codebook is None:
         encoder = encoder_for(format.codebook, values.device)
@@ -106,7 +110,11 @@ def _quantize(
 
 
 def _fake_quantize(
-    values: Tensor, format_name: str, block_size: int | None, nested: bool, codebook: Tensor | None = None
+    values: Tensor,
+    format_name: str,
+    block_size: int | None,
+    nested: bool,
+    codebook: Tensor | None = None,
 ) -> list[Tensor]:
     specs = part_specs(Format(format_name, block_size, nested), values.shape)
     return [values.new_empty(length, dtype=dtype) for dtype, length in specs]
@@ -114,7 +122,11 @@ def _fake_quantize(
 
 def _encode(values: Tensor, codebook: Tensor, scale: Tensor) -> Tensor:
     block_size, encoder = max(BLOCK_SIZES), _own_encoder(codebook, 8, values.device)
-    scales = scale.to(values.device, torch.float32).reshape(1).repeat(ceil_div(values.numel(), block_size))
+    scales = (
+        scale.to(values.device, torch.float32)
+        .reshape(1)
+        .repeat(ceil_div(values.numel(), block_size))
+    )
     return dispatch.quantize(values, encoder, block_size, scales)[0].view(values.shape)
 
 

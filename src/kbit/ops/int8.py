@@ -1,5 +1,6 @@
 """The steps of an int8 matmul. None synchronises, and no shape depends on the data."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,21 +14,21 @@ from kbit.ops.registry import implement
 _MAX_TERMS = 2**17 - 128  # a sum of 2**17 products of -128 would overflow int32
 
 
-def outlier_columns(x: Tensor, threshold: float) -> Tensor:
-    """A bool for each column of a matrix: whether a magnitude in it reaches `threshold`."""
-    found: Tensor = torch.ops.kbit.outlier_columns(x.detach(), threshold)
-    return found
-
-
 def quantize_rows(
-    x: Tensor, scales: Tensor | None = None, skip: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """int8 codes `round(127 * x / scale)`, and each row's scale: as given, or its absmax.
+    x: Tensor, scales: Tensor | None = None, threshold: float = 0.0
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """int8 codes `round(127 * x / scale)`, each row's scale, and a bool for each outlier column.
 
-    Columns that `skip` marks count as zeros.
+    A scale is as given, or the row's absmax. A `threshold` other than 0 needs the latter: a
+    magnitude that reaches it counts as zero, and marks its column.
     """
-    codes, found = torch.ops.kbit.quantize_rows(x.detach(), scales, skip)
-    return codes, found
+    codes, found, outliers = torch.ops.kbit.quantize_rows(x.detach(), scales, float(threshold))
+    return codes, found, outliers if threshold else None
+
+
+def check_threshold(threshold: float) -> None:
+    if not 0 <= threshold < math.inf:
+        raise ValueError(f"the outlier threshold must be positive, or 0 for none, not {threshold}")
 
 
 def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -42,27 +43,37 @@ def scaled_matmul(a: Tensor, b: Tensor, scaling: Scaling) -> Tensor:
     return y
 
 
-def _check_vector(name: str, vector: Tensor | None, length: int, dtype: torch.dtype, like: Tensor) -> None:
-    if vector is not None and (vector.shape, vector.dtype, vector.device) != ((length,), dtype, like.device):
+def _check_vector(
+    name: str, vector: Tensor | None, length: int, dtype: torch.dtype, like: Tensor
+) -> None:
+    if vector is not None and (vector.shape, vector.dtype, vector.device) != (
+        (length,),
+        dtype,
+        like.device,
+    ):
         raise ValueError(
             f"{name} must have shape ({length},) and be {dtype} on {like.device}, but has shape "
             f"{tuple(vector.shape)} and is {vector.dtype} on {vector.device}"
         )
 
 
-def _check_matrix(x: Tensor, scales: Tensor | None = None, skip: Tensor | None = None) -> None:
+def _check_matrix(x: Tensor, scales: Tensor | None, threshold: float) -> None:
     check_float_type(x.dtype)
     if x.dim() != 2:
         raise ValueError(f"expected a matrix, not shape {tuple(x.shape)}")
     _check_vector("the scales", scales, x.shape[0], torch.float32, x)
-    _check_vector("the outlier mask", skip, x.shape[1], torch.bool, x)
+    check_threshold(threshold)
+    if threshold and scales is not None:
+        raise ValueError("give either scales or a threshold")
 
 
 def _check_product(a: Tensor, b: Tensor) -> None:
     if a.dtype != torch.int8 or b.dtype != torch.int8:
         raise TypeError(f"expected int8 operands, not {a.dtype} and {b.dtype}")
     if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[1]:
-        raise ValueError(f"cannot multiply rows of shape {tuple(a.shape)} by rows of {tuple(b.shape)}")
+        raise ValueError(
+            f"cannot multiply rows of shape {tuple(a.shape)} by rows of {tuple(b.shape)}"
+        )
     if a.device != b.device:
         raise ValueError(f"the operands are on {a.device} and {b.device}")
 
@@ -75,7 +86,9 @@ def _check_scaling(a: Tensor, b: Tensor, scaling: Scaling) -> None:
     _check_vector("the bias", scaling.bias, b.shape[0], scaling.dtype, a)
     _check_vector("the outlier mask", scaling.outliers, a.shape[1], torch.bool, a)
     x = scaling.x
-    if scaling.outliers is not None and (x is None or (x.shape, x.dtype, x.device) != (a.shape, scaling.dtype, a.device)):
+    if scaling.outliers is not None and (
+        x is None or (x.shape, x.dtype, x.device) != (a.shape, scaling.dtype, a.device)
+    ):
         raise ValueError("outlier columns need the float matrix that was quantized")
 
 
@@ -83,31 +96,27 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def _outlier_columns(x: Tensor, threshold: float) -> Tensor:
-    _check_matrix(x)
-    return dispatch.outlier_columns(x, threshold)
-
-
-def _fake_outlier_columns(x: Tensor, threshold: float) -> Tensor:
-    _check_matrix(x)
-    return x.new_empty(x.shape[1], dtype=torch.bool)
-
-
-def _quantize_rows(x: Tensor, scales: Tensor | None, skip: Tensor | None) -> tuple[Tensor, Tensor]:
-    _check_matrix(x, scales, skip)
+def _quantize_rows(x: Tensor, scales: Tensor | None, threshold: float) -> tuple[Tensor, ...]:
+    _check_matrix(x, scales, threshold)
     own = None if scales is None else scales.clone(memory_format=torch.contiguous_format)
-    return dispatch.quantize_rows(x, own, _dense(skip))
+    return dispatch.quantize_rows(x, own, threshold)
 
 
-def _fake_quantize_rows(x: Tensor, scales: Tensor | None, skip: Tensor | None) -> tuple[Tensor, Tensor]:
-    _check_matrix(x, scales, skip)
-    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[0], dtype=torch.float32)
+def _fake_quantize_rows(x: Tensor, scales: Tensor | None, threshold: float) -> tuple[Tensor, ...]:
+    _check_matrix(x, scales, threshold)
+    return (
+        x.new_empty(x.shape, dtype=torch.int8),
+        x.new_empty(x.shape[0], dtype=torch.float32),
+        x.new_empty(x.shape[1] if threshold else 0, dtype=torch.bool),
+    )
 
 
 def _int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     _check_product(a, b)
     if a.shape[1] > _MAX_TERMS:
-        raise ValueError(f"a sum of {a.shape[1]} products may overflow int32; the limit is {_MAX_TERMS}")
+        raise ValueError(
+            f"a sum of {a.shape[1]} products may overflow int32; the limit is {_MAX_TERMS}"
+        )
     return dispatch.int8_matmul(a, b, None)
 
 
@@ -121,12 +130,16 @@ def _scaled_int8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, *tensors: Any)
     a_scales, b_scales, bias, x, outliers = tensors
     if a.shape[1] <= _MAX_TERMS:
         rest = _dense(bias), _dense(x), _dense(outliers)
-        return dispatch.int8_matmul(a, b, Scaling(dtype, a_scales.contiguous(), b_scales.contiguous(), *rest))
+        return dispatch.int8_matmul(
+            a, b, Scaling(dtype, a_scales.contiguous(), b_scales.contiguous(), *rest)
+        )
     total = 0 if bias is None else bias.float()
     for start in range(0, a.shape[1], _MAX_TERMS):  # a weight gradient over very many rows
         part = slice(start, start + _MAX_TERMS)
         floats = (None, None) if outliers is None else (x[:, part].float(), outliers[part])
-        total = total + _scaled_int8_matmul(a[:, part], b[:, part], torch.float32, a_scales, b_scales, None, *floats)
+        total = total + _scaled_int8_matmul(
+            a[:, part], b[:, part], torch.float32, a_scales, b_scales, None, *floats
+        )
     return torch.as_tensor(total).to(dtype)
 
 
@@ -135,7 +148,6 @@ def _fake_scaled_int8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, *tensors:
     return a.new_empty(a.shape[0], b.shape[0], dtype=dtype)
 
 
-implement("outlier_columns", _outlier_columns, _fake_outlier_columns)
 implement("quantize_rows", _quantize_rows, _fake_quantize_rows)
 implement("int8_matmul", _int8_matmul, _fake_int8_matmul)
 implement("scaled_int8_matmul", _scaled_int8_matmul, _fake_scaled_int8_matmul)

@@ -88,7 +88,9 @@ def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
     return (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0
 
 
-def check_operands(x: Tensor, shape: Sequence[int], device: torch.device, bias: Tensor | None) -> None:
+def check_operands(
+    x: Tensor, shape: Sequence[int], device: torch.device, bias: Tensor | None
+) -> None:
     check_float_type(x.dtype)
     if len(shape) != 2:
         raise ValueError(f"the weight must have 2 dimensions, but has shape {tuple(shape)}")

@@ -21,8 +21,9 @@ _library.define(f"linear_forward{_LINEAR}")
 _library.define(
     f"embedding(Tensor indices, Tensor[] parts, {_FORMAT}, int[] shape, ScalarType dtype) -> Tensor"
 )
-_library.define("outlier_columns(Tensor x, float threshold) -> Tensor")
-_library.define("quantize_rows(Tensor x, Tensor? scales, Tensor? skip) -> (Tensor, Tensor)")
+_library.define(
+    "quantize_rows(Tensor x, Tensor? scales, float threshold) -> (Tensor, Tensor, Tensor)"
+)
 _library.define("int8_matmul(Tensor a, Tensor b) -> Tensor")
 _library.define(
     "scaled_int8_matmul(Tensor a, Tensor b, ScalarType dtype, Tensor a_scales, Tensor b_scales, "

@@ -11,8 +11,15 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.encoder import Encoder
 from kbit.formats.packing import ceil_div, packed_size
 from kbit.kernels.cpu import library
-from kbit.kernels.interface import KERNEL_TYPES, DequantizeKernel, LinearKernel, Scaling, linear_args, weight_args
-from kbit.kernels.reference.int8 import float_product
+from kbit.kernels.interface import (
+    KERNEL_TYPES,
+    DequantizeKernel,
+    LinearKernel,
+    Scaling,
+    linear_args,
+    weight_args,
+)
+from kbit.kernels.reference.int8 import outlier_product
 
 OFFERS = {
     "quantize": (4, 8),
@@ -64,7 +71,9 @@ def quantize(
 def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:
     shape, (pack, sizes) = weight.shape, weight_args(weight, 1)
     row_length = shape[-1] if shape else 1
-    sizes += struct.pack("4q", weight.numel(), weight.format.bits, row_length, KERNEL_TYPES.index(dtype))
+    sizes += struct.pack(
+        "4q", weight.numel(), weight.format.bits, row_length, KERNEL_TYPES.index(dtype)
+    )
 
     def kernel(parts: Sequence[Tensor]) -> Tensor:
         out = parts[0].new_empty(shape, dtype=dtype)
@@ -94,22 +103,29 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
     return kernel
 
 
-def quantize_rows(x: Tensor, scales: Tensor | None, skip: Tensor | None) -> tuple[Tensor, Tensor]:
+def quantize_rows(
+    x: Tensor, scales: Tensor | None, threshold: float
+) -> tuple[Tensor, Tensor, Tensor]:
     x, codes, find_scales = x.contiguous(), x.new_empty(x.shape, dtype=torch.int8), scales is None
     if scales is None:
         scales = x.new_empty(len(x), dtype=torch.float32)
+    outliers = x.new_zeros(x.shape[1] if threshold else 0, dtype=torch.bool)
+    addresses = _addresses(x, codes, scales, outliers)
     sizes = *x.shape, find_scales, KERNEL_TYPES.index(x.dtype)
-    _check(_best()[1].quantize_rows(struct.pack("4Q4q", *_addresses(x, codes, scales, skip), *sizes)))
-    return codes, scales
+    _check(_best()[1].quantize_rows(struct.pack("4Q4qd", *addresses, *sizes, threshold)))
+    return codes, scales, outliers
 
 
 def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
-    dtype, a_scales, b_scales, bias, x, outliers = scaling or (torch.int32, *[None] * 5)
-    addend = None
-    if x is not None and outliers is not None and len(columns := outliers.nonzero()[:, 0]):
-        addend = float_product(x.index_select(1, columns), b[:, columns])
-    y = a.new_empty(len(a), len(b), dtype=dtype)
-    addresses = _addresses(y, a, b, a_scales, b_scales, addend, bias)
-    sizes = len(a), *b.shape, KERNEL_TYPES.index(dtype) if scaling else 0
+    floats: Sequence[Tensor | None] = [None] * 4
+    if scaling:
+        _, a_scales, b_scales, bias, x, outliers = scaling
+        addend = None
+        if x is not None and outliers is not None and len(at := outliers.nonzero()[:, 0]):
+            addend = outlier_product(x[:, at], a[:, at], a_scales, b[:, at], outliers[at])
+        floats = a_scales, b_scales, addend, bias
+    y = a.new_empty(len(a), len(b), dtype=scaling.dtype if scaling else torch.int32)
+    addresses = _addresses(y, a, b, *floats)
+    sizes = len(a), *b.shape, KERNEL_TYPES.index(y.dtype) if scaling else 0
     _check(_best()[1].int8_matmul(struct.pack("7Q4q", *addresses, *sizes)))
     return y

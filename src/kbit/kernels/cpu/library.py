@@ -17,7 +17,10 @@ _Entry = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
 class Kernels(ctypes.Structure):
     """`Kernels` of api.h. Each entry takes its argument struct as bytes."""
 
-    _fields_ = tuple((name, _Entry) for name in ("quantize", "dequantize", "linear", "quantize_rows", "int8_matmul"))
+    _fields_ = tuple(
+        (name, _Entry)
+        for name in ("quantize", "dequantize", "linear", "quantize_rows", "int8_matmul")
+    )
 
 
 @functools.cache

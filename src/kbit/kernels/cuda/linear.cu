@@ -3,7 +3,8 @@
 // A thread block owns TILES * 16 rows of the weight, and its warps split the width between them.
 // Each warp streams its share through a private ring in shared memory, so the main loop has no
 // barrier. Codes become 16-bit floats, by a table or by arithmetic, and are the A operand of
-// mma.m16n8k16; the rows of x are its 8 columns. Scales multiply the fp32 sums, so they are never rounded.
+// mma.m16n8k16; the rows of x are its 8 columns. Scales multiply the fp32 sums, so they are never
+// rounded.
 //
 // Compile-time parameters:
 //   BF16     1 for bfloat16, 0 for float16
@@ -36,14 +37,15 @@ struct Args {
 
 constexpr int kThreads = 32 * WARPS;
 constexpr int kTileRows = 16 * TILES;
-constexpr int kChunk = 128;                  // columns in one ring slot
+constexpr int kChunk = 128;  // columns in one ring slot
 constexpr int kChunkBytes = kChunk * BITS / 8;
 constexpr int kSlotBytes = 16 * kChunkBytes;  // one tile of one chunk
 constexpr int kGroups = kChunk / GROUP;
 constexpr int kChunks = (WIDTH + kChunk - 1) / kChunk;
 constexpr int kRowBytes = WIDTH * BITS / 8;
 constexpr int kScaleStride = kChunks * kGroups + 1;  // odd, so that rows fall in different banks
-constexpr int kTableBytes = BITS == 4 ? 256 * 32 * 4 : 0;  // one copy per bank, so that lookups never conflict
+constexpr int kTableBytes =
+    BITS == 4 ? 256 * 32 * 4 : 0;  // one copy per bank, so that lookups never conflict
 constexpr int kRingBytes = WARPS * DEPTH * kSlotBytes;
 constexpr int kSumStride = kTileRows + 4;  // spreads a fragment's stores over all banks
 
@@ -91,7 +93,8 @@ __device__ inline void read_slot(u32 slot, Words& words) {
 #pragma unroll
   for (int p = 0; p < 4; p += 2) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(words[p][0][0]), "=r"(words[p][1][0]), "=r"(words[p + 1][0][0]), "=r"(words[p + 1][1][0])
+                 : "=r"(words[p][0][0]), "=r"(words[p][1][0]), "=r"(words[p + 1][0][0]),
+                   "=r"(words[p + 1][1][0])
                  : "r"(slot + slot_offset(lane % 16, p + lane / 16))
                  : "memory");
   }
@@ -126,7 +129,9 @@ __device__ inline u32 decode(const u32 (&word)[2], int index) {
   constexpr u32 kBase = BF16 ? 0x43434343 : 0x64646464, kMinusOne = BF16 ? 0xbf80bf80 : 0xbc00bc00;
   const u32 both = __byte_perm(word[index / 2], kBase, index % 2 ? 0x4342 : 0x4140);
   u32 pair;
-  asm("fma.rn." ELEMENT "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(both & 0xff80ff80), "r"(kMinusOne), "r"(both & 0xff7fff7f));
+  asm("fma.rn." ELEMENT "x2 %0, %1, %2, %3;"
+      : "=r"(pair)
+      : "r"(both & 0xff80ff80), "r"(kMinusOne), "r"(both & 0xff7fff7f));
   return pair;
 }
 
@@ -268,7 +273,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
           for (int i = 0; i < 4; i++) a[step][i] = decode(piece[i % 2], step % 2 * 2 + i / 2);
         }
         const float* scale = scales + (16 * tile + quad) * kScaleStride + chunk * kGroups + group;
-        const float row_scale[2] = {BITS == 4 ? scale[0] : 1, BITS == 4 ? scale[8 * kScaleStride] : 1};
+        const float row_scale[2] = {BITS == 4 ? scale[0] : 1,
+                                    BITS == 4 ? scale[8 * kScaleStride] : 1};
 #pragma unroll
         for (int b = 0; b < BATCHES; b++) {
           float sum[4] = {};
@@ -306,7 +312,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       float value = 0;
 #pragma unroll
       for (int w = 0; w < WARPS; w++) value += sums[(w * 8 + x_row) * kSumStride + row];
-      if (BITS == 8) value *= static_cast<const float*>(args.scales)[first_row + row] * (1.0f / 127);
+      if (BITS == 8)
+        value *= static_cast<const float*>(args.scales)[first_row + row] * (1.0f / 127);
       if (args.bias) value += widen(args.bias[first_row + row]);
       args.y[i64(first_x + 8 * b + x_row) * height + first_row + row] = u16(round_pair(value, 0));
     }

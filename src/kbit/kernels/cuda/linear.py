@@ -49,6 +49,7 @@ def choose_tiling(
     batches = ceil_div(rows, 8 * slices)
     # The best of a sweep on an H100, for widths from 576 to 28672. Deeper rings were slower.
     warps, depth = {1: (16, 2), 2: (8, 3)}.get(batches, (8, 4))
+    depth = 2 if block_size is None else depth  # int8 slots are twice the size
     work = ceil_div(height, 16) * slices
     for most in range(_MAX_TILES, 0, -1):
         waves = ceil_div(work, processors * most)

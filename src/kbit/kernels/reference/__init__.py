@@ -6,14 +6,22 @@ Its matmul with float inputs is the dense one on the dequantized weight, which d
 import torch
 
 from kbit.kernels.reference.codec import plan_dequantize, quantize
-from kbit.kernels.reference.int8 import int8_matmul, outlier_columns, quantize_rows
+from kbit.kernels.reference.int8 import int8_matmul, quantize_rows
 
-__all__ = ["OFFERS", "int8_matmul", "load", "outlier_columns", "plan_dequantize", "quantize", "quantize_rows", "runs_on"]
+__all__ = [
+    "OFFERS",
+    "int8_matmul",
+    "load",
+    "plan_dequantize",
+    "quantize",
+    "quantize_rows",
+    "runs_on",
+]
 
 OFFERS = {
     "quantize": range(1, 9),
     "plan_dequantize": (*range(1, 9), "int8"),
-    **dict.fromkeys(("outlier_columns", "quantize_rows", "int8_matmul"), ("int8",)),
+    **dict.fromkeys(("quantize_rows", "int8_matmul"), ("int8",)),
 }
 
 

@@ -5,17 +5,26 @@ import triton
 
 from kbit.kernels.interface import BackendUnavailableError, require_gpu
 from kbit.kernels.triton.codec import plan_dequantize, quantize
-from kbit.kernels.triton.int8_codec import outlier_columns, quantize_rows
+from kbit.kernels.triton.int8_codec import quantize_rows
 from kbit.kernels.triton.int8_matmul import int8_matmul
 from kbit.kernels.triton.launcher import INTERPRETED
 from kbit.kernels.triton.linear import plan_linear
 
-__all__ = ["OFFERS", "int8_matmul", "load", "outlier_columns", "plan_dequantize", "plan_linear", "quantize", "quantize_rows", "runs_on"]
+__all__ = [
+    "OFFERS",
+    "int8_matmul",
+    "load",
+    "plan_dequantize",
+    "plan_linear",
+    "quantize",
+    "quantize_rows",
+    "runs_on",
+]
 
 OFFERS = {
     "quantize": (4, 8),
     **dict.fromkeys(("plan_dequantize", "plan_linear"), (4, 8, "int8")),
-    **dict.fromkeys(("outlier_columns", "quantize_rows", "int8_matmul"), ("int8",)),
+    **dict.fromkeys(("quantize_rows", "int8_matmul"), ("int8",)),
 }
 
 

@@ -29,7 +29,9 @@ def load_scales(
 
 
 @triton.jit
-def decode(packed: tl.tensor, codebook: tl.tensor, scale: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+def decode(
+    packed: tl.tensor, codebook: tl.tensor, scale: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
     """The values of a tile of bytes. The last axis grows by the codes in a byte."""
     if codebook is None:
         values = packed.to(tl.int8, bitcast=True).to(tl.float32) * scale * INT8_STEP

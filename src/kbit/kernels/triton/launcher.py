@@ -16,7 +16,9 @@ _MAX_LAUNCHERS = 4096
 _launchers: dict[object, Callable[..., None]] = {}
 
 
-def _launch_jit(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> Any:
+def _launch_jit(
+    kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any
+) -> Any:
     """Run `kernel` on its first argument's device. Unfused arithmetic keeps decoding bit-exact."""
     if INTERPRETED and first.dtype == torch.bfloat16:
         raise BackendUnavailableError("Triton's interpreter computes wrong bfloat16 results")
@@ -24,7 +26,13 @@ def _launch_jit(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, *
         return kernel[grid](first, *args, enable_fp_fusion=False, **options)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], tensors: Sequence[Tensor | None], *sizes: float, **options: Any) -> None:
+def launch(
+    kernel: Any,
+    grid: tuple[int, ...],
+    tensors: Sequence[Tensor | None],
+    *sizes: float,
+    **options: Any,
+) -> None:
     """Run a kernel whose arguments are tensors, then numbers, then constants."""
     dtypes = tuple([None if tensor is None else tensor.dtype for tensor in tensors])
     key = (id(kernel), grid, dtypes, sizes, *options.items())
@@ -36,7 +44,11 @@ def launch(kernel: Any, grid: tuple[int, ...], tensors: Sequence[Tensor | None],
 
 
 def planned(
-    kernel: Any, grid: tuple[int, ...], dtypes: Sequence[torch.dtype | None], *sizes: float, **options: Any
+    kernel: Any,
+    grid: tuple[int, ...],
+    dtypes: Sequence[torch.dtype | None],
+    *sizes: float,
+    **options: Any,
 ) -> Callable[..., None]:
     """A launcher that takes the leading tensor arguments, with all others fixed.
 
@@ -55,7 +67,9 @@ def planned(
             runner(*addresses, *constants)
             return
         typed = [
-            tensor if tensor is None or tensor.dtype == dtype else tensor.view(-1).view(dtype or tensor.dtype)
+            tensor
+            if tensor is None or tensor.dtype == dtype
+            else tensor.view(-1).view(dtype or tensor.dtype)
             for tensor, dtype in zip(tensors, dtypes, strict=True)
         ]
         compiled = _launch_jit(kernel, grid, *typed, *sizes, **options)  # type: ignore[arg-type]

@@ -51,13 +51,15 @@ struct LinearArgs {
 struct QuantizeRowsArgs {
   const void* values;
   int8_t* codes;
-  float* scales;     // written if `find_scales`, else read
-  const bool* skip;  // or null
+  float* scales;   // written if `find_scales`, else read
+  bool* outliers;  // starts out false; unused if `threshold` is 0
   int64_t rows, width, find_scales;
   Dtype dtype;
+  double threshold;
 };
 
-// y is a @ b.T in int32 or, with scales, (a @ b.T * a_scales / 127 + addend) * b_scales / 127 + bias.
+// y is a @ b.T in int32 or, with scales, (a @ b.T * a_scales / 127 + addend) * b_scales / 127 +
+// bias.
 struct Int8MatmulArgs {
   void* y;
   const int8_t *a, *b;

@@ -26,7 +26,8 @@ inline Vec in_register(Vec v) {
 
 inline Vec load(const float* from) { return _mm256_loadu_ps(from); }
 inline Vec load(const int8_t* from) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+  return _mm256_cvtepi32_ps(
+      _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
 }
 inline Vec load(const Half* from) { return _mm256_cvtph_ps(load_bytes(from)); }
 inline Vec load(const BFloat* from) {

@@ -21,7 +21,8 @@ template <class T>
 void quantize_to_4_bits(const QuantizeArgs args, int64_t first_block, int64_t last_block) {
   const Encoder encoder(args.boundaries, args.order);
   for (int64_t block = first_block; block < last_block; block++) {
-    const int64_t begin = block * args.block_size, end = lesser(begin + args.block_size, args.count);
+    const int64_t begin = block * args.block_size,
+                  end = lesser(begin + args.block_size, args.count);
     const Inverse by(find_scale<T>(args, block, begin, end));
     for_each_run(static_cast<const T*>(args.values), begin, end, [&](const T* run, int64_t first) {
       Vec scaled[kVecs];
@@ -36,7 +37,8 @@ void quantize_to_4_bits(const QuantizeArgs args, int64_t first_block, int64_t la
 template <class T>
 void quantize_to_8_bits(const QuantizeArgs args, int64_t first_block, int64_t last_block) {
   for (int64_t block = first_block; block < last_block; block++) {
-    const int64_t begin = block * args.block_size, end = lesser(begin + args.block_size, args.count);
+    const int64_t begin = block * args.block_size,
+                  end = lesser(begin + args.block_size, args.count);
     const float scale = find_scale<T>(args, block, begin, end);
     const float divisor = scale == 0 ? __builtin_inff() : scale;
     for_each_run(static_cast<const T*>(args.values), begin, end, [&](const T* run, int64_t first) {
@@ -93,8 +95,10 @@ void dequantize_8_bits(const DequantizeArgs args, int64_t length, int64_t begin,
       for (int i = 0; i < kRun; i += kLanes) {
         const float* c = args.weight.codebook;
         const uint8_t* p = run + i;
-        store(out + i, c ? Vec{c[p[0]], c[p[1]], c[p[2]], c[p[3]], c[p[4]], c[p[5]], c[p[6]], c[p[7]]} * scale
-                         : load(reinterpret_cast<const int8_t*>(p)) * scale * kInt8Step);
+        store(
+            out + i,
+            c ? Vec{c[p[0]], c[p[1]], c[p[2]], c[p[3]], c[p[4]], c[p[5]], c[p[6]], c[p[7]]} * scale
+              : load(reinterpret_cast<const int8_t*>(p)) * scale * kInt8Step);
       }
       copy_first(static_cast<T*>(args.out) + first, out, last - first);
     });
@@ -104,7 +108,7 @@ void dequantize_8_bits(const DequantizeArgs args, int64_t length, int64_t begin,
 bool dequantize(const DequantizeArgs* args) {
   return with_dtype(args->dtype, [&](auto element) {
     using T = decltype(element);
-    const int64_t length = args->bits == 4          ? kRun
+    const int64_t length = args->bits == 4         ? kRun
                            : args->weight.codebook ? int64_t{1} << args->weight.block_shift
                                                    : args->row_length;
     return parallel_for(ceil_div(args->count, length), length, [&](int64_t begin, int64_t end) {

@@ -74,7 +74,8 @@ constexpr float kInt8Step = 1.0 / 127;
 // Multiplying by `boost` and then by `inverse` divides by a scale, even a subnormal one.
 struct Inverse {
   explicit Inverse(float scale)
-      : boost(__builtin_fabsf(scale) < 0x1p-64f ? 0x1p64f : 1), inverse(scale == 0 ? 0 : 1 / (scale * boost)) {}
+      : boost(__builtin_fabsf(scale) < 0x1p-64f ? 0x1p64f : 1),
+        inverse(scale == 0 ? 0 : 1 / (scale * boost)) {}
   const float boost, inverse;
 };
 

@@ -9,9 +9,16 @@ void quantize_row(const QuantizeRowsArgs args, int64_t row) {
   const T* values = static_cast<const T*>(args.values) + row * args.width;
   const auto widen = [&](const T* run, int64_t first, float (&wide)[kRun]) {
     for (int i = 0; i < kRun; i += kLanes) store(wide + i, load(run + i));
-    if (!args.skip) return;
-    const auto* skip = reinterpret_cast<const uint8_t*>(args.skip) + first;
-    for (int i = 0; i < lesser(kRun, args.width - first); i++) wide[i] = skip[i] ? 0 : wide[i];
+    if (args.threshold == 0) return;
+    const float threshold = args.threshold;
+    Vec largest = splat(0);
+    for (int i = 0; i < kRun; i += kLanes) largest = max_magnitude(largest, load(wide + i));
+    if (max_magnitude(largest) < threshold) return;
+    for (int i = 0; i < lesser(kRun, args.width - first); i++) {
+      if (!(__builtin_fabsf(wide[i]) >= threshold)) continue;
+      wide[i] = 0;
+      __atomic_store_n(args.outliers + first + i, true, __ATOMIC_RELAXED);
+    }
   };
   if (args.find_scales) {
     Vec largest = splat(0);
@@ -52,8 +59,8 @@ bool quantize_rows(const QuantizeRowsArgs* args) {
 constexpr int kIntPanel = 2 * kPanel;
 
 // Compilers turn these sums into the instruction that multiplies and adds pairs of 16-bit integers.
-inline void dot_integers(const int16_t* a, const int16_t* next_a, const int16_t* strip, int64_t width,
-                         int32_t* sums, int32_t* next_sums) {
+inline void dot_integers(const int16_t* a, const int16_t* next_a, const int16_t* strip,
+                         int64_t width, int32_t* sums, int32_t* next_sums) {
   int32_t first[kStrip] = {}, second[kStrip] = {};
   for (int64_t k = 0; k < width; k++) {
     for (int r = 0; r < kStrip; r++) {
@@ -65,7 +72,8 @@ inline void dot_integers(const int16_t* a, const int16_t* next_a, const int16_t*
 }
 
 template <class T>
-void write_scaled(const Int8MatmulArgs& args, const int32_t* sums, int64_t row, int64_t first, int64_t count) {
+void write_scaled(const Int8MatmulArgs& args, const int32_t* sums, int64_t row, int64_t first,
+                  int64_t count) {
   float scaled[kStrips * kStrip] = {};
   const float a_scale = args.a_scales[row] * kInt8Step;
   for (int64_t i = 0; i < count; i++) {
@@ -90,7 +98,8 @@ void multiply_integers(const Int8MatmulArgs args, const int16_t* wide, int64_t b
         const int16_t* a = wide + column * args.rows + band * width;
         for (int64_t at = 0; at < count; at += kStrip) {
           for (int r = 0; r < kStrip; r++) {
-            const int8_t* b = args.b + lesser(first + at + r, args.height - 1) * args.width + column;
+            const int8_t* b =
+                args.b + lesser(first + at + r, args.height - 1) * args.width + column;
             for (int64_t k = 0; k < width; k++) strip[r * kIntPanel + k] = b[k];
           }
           for (int64_t m = 0; m < rows; m += 2) {
@@ -103,7 +112,8 @@ void multiply_integers(const Int8MatmulArgs args, const int16_t* wide, int64_t b
         if (args.a_scales) {
           write_scaled<T>(args, sums[m], band + m, first, count);
         } else {
-          memcpy(static_cast<int32_t*>(args.y) + (band + m) * args.height + first, sums[m], 4 * count);
+          memcpy(static_cast<int32_t*>(args.y) + (band + m) * args.height + first, sums[m],
+                 4 * count);
         }
       }
     }
@@ -123,11 +133,13 @@ bool int8_matmul(const Int8MatmulArgs* arguments) {
       }
     }
   };
-  return wide && parallel_for(args.rows, args.width, widen) && with_dtype(args.dtype, [&](auto element) {
-    return parallel_for(args.height, args.rows * args.width, [&](int64_t begin, int64_t end) {
-      multiply_integers<decltype(element)>(args, wide, begin, end);
-    });
-  });
+  return wide && parallel_for(args.rows, args.width, widen) &&
+         with_dtype(args.dtype, [&](auto element) {
+           return parallel_for(args.height, args.rows * args.width,
+                               [&](int64_t begin, int64_t end) {
+                                 multiply_integers<decltype(element)>(args, wide, begin, end);
+                               });
+         });
 }
 
 }  // namespace

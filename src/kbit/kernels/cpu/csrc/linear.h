@@ -10,7 +10,7 @@ constexpr int kStrip = 4;     // weight rows that are multiplied together
 constexpr int kPanel = 1024;  // columns decoded at a time: a strip's 16 kB stay in L1
 constexpr int kBand = 66;     // rows of x per pass over the weight: their 264 kB panel stays in L2
 constexpr int kPrefetch = 4096;  // bytes ahead; the processor's own prefetcher stops at each page
-constexpr int kStrips = 32;   // strips that reuse one panel of x
+constexpr int kStrips = 32;      // strips that reuse one panel of x
 
 // Where rows of x have their panel. The rows of one panel are adjacent, and are read in sequence.
 inline int64_t panel_offset(const LinearArgs& args, int64_t row, int64_t column) {
@@ -33,10 +33,13 @@ void widen_rows(const LinearArgs& args, float* wide, int64_t begin, int64_t end)
 
 // Adds the bias to `count` sums, which are padded to whole Vecs, and writes them to a row of y.
 template <class T>
-void finish(void* y, const void* bias, const float* sums, int64_t row_offset, int64_t first, int64_t count) {
+void finish(void* y, const void* bias, const float* sums, int64_t row_offset, int64_t first,
+            int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) {
     T values[kLanes] = {};
-    if (bias) memcpy(values, static_cast<const T*>(bias) + first + i, lesser(kLanes, count - i) * sizeof(T));
+    if (bias)
+      memcpy(values, static_cast<const T*>(bias) + first + i,
+             lesser(kLanes, count - i) * sizeof(T));
     store(values, load(sums + i) + load(values));
     copy_first(static_cast<T*>(y) + row_offset + first + i, values, count - i);
   }
@@ -51,7 +54,8 @@ float dot_int8_row(const LinearArgs& args, const float* x, int64_t row) {
       totals[v] = fma(load(codes + k + v * kLanes), load(x + k + v * kLanes), totals[v]);
     }
   }
-  return sum(totals[0] + totals[1] + totals[2] + totals[3]) * (block_scale(args.weight, row) * kInt8Step);
+  return sum(totals[0] + totals[1] + totals[2] + totals[3]) *
+         (block_scale(args.weight, row) * kInt8Step);
 }
 
 // For one row of x the codes go straight into the sum. A group of `kRuns` runs shares a scale.
@@ -85,7 +89,8 @@ void for_each_output(const LinearArgs& args, int64_t begin, int64_t end, Dot dot
 template <class T>
 void multiply_one_row(const LinearArgs args, const float* x, int64_t begin, int64_t end) {
   if (!args.weight.codebook) {
-    return for_each_output<T>(args, begin, end, [&](int64_t row) { return dot_int8_row(args, x, row); });
+    return for_each_output<T>(args, begin, end,
+                              [&](int64_t row) { return dot_int8_row(args, x, row); });
   }
   const RowProduct product(args.weight.codebook);
   const bool long_groups = args.weight.block_shift > 5 && args.in_features % (2 * kRun) == 0;
@@ -113,14 +118,17 @@ void decode_strip(const LinearArgs args, int64_t first_row, int64_t column, int6
   }
 }
 
-void decode_int8_strip(const LinearArgs args, int64_t first_row, int64_t column, int64_t width, float* strip) {
+void decode_int8_strip(const LinearArgs args, int64_t first_row, int64_t column, int64_t width,
+                       float* strip) {
   for (int r = 0; r < kStrip; r++) {
     const int64_t row = lesser(first_row + r, args.out_features - 1);
-    const auto* codes = reinterpret_cast<const int8_t*>(args.weight.codes) + row * args.in_features + column;
+    const auto* codes =
+        reinterpret_cast<const int8_t*>(args.weight.codes) + row * args.in_features + column;
     const float scale = block_scale(args.weight, row) * kInt8Step;
     for (int64_t k = 0; k < width; k += kRun) {
       __builtin_prefetch(codes + k + kStrip * args.in_features);
-      for (int i = 0; i < kRun; i += kLanes) store(strip + (k + i) * kStrip + r * kLanes, load(codes + k + i) * scale);
+      for (int i = 0; i < kRun; i += kLanes)
+        store(strip + (k + i) * kStrip + r * kLanes, load(codes + k + i) * scale);
     }
   }
 }
@@ -158,14 +166,16 @@ void multiply_rows(const LinearArgs& args, const float* wide, int64_t begin, int
         const int64_t width = lesser(kPanel, args.in_features - column);
         const float* x = wide + panel_offset(args, band, column);
         for (int64_t at = 0; at < count; at += kStrip) {
-          (args.weight.codebook ? decode_strip : decode_int8_strip)(args, first + at, column, width, strip);
+          (args.weight.codebook ? decode_strip : decode_int8_strip)(args, first + at, column, width,
+                                                                    strip);
           int64_t m = 0;
           for (; m + 3 <= rows; m += 3) dot_strip<3>(strip, x + m * width, width, sums + m, at);
           if (rows - m == 2) dot_strip<2>(strip, x + m * width, width, sums + m, at);
           if (rows - m == 1) dot_strip<1>(strip, x + m * width, width, sums + m, at);
         }
       }
-      for (int64_t m = 0; m < rows; m++) finish<T>(args.y, args.bias, sums[m], (band + m) * args.out_features, first, count);
+      for (int64_t m = 0; m < rows; m++)
+        finish<T>(args.y, args.bias, sums[m], (band + m) * args.out_features, first, count);
     }
   }
 }

@@ -143,4 +143,5 @@ class Encoder {
 // After linear.h, whose blocking it shares.
 #include "int8.h"
 
-const kbit::Kernels kbit::portable_kernels = {quantize, dequantize, linear, quantize_rows, int8_matmul};
+const kbit::Kernels kbit::portable_kernels = {quantize, dequantize, linear, quantize_rows,
+                                              int8_matmul};

@@ -1,0 +1,128 @@
+"""8-bit codes, with a scale per block, one per tensor, or none."""
+
+import torch
+from torch import Tensor
+
+from kbit.formats import Format, codebooks
+from kbit.formats.format import BLOCK_SIZES
+from kbit.formats.packing import ceil_div
+from kbit.formats.tensor import layout_of, parts_of
+from kbit.functional.buffers import check_buffer, deliver
+from kbit.functional.quant_state import QuantState, join, state_of
+from kbit.ops.codec import check_values, encode, quantize_with
+from kbit.ops.stochastic import round_stochastically
+
+_State = tuple[Tensor, Tensor]
+
+
+def quantize_blockwise(
+    A: Tensor,
+    code: Tensor | None = None,
+    absmax: Tensor | None = None,
+    out: Tensor | None = None,
+    blocksize: int = 4096,
+    nested: bool = False,
+    *,
+    rand: Tensor | None = None,
+) -> tuple[Tensor, QuantState]:
+    """The nearest uint8 codes in `A`'s shape, with an absmax scale per block, and their state.
+
+    Args:
+        A: The values.
+        code: Up to 256 values in any order. The default is the signed dynamic code.
+        absmax: Receives the stored scales.
+        out: Receives the codes.
+        blocksize: A power of two from 32 to 4096.
+        nested: Store the scales in 8 bits.
+        rand: At least 1024 uniform values, with which rounding is stochastic and unbiased.
+    """
+    format = Format("dynamic8", blocksize, bool(nested))
+    tensor = quantize_with(A, format, None if code is None else _full_code(code, A))
+    if rand is not None:
+        tensor = round_stochastically(A, tensor, rand)
+    codes, *parts = parts_of(tensor)
+    state = state_of(layout_of(tensor), tensor.dtype, parts)
+    check_buffer("out", out, codes.view(A.shape))
+    state.absmax = deliver(state.absmax, absmax, "absmax")
+    return deliver(codes.view(A.shape), out), state
+
+
+def dequantize_blockwise(
+    A: Tensor,
+    quant_state: QuantState | _State | None = None,
+    absmax: Tensor | None = None,
+    code: Tensor | None = None,
+    out: Tensor | None = None,
+    blocksize: int = 4096,
+    nested: bool = False,
+) -> Tensor:
+    """Decode what `quantize_blockwise` made, to `out`'s dtype or else the original one.
+
+    A `QuantState` wins over `absmax`, `code`, `blocksize` and `nested`; a plain `(absmax, code)`
+    pair wins over the first two.
+    """
+    _check_codes(A)
+    if not isinstance(quant_state, QuantState):
+        absmax, code = (absmax, code) if quant_state is None else quant_state
+        if absmax is None or nested:
+            raise ValueError("dequantize_blockwise needs a QuantState, or absmax for plain scales")
+        quant_state = QuantState(absmax, code=_full_code(code, A), blocksize=blocksize)
+    elif quant_state.quant_type is not None:
+        raise ValueError(f"this is the state of {quant_state.quant_type}; use dequantize_4bit")
+    return deliver(join(A, quant_state).dequantize(None if out is None else out.dtype), out)
+
+
+def quantize(
+    A: Tensor, code: Tensor | None = None, out: Tensor | None = None
+) -> tuple[Tensor, _State]:
+    """The nearest uint8 codes under one absmax scale, and the pair `(absmax, code)`."""
+    check_values(A)
+    code = _full_code(code, A)
+    absmax = torch.linalg.vector_norm(A.detach(), torch.inf) if A.numel() else A.new_zeros(())
+    return deliver(encode(A, code, absmax.float()), out), (absmax.float(), code)
+
+
+def dequantize(
+    A: Tensor,
+    state: _State | None = None,
+    absmax: Tensor | None = None,
+    code: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Decode what `quantize` made, to `out`'s dtype or else float32."""
+    absmax, code = (absmax, code) if state is None else state
+    if absmax is None or absmax.numel() != 1:
+        raise ValueError("dequantize needs the one absmax that quantize returned")
+    size = max(BLOCK_SIZES)
+    scales = absmax.to(A.device, torch.float32).reshape(1).repeat(ceil_div(A.numel(), size))
+    return dequantize_blockwise(A, None, scales, code, out, size)
+
+
+def quantize_no_absmax(A: Tensor, code: Tensor, out: Tensor | None = None) -> Tensor:
+    """The uint8 index of the nearest value of `code`. A NaN would vanish, so it is refused."""
+    check_values(A)
+    if not A.isfinite().all():
+        raise ValueError("codes without a scale cannot hold a NaN or an infinity")
+    return deliver(encode(A, _full_code(code, A), A.new_ones((), dtype=torch.float32)), out)
+
+
+def dequantize_no_absmax(A: Tensor, code: Tensor, out: Tensor | None = None) -> Tensor:
+    """The values of `code` at the indices `A`, in `out`'s dtype or else float32."""
+    return dequantize(A, (A.new_ones((), dtype=torch.float32), code), out=out)
+
+
+def _check_codes(codes: Tensor) -> None:
+    if codes.dtype != torch.uint8:
+        raise TypeError(f"8-bit codes are uint8, not {codes.dtype}")
+
+
+def _full_code(code: Tensor | None, like: Tensor) -> Tensor:
+    """A copy with 256 float32 entries. Encoding takes the first of equal ones, so never padding."""
+    if code is None:
+        return torch.tensor(codebooks.dynamic(), dtype=torch.float32, device=like.device)
+    if code.dim() != 1 or not 1 <= len(code) <= 256 or not code.is_floating_point():
+        raise ValueError(
+            f"a code is up to 256 floats, not {code.dtype} of shape {tuple(code.shape)}"
+        )
+    code = code.detach().to(like.device, torch.float32)
+    return torch.cat([code, code[-1:].expand(256 - len(code))])

@@ -1,0 +1,113 @@
+"""`matmul`, the LLM.int8 product of bitsandbytes, and the state that goes with it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kbit.formats.tensor import int8_layout
+from kbit.functional.buffers import deliver
+from kbit.ops.int8 import check_threshold
+from kbit.ops.int8_linear import Recipe, frozen_int8_linear, int8_linear, quantize_operand
+
+
+class MatmulLtState:
+    """The settings of an LLM.int8 product, and what the last eager call used.
+
+    `CB` and `SCB` are the weight's codes and row scales. A float weight is quantized afresh in
+    each call, so they are never stale.
+    """
+
+    def __init__(
+        self,
+        CB: Tensor | None = None,
+        SCB: Tensor | None = None,
+        threshold: float = 0.0,
+        has_fp16_weights: bool = True,
+        is_training: bool = True,
+    ) -> None:
+        self.CB = CB
+        self.SCB = SCB
+        self.threshold = threshold
+        self.has_fp16_weights = has_fp16_weights
+        self.is_training = is_training
+        self._outliers: tuple[Tensor, float] | None = None
+
+    @property
+    def CxB(self) -> Tensor | None:
+        """An older name for `CB`."""
+        return self.CB
+
+    @CxB.setter
+    def CxB(self, codes: Tensor | None) -> None:
+        self.CB = codes
+
+    @property
+    def idx(self) -> Tensor | None:
+        """The outlier columns of the last input. Only asking for them synchronises a GPU."""
+        if self._outliers is None:
+            return None
+        source, threshold = self._outliers
+        if source.dtype != torch.bool:  # a few rows, which needed no decomposition
+            source = (source.float().abs() >= threshold).reshape(-1, source.shape[-1]).any(0)
+        return source.nonzero()[:, 0]
+
+    @idx.setter
+    def idx(self, value: None) -> None:
+        if value is not None:
+            raise ValueError("outlier columns are found from each input; they can only be cleared")
+        self._outliers = None
+
+    def reset_grads(self) -> None:
+        """Forget the last call."""
+        self.CB = self.SCB = self._outliers = None
+
+
+def matmul(
+    A: Tensor,
+    B: Tensor,
+    out: Tensor | None = None,
+    state: MatmulLtState | None = None,
+    threshold: float = 0.0,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`A @ B.T + bias` by LLM.int8: in int8, but for columns of `A` that reach the threshold.
+
+    A float `B` gets a gradient. An int8 `B` is frozen, and has its scales in `B.SCB` or
+    `state.SCB`. A positive `threshold` replaces the state's.
+    """
+    state = state or MatmulLtState()
+    check_threshold(threshold)
+    if threshold:
+        state.threshold = threshold
+    if B.dim() != 2:
+        raise ValueError(f"the weight must have 2 dimensions, but has shape {tuple(B.shape)}")
+    return deliver(multiply(A, B, bias, state), out)
+
+
+def multiply(x: Tensor, weight: Any, bias: Tensor | None, state: MatmulLtState) -> Tensor:
+    threshold = state.threshold
+    if weight.dtype == torch.int8:
+        codes, scales = weight, scales_of(weight, state)
+        y, outliers = frozen_int8_linear(
+            x, int8_layout(codes.shape), [codes, scales], bias, threshold
+        )
+    else:
+        operand = quantize_operand(weight, "vector")
+        codes, scales = operand[:2]
+        y, outliers = int8_linear(x, weight, operand, bias, Recipe(threshold=threshold))
+    if not torch.compiler.is_compiling():  # a compiled graph has no side effects
+        state.CB, state.SCB = codes, scales
+        if outliers is None:
+            outliers = x.detach() if x.requires_grad else x
+        state._outliers = (outliers, threshold) if threshold else None
+    return y
+
+
+def scales_of(codes: Tensor, state: MatmulLtState) -> Tensor:
+    scales: Tensor | None = getattr(codes, "SCB", None)
+    if scales is None:
+        scales = state.SCB
+    if scales is None:
+        raise ValueError("an int8 weight needs its row scales, as weight.SCB or state.SCB")
+    return scales

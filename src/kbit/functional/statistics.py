@@ -1,0 +1,57 @@
+"""Quantiles, gradient-norm percentiles and histograms."""
+
+import torch
+from torch import Tensor
+
+from kbit.functional.buffers import deliver
+from kbit.ops.codec import check_values
+
+_HISTORY = 100
+
+
+def estimate_quantiles(
+    A: Tensor, out: Tensor | None = None, offset: float = 1 / 512, num_quantiles: int = 256
+) -> Tensor:
+    """The exact float32 quantiles of `A`, of any size, evenly spaced from `offset` to `1 - offset`.
+
+    As with `torch.quantile`, one NaN makes them all NaN.
+    """
+    check_values(A)
+    if not A.numel() or num_quantiles < 1 or not 0 <= offset <= 0.5:
+        raise ValueError("quantiles need values, num_quantiles from 1 and an offset from 0 to 0.5")
+    ascending = A.detach().reshape(-1).sort().values
+    levels = torch.linspace(offset, 1 - offset, num_quantiles, dtype=torch.float64, device=A.device)
+    ranks = levels * (A.numel() - 1)
+    below, above = (ascending[index.long()].double() for index in (ranks.floor(), ranks.ceil()))
+    quantiles = below.where(below == above, torch.lerp(below, above, ranks.frac()))
+    return deliver(quantiles.masked_fill(ascending[-1].isnan(), torch.nan).float(), out)
+
+
+def percentile_clipping(
+    grad: Tensor, gnorm_vec: Tensor, step: int, percentile: int = 5
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Record `grad`'s norm, and return it, the norm to clip at, and the factor that does so.
+
+    `gnorm_vec` holds 100 squared norms. Step 1 fills it, and a later step writes slot `step % 100`.
+    """
+    check_values(grad)
+    if gnorm_vec.shape != (_HISTORY,) or gnorm_vec.dtype != torch.float32:
+        raise ValueError(f"gnorm_vec must be {_HISTORY} float32 values")
+    if step < 1 or not 0 <= percentile < _HISTORY:
+        raise ValueError(f"step counts from 1, and percentile is from 0 to {_HISTORY - 1}")
+    wide = torch.promote_types(grad.dtype, torch.float32)
+    norm = torch.linalg.vector_norm(grad.detach(), dtype=wide).float()
+    gnorm_vec[slice(None) if step == 1 else step % _HISTORY] = norm.square()
+    clip = gnorm_vec.sort().values[percentile].sqrt()
+    return norm, clip, (clip / norm).masked_fill(norm <= clip, 1)
+
+
+def histogram_scatter_add_2d(
+    histogram: Tensor, index1: Tensor, index2: Tensor, source: Tensor
+) -> None:
+    """`histogram[index1[i], index2[i]] += source[i]` for each `i`, in place. Repeats add up."""
+    if histogram.dim() != 2 or not index1.shape == index2.shape == source.shape:
+        raise ValueError("expected a 2-D histogram, and indices and a source of one shape")
+    if not {index1.dtype, index2.dtype} <= {torch.int32, torch.int64}:
+        raise TypeError(f"indices must be int32 or int64, not {index1.dtype} and {index2.dtype}")
+    histogram.index_put_((index1, index2), source.to(histogram.dtype), accumulate=True)

@@ -1,0 +1,61 @@
+"""`QuantEmbedding`, kbit's own embedding."""
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from kbit.formats import Format, QuantizedTensor
+from kbit.nn.stored import StoredWeightLayer
+from kbit.ops import quantize_tensor
+from kbit.ops.embedding import embedding_on_parts
+
+
+class QuantEmbedding(StoredWeightLayer):
+    """`nn.Embedding` with a frozen, quantized weight, of which it decodes only the rows asked for.
+
+    Its output has the dtype that was quantized, and follows casts of the module.
+
+    >>> QuantEmbedding(100, 64, "int8").half()(torch.tensor([3, 7])).dtype
+    torch.float16
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        format: Format | str = "nf4",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        dense = torch.randn(num_embeddings, embedding_dim, device=device, dtype=dtype)
+        self._set_up(quantize_tensor(dense, format))
+
+    @classmethod
+    def from_embedding(
+        cls, embedding: nn.Embedding, format: Format | str = "nf4"
+    ) -> "QuantEmbedding":
+        """Quantize `embedding`'s weight."""
+        if embedding.max_norm is not None:
+            raise ValueError("max_norm rewrites the weight, which a quantized embedding cannot do")
+        return cls.from_quantized(quantize_tensor(embedding.weight, format)).train(
+            embedding.training
+        )
+
+    @classmethod
+    def from_quantized(cls, weight: QuantizedTensor) -> "QuantEmbedding":
+        """Wrap a weight of shape (num_embeddings, embedding_dim), without a copy."""
+        layer = cls.__new__(cls)
+        nn.Module.__init__(layer)
+        layer._set_up(weight)
+        return layer
+
+    def _set_up(self, weight: QuantizedTensor) -> None:
+        self._set_weight(weight)
+        self.num_embeddings, self.embedding_dim = weight.shape
+
+    def forward(self, input: Tensor) -> Tensor:
+        return embedding_on_parts(input, self._layout, self._parts(), self._dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, format=({self.format})"

@@ -1,0 +1,105 @@
+"""The quantized embeddings of bitsandbytes. They look rows up as `QuantEmbedding` does."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from kbit.formats.tensor import int8_layout
+from kbit.functional.quant_state import state_parts
+from kbit.nn.int8params import Int8Layer, Int8Params
+from kbit.nn.parameter_layer import NOT_MOVED, ParameterLayer
+from kbit.nn.params4bit import FourBitLayer, Params4bit
+from kbit.ops.embedding import embedding_on_parts
+
+
+class _Embedding(ParameterLayer, nn.Embedding):
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, device: Device, dtype: torch.dtype | None
+    ) -> None:
+        nn.Embedding.__init__(self, num_embeddings, embedding_dim, device=device, dtype=dtype)
+        self.dtype: torch.dtype = self.weight.dtype
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ParameterLayer":
+        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.weight.device)).dtype
+        return super()._apply(fn, recurse)
+
+
+class Embedding8bit(Int8Layer, _Embedding):
+    """An embedding that quantizes its weight to int8 when it is first moved."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, device, dtype)
+        self.weight = Int8Params(self.weight, requires_grad=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if weight.dtype != torch.int8:
+            raise RuntimeError(NOT_MOVED)
+        return embedding_on_parts(
+            input, int8_layout(weight.shape), [weight, weight.SCB], self.dtype
+        )
+
+
+class Embedding4bit(FourBitLayer, _Embedding):
+    """An embedding that quantizes its weight to 4 bits when it is first moved."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        dtype: torch.dtype | None = None,
+        quant_type: str = "fp4",
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, device, dtype)
+        self.weight = Params4bit(
+            self.weight,
+            compress_statistics=False,
+            quant_type=quant_type,
+            quant_storage=quant_storage,
+            module=self,
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        state = self._state_of(self.weight)
+        if state is None:
+            raise RuntimeError(NOT_MOVED)
+        layout, parts = state_parts(state)
+        return embedding_on_parts(input, layout, [self.weight, *parts], self.dtype)
+
+
+class EmbeddingNF4(Embedding4bit):
+    """`Embedding4bit` with NF4 codes."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        dtype: torch.dtype | None = None,
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, dtype, "nf4", quant_storage, device)
+
+
+class EmbeddingFP4(Embedding4bit):
+    """`Embedding4bit` with FP4 codes."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        dtype: torch.dtype | None = None,
+        quant_storage: torch.dtype = torch.uint8,
+        device: Device = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, dtype, "fp4", quant_storage, device)

@@ -1,0 +1,87 @@
+"""What the layers named as in bitsandbytes share: a weight that is a `QuantizingParameter`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kbit.formats import QuantizedTensor
+from kbit.formats.tensor import check_float_type
+from kbit.nn.base import PackedLayer, overwrite
+from kbit.nn.parameter import QuantizingParameter
+from kbit.ops import quantize_tensor
+
+NOT_MOVED = "this layer is not quantized yet; move it first with .to(device)"
+
+
+class ParameterLayer(PackedLayer):
+    weight: Any
+
+    def _packed_weight(self) -> QuantizedTensor | None:
+        """A view of the weight, or None while it is float."""
+        raise NotImplementedError
+
+    def _wrap(self, weight: QuantizedTensor, storage: torch.dtype) -> QuantizingParameter:
+        raise NotImplementedError
+
+    def _weight_changed(self) -> None:
+        """Bring up to date whatever the layer keeps beside the weight."""
+
+    def _weight_parameters(self) -> Sequence[str]:
+        return ("weight",)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ParameterLayer":
+        weight = self._parameters.get("weight")
+        if not isinstance(weight, QuantizingParameter):
+            nn.Module._apply(self, fn, recurse)
+            return self
+        with torch.no_grad():
+            moved, grad = fn(weight), weight.grad
+            with self._without_weight():
+                nn.Module._apply(self, fn, recurse)
+            if not isinstance(moved, QuantizingParameter):  # from `to_empty`, say
+                moved = weight._holding(moved, fn)
+            self._replace_weight(moved)
+            self.weight.grad = fn(grad) if grad is not None and moved.requires_grad else None
+        return self
+
+    def _replace_weight(self, new: nn.Parameter) -> None:
+        """Keep the parameter's identity where PyTorch can, for ties and optimizers."""
+        if type(self.weight) is type(new) and self.weight.is_meta == new.is_meta:
+            self.weight.requires_grad_(self.weight.requires_grad and new.requires_grad)
+            self.weight.data = new
+        else:
+            self.weight = new
+        self._weight_changed()
+
+    def _load_weight(self, weight: QuantizedTensor | Tensor, stored: Tensor, assign: bool) -> None:
+        old, packed, storage = self.weight, self._packed_weight(), stored.dtype
+        device = weight.device if assign else old.device
+        if isinstance(weight, Tensor) and packed is None:
+            if assign:
+                attributes = vars(old) if isinstance(old, QuantizingParameter) else {}
+                self._replace_weight(type(old)(weight.detach(), old.requires_grad, **attributes))
+            else:
+                old.detach().copy_(weight)
+            return
+        if isinstance(weight, Tensor):
+            assert packed is not None
+            weight, storage = quantize_tensor(weight.to(device), packed.format), old.dtype
+        if packed and not assign and old.dtype == storage and overwrite(packed, weight):
+            weight = dataclasses.replace(packed, dtype=weight.dtype)
+        else:
+            weight = weight.to(device, copy=not assign)
+        self._replace_weight(self._wrap(weight, storage))
+
+
+def follow_dtype(bias: Tensor | None, dtype: torch.dtype) -> None:
+    """Cast a bias in place, as bitsandbytes does in a forward pass. A compiled graph cannot."""
+    if bias is None or bias.dtype == dtype or torch.compiler.is_compiling():
+        return
+    check_float_type(dtype)
+    with torch.inference_mode(False):  # or the bias could never be trained again
+        bias.data = bias.data.to(dtype)
+        if bias.is_leaf and bias.grad is not None:
+            bias.grad = bias.grad.to(dtype)

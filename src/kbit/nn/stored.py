@@ -1,0 +1,86 @@
+"""How kbit's own layers hold a weight: as plain frozen parameters, one per part."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kbit.formats import Format, QuantizedTensor
+from kbit.formats.format import check_for_layers
+from kbit.formats.serialization import write_tensor
+from kbit.formats.tensor import PART_NAMES, assemble, layout_of, parts_of
+from kbit.nn.base import PackedLayer, overwrite
+from kbit.nn.lazy_weight import LazyWeight
+from kbit.ops import quantize_tensor
+
+
+class StoredWeightLayer(PackedLayer):
+    @property
+    def format(self) -> Format:
+        return self._layout.format
+
+    @property
+    def quantized_weight(self) -> QuantizedTensor:
+        """A view of the stored weight."""
+        return assemble(self._layout, self._parts(), self._dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        """The dense weight, read-only. It is decoded for each use and never kept."""
+        if torch.compiler.is_compiling():
+            dense: Tensor = torch.ops.kbit.dequantize(self._parts(), *self._layout, self._dtype)
+            return dense
+        weight = self.quantized_weight
+        like = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        return LazyWeight(weight.dequantize, like, weight.device)
+
+    def _parts(self) -> list[Tensor]:
+        parameters: dict[str, Any] = self._parameters  # nn.Module's attribute lookup is slow
+        return [parameters[name] for name in self._part_names]
+
+    def _set_weight(self, weight: QuantizedTensor) -> None:
+        check_for_layers(weight.format)
+        if len(weight.shape) != 2:
+            raise ValueError(f"the weight must have 2 dimensions, not shape {tuple(weight.shape)}")
+        parts = parts_of(weight)
+        self._layout, self._dtype = layout_of(weight), weight.dtype
+        self._part_names = PART_NAMES[: len(parts)]
+        for name in PART_NAMES[len(parts) :]:
+            self._parameters.pop(name, None)
+        for name, part in zip(PART_NAMES, parts, strict=False):
+            # As integers, scales are safe from `.half()` and from mixed-precision wrappers.
+            bits = part.view(torch.int32) if part.is_floating_point() else part
+            setattr(self, name, nn.Parameter(bits.detach(), requires_grad=False))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StoredWeightLayer":
+        def keep_integers(tensor: Tensor) -> Tensor:  # `Module.type` casts even those
+            result = fn(tensor)
+            intact = tensor.is_floating_point() or result.dtype == tensor.dtype
+            return result if intact else tensor.to(result.device)
+
+        self._dtype = fn(self._parts()[0].new_empty(0, dtype=self._dtype)).dtype
+        nn.Module._apply(self, keep_integers, recurse)
+        return self
+
+    def _weight_parameters(self) -> Sequence[str]:
+        return self._part_names
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update(write_tensor(self.quantized_weight, prefix + "weight"))
+        with self._without_weight():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_weight(self, weight: QuantizedTensor | Tensor, stored: Tensor, assign: bool) -> None:
+        current = self.quantized_weight
+        if isinstance(weight, Tensor):
+            weight = quantize_tensor(weight, self.format)
+        elif weight.format.block_size is None:  # an int8 checkpoint records no dtype
+            weight = dataclasses.replace(weight, dtype=self._dtype)
+        if assign:
+            self._set_weight(weight)
+        elif overwrite(current, weight):
+            self._dtype = weight.dtype
+        else:
+            self._set_weight(weight.to(current.device, copy=True))
