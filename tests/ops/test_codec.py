@@ -49,7 +49,7 @@ def test_default_dtype_and_device_do_not_matter():
     values = torch.randn(8, 64)
     expected = kbit.quantize_tensor(values, nested=True)
     kbit.formats.codebooks.dynamic.cache_clear()
-    kbit.formats.codebooks.encoder_for.cache_clear()
+    kbit.formats.encoder.encoder_for.cache_clear()
     torch.set_default_dtype(torch.float64)
     try:
         with torch.device("meta"):

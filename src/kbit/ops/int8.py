@@ -9,6 +9,7 @@ from torch import Tensor
 from kbit.formats.tensor import check_float_type
 from kbit.kernels import dispatch
 from kbit.kernels.interface import Scaling
+from kbit.ops.modes import is_observed
 from kbit.ops.registry import implement
 
 _MAX_TERMS = 2**17 - 128  # a sum of 2**17 products of -128 would overflow int32
@@ -22,7 +23,9 @@ def quantize_rows(
     A scale is as given, or the row's absmax. A `threshold` other than 0 needs the latter: a
     magnitude that reaches it counts as zero, and marks its column.
     """
-    codes, found, outliers = torch.ops.kbit.quantize_rows(x.detach(), scales, float(threshold))
+    x = x.detach()
+    run = torch.ops.kbit.quantize_rows if is_observed(x) else _quantize_rows
+    codes, found, outliers = run(x, scales, float(threshold))
     return codes, found, outliers if threshold else None
 
 
@@ -39,7 +42,8 @@ def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def scaled_matmul(a: Tensor, b: Tensor, scaling: Scaling) -> Tensor:
     """`a @ b.T` for int8 matrices, as the floats that they stand for. It has no gradient."""
-    y: Tensor = torch.ops.kbit.scaled_int8_matmul(a, b, *scaling)
+    run = torch.ops.kbit.scaled_int8_matmul if is_observed(a) else _scaled_int8_matmul
+    y: Tensor = run(a, b, *scaling)
     return y
 
 

@@ -14,7 +14,8 @@ from kbit.formats.tensor import Layout, int8_layout
 from kbit.kernels.dispatch import dense_dtype
 from kbit.kernels.interface import Scaling
 from kbit.ops.int8 import quantize_rows, scaled_matmul
-from kbit.ops.matmul import autocast, check_operands, linear_on_parts
+from kbit.ops.matmul import check_operands, linear_on_parts
+from kbit.ops.modes import autocast, needs_gradient
 
 # Up to here a frozen layer keeps its activations in float, which is faster and more exact.
 FEW_ROWS = 64
@@ -46,9 +47,9 @@ class Operand(NamedTuple):
 
 
 def quantize_operand(x: Tensor, granularity: Granularity, threshold: float = 0.0) -> Operand:
-    x = x.detach()
     if granularity == "vector" or not x.numel():
         return Operand(*quantize_rows(x, None, threshold))
+    x = x.detach()
     if granularity == "tensor":
         largest = torch.linalg.vector_norm(x, torch.inf).float()
         return Operand(*quantize_rows(x, largest.expand(x.shape[0])))
@@ -144,9 +145,10 @@ def int8_linear(
     check_operands(x, (height, width), weight.codes.device, bias)
     rows = x.reshape(math.prod(x.shape[:-1]), width)
     inputs = quantize_operand(rows, recipe.activations, recipe.threshold)
-    y: Tensor = _Int8Linear.apply(  # type: ignore[no-untyped-call]
-        rows, master, bias, recipe, *inputs, *weight
-    )
+    if torch.compiler.is_compiling() or needs_gradient(x, master) or needs_gradient(x, bias):
+        y: Tensor = _Int8Linear.apply(rows, master, bias, recipe, *inputs, *weight)  # type: ignore[no-untyped-call]
+    else:
+        y = _multiply(rows, inputs, weight, bias)
     return y.view(*x.shape[:-1], height), inputs.outliers
 
 

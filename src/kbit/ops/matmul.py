@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.tensor import Layout, assemble, check_float_type, layout_of, parts_of
 from kbit.kernels import dispatch
 from kbit.kernels.interface import LinearKernel
+from kbit.ops.modes import autocast, is_observed, needs_gradient
 from kbit.ops.planning import contiguous, describe, remember
 from kbit.ops.registry import compose, implement
 
@@ -51,41 +51,13 @@ def linear_on_parts(x: Tensor, layout: Layout, parts: list[Tensor], bias: Tensor
     if bias is not None and bias.dtype != x.dtype:
         check_float_type(x.dtype)
         bias = bias.to(x.dtype)
-    if _is_observed(x):
+    if is_observed(x):
         y: Tensor = torch.ops.kbit.linear(x, parts, bias, *layout)
-    elif _needs_gradient(x, bias):
+    elif needs_gradient(x, bias):
         y = _with_gradient(x, bias, layout, _run, *parts)
     else:
         y = _run(x, layout, parts, bias)
     return y
-
-
-def autocast(x: Tensor) -> Tensor:
-    """Autocast does not reach custom operators, so apply the rule that it has for `linear`."""
-    kind = x.device.type
-    eligible = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
-    return (
-        x.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else x
-    )
-
-
-def _is_observed(x: Tensor) -> bool:
-    """Whether a tracer, mode or transform must see this call, which rules out the shortcut."""
-    return bool(
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or x.is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
-
-
-def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
-    tracked = x.requires_grad or (bias is not None and bias.requires_grad)
-    # Forward mode has no formula here. In the Function it raises, where a kernel would lose it.
-    return (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0
 
 
 def check_operands(

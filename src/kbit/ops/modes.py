@@ -1,0 +1,33 @@
+"""What PyTorch's modes ask of a call: autocast, tracing and autograd."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def autocast(x: Tensor) -> Tensor:
+    """Autocast does not reach custom operators, so apply the rule that it has for `linear`."""
+    kind = x.device.type
+    eligible = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
+    return (
+        x.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else x
+    )
+
+
+def is_observed(x: Tensor) -> bool:
+    """Whether a tracer, mode or transform must see this call, which rules out the shortcut."""
+    return bool(
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or x.is_meta
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def needs_gradient(x: Tensor, other: Tensor | None) -> bool:
+    tracked = x.requires_grad or (other is not None and other.requires_grad)
+    # Forward mode has no formula here. In the Function it raises, where a kernel would lose it.
+    return (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0
