@@ -15,7 +15,7 @@ add_library(core MODULE ${source}/api.cpp ${source}/portable.cpp)
 set_target_properties(core PROPERTIES PREFIX "_" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
 target_compile_features(core PRIVATE cxx_std_17)
 # Contracting a * b + c would round nested scales differently from the reference.
-target_compile_options(core PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-exceptions)
+target_compile_options(core PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-exceptions)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64")
   target_sources(core PRIVATE ${source}/avx2.cpp)

@@ -27,8 +27,9 @@ def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
             exec(example, names)
 
 
-def test_switchback_example_follows_the_float_run():
-    printed = run_python(ROOT / "examples" / "switchback.py", "--steps", 60)
-    in_float, in_int8 = (float(line.split()[-1]) for line in printed.splitlines())
+def test_8_bit_training_follows_the_float_run():
+    printed = run_python(ROOT / "examples" / "train_in_8_bits.py", "--steps", 60)
+    in_float, switchback, adamw8bit = (float(line.split()[-1]) for line in printed.splitlines())
     assert in_float < 3.2  # guessing bytes would give 5.5
-    assert in_int8 == pytest.approx(in_float, rel=0.02)
+    assert switchback == pytest.approx(in_float, rel=0.02)
+    assert adamw8bit == pytest.approx(in_float, rel=0.01)

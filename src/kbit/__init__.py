@@ -1,6 +1,6 @@
 """Store and multiply PyTorch tensors in few bits."""
 
-from kbit import functional, nn
+from kbit import functional, nn, optim
 from kbit._version import __version__
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.serialization import CheckpointError
@@ -25,6 +25,7 @@ __all__ = [
     "matmul",
     "matmul_4bit",
     "nn",
+    "optim",
     "quantize",
     "quantize_tensor",
     "save",

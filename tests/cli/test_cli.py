@@ -145,4 +145,5 @@ def test_bench(run, device, monkeypatch):
     assert "SwitchBack" in run(
         "bench", "--train", "--shape", "64x64", "--rows", 32, "--device", device
     )
+    assert "tensors" in run(*arguments, "--optim")
     assert "OUTxIN" in run("bench", "--shape", "big", status=1)

@@ -10,7 +10,10 @@ import torch
 import kbit
 from kbit.formats import codebooks
 from kbit.formats.encoder import encoder_for
+from kbit.formats.moments import dynamic_code
 from kbit.kernels.interface import Scaling
+from kbit.kernels.updates import Batch
+from kbit.ops import rules
 
 
 def main(arch):
@@ -18,7 +21,15 @@ def main(arch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
 
-    from kbit.kernels.triton import codec, int8_matmul, launcher, linear, quantize_rows
+    from kbit.kernels.triton import (
+        codec,
+        int8_matmul,
+        launcher,
+        linear,
+        measure,
+        quantize_rows,
+        update,
+    )
 
     def compile_only(kernel, grid, *args, num_warps=4, num_stages=3, **constants):
         given = dict(zip(kernel.arg_names, args, strict=False))
@@ -50,6 +61,12 @@ def main(arch):
         quantize_rows(values.T, None, 0.0)
         scaling = Scaling(dtype, scales, scales, values[0, :8], values, outliers)
         int8_matmul(codes, codes, None if nested else scaling)
+        codes = (dynamic_code(False), dynamic_code(True)) if dtype != torch.float16 else ()
+        row, factors = (values.numel(), *[0] * (3 + len(codes))), torch.ones(2 + len(codes), 1)
+        seeds = [0] if dtype == torch.bfloat16 else None
+        batch = Batch([values], [values], [()], [row], codes, seeds, factors)
+        for run in (update, measure):
+            run(rules.adam(1, 0.9, 0.99, 1e-8), batch)
 
 
 if __name__ == "__main__":

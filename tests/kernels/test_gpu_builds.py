@@ -32,6 +32,7 @@ def test_triton_compiles(arch):
         "list_kernel",
         "gather_kernel",
         "int8_matmul_kernel",
+        "update_kernel",
     }
 
 

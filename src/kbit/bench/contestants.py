@@ -1,4 +1,4 @@
-"""The layers that are timed. Each is built from a dense weight, through its public interface."""
+"""What is timed. Each contestant is built through its library's public interface."""
 
 import functools
 import importlib
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import kbit.functional
 import kbit.nn
 from kbit.formats import Format
 
@@ -18,20 +17,19 @@ Layer = Callable[[Tensor], Tensor]
 DENSE = "dense"
 
 
-def libraries() -> dict[str, tuple[Any, Any]]:
-    """The `nn` and `functional` modules of each library that has bitsandbytes' interface."""
-    found = {"kbit": (kbit.nn, kbit.functional)}
+def libraries() -> dict[str, Any]:
+    """Each installed library that has bitsandbytes' interface."""
+    found = {"kbit": importlib.import_module("kbit")}
     if importlib.util.find_spec("bitsandbytes"):
-        peer = importlib.import_module("bitsandbytes")
-        found["bitsandbytes"] = peer.nn, peer.functional
+        found["bitsandbytes"] = importlib.import_module("bitsandbytes")
     return found
 
 
 def layer_makers(format: Format) -> dict[str, Callable[[Tensor], Layer]]:
     makers: dict[str, Callable[[Tensor], Layer]] = {DENSE: _dense}
-    for name, (layers, _) in libraries().items():
+    for name, library in libraries().items():
         makers[name] = functools.partial(
-            _linear4bit if format.bits == 4 else _llm_int8, layers, format
+            _linear4bit if format.bits == 4 else _llm_int8, library.nn, format
         )
     return makers | {"torch int4": _torch_int4} if format.bits == 4 else makers
 
@@ -55,9 +53,14 @@ def codec(
 
 def training_layers() -> dict[str, Callable[[int, int], nn.Module]]:
     found: dict[str, Callable[[int, int], nn.Module]] = {DENSE: nn.Linear}
-    for name, (layers, _) in libraries().items():
-        found[f"{name} Linear8bitLt"] = layers.Linear8bitLt
+    for name, library in libraries().items():
+        found[f"{name} Linear8bitLt"] = library.nn.Linear8bitLt
     return found | {"kbit SwitchBack": kbit.nn.SwitchBackLinear}
+
+
+def optimizers() -> dict[str, Callable[[list[nn.Parameter]], torch.optim.Optimizer]]:
+    found = {name: library.optim.AdamW8bit for name, library in libraries().items()}
+    return {DENSE: functools.partial(torch.optim.AdamW, fused=True)} | found
 
 
 def _dense(weight: Tensor) -> Layer:

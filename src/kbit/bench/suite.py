@@ -1,4 +1,4 @@
-"""The measurements: layers at several row counts, then quantize and dequantize."""
+"""The measurements: layers, training passes, optimizer steps, quantize and dequantize."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -111,14 +111,30 @@ def time_training(
         )
 
 
+def time_optimizers(
+    shape: tuple[int, int], counts: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Iterator[LayerTiming]:
+    """A step of AdamW on each count of parameters, which takes the place of the rows."""
+    for count in counts:
+        calls: dict[str, Calls] = {}
+        for name, make in contestants.optimizers().items():
+            weights = (torch.randn(shape, dtype=dtype, device=device) for _ in range(count))
+            params = [nn.Parameter(weight) for weight in weights]
+            for param in params:
+                param.grad = torch.randn_like(param)
+            calls[name] = [make(params).step]
+        backend = dispatch.pick("update", device, 8)[0]
+        yield LayerTiming(shape, count, backend, eager_us(calls, device))
+
+
 def time_codec(format: Format, dtype: torch.dtype, device: torch.device) -> Iterator[CodecTiming]:
     side = _CODEC_SIDE[device.type]
     values = torch.randn(side, side, dtype=dtype, device=device)
     copy = functools.partial(torch.empty_like(values).copy_, values)
     quantizers: dict[str, Calls] = {}
     dequantizers: dict[str, Calls] = {}
-    for name, (_, functional) in contestants.libraries().items():
-        quantize, dequantize = contestants.codec(functional, format, values)
+    for name, library in contestants.libraries().items():
+        quantize, dequantize = contestants.codec(library.functional, format, values)
         quantizers[name], dequantizers[name] = [quantize], [dequantize]
     moved = values.nbytes + values.numel() * format.bits_per_weight / 8
     for operation, calls in (("quantize", quantizers), ("dequantize", dequantizers)):

@@ -13,50 +13,67 @@ from kbit.cli import options, terminal
 from kbit.cli.doctor import device_name, versions
 from kbit.formats import Format
 from kbit.formats.format import check_for_layers
+from kbit.formats.moments import MOMENT_BLOCK
 from kbit.formats.serialization import dtype_name
 
-_DEFAULTS = {
-    "cuda": (["4096x4096", "14336x4096", "4096x14336"], [1, 8, 16, 32, 64, 256, 4096], "bfloat16"),
-    "cpu": (["4096x4096"], [1, 8, 256], "float32"),
+# For each kind of device: the shapes, each with its row counts, and the dtype.
+_ROWS = [1, 8, 16, 32, 64, 256, 4096]
+_LAYERS = {
+    "cuda": ([("4096x4096", _ROWS), ("14336x4096", _ROWS), ("4096x14336", _ROWS)], "bfloat16"),
+    "cpu": ([("4096x4096", [1, 8, 256])], "float32"),
 }
 _TRAINING = {
-    "cuda": (["16384x4096"], [16384], "float16"),
-    "cpu": (["2048x1024"], [1024], "float32"),
+    "cuda": ([("16384x4096", [16384])], "float16"),
+    "cpu": ([("2048x1024", [1024])], "float32"),
+}
+_OPTIMIZER = {
+    "cuda": ([("8192x8192", [4]), ("16x4096", [448])], "bfloat16"),
+    "cpu": ([("4096x4096", [1]), ("16x4096", [448])], "float32"),
 }
 
 
 def bench(
     shape: Annotated[list[str] | None, typer.Option(help="A weight, as OUTxIN.")] = None,
-    rows: Annotated[list[int] | None, typer.Option(min=1, help="Rows of input.")] = None,
+    rows: Annotated[
+        list[int] | None, typer.Option(min=1, help="Rows of input; with --optim, tensors.")
+    ] = None,
     format_name: options.FormatName = "nf4",
     block_size: options.BlockSize = None,
     nested: options.Nested = False,
     dtype: Annotated[str | None, typer.Option(help="[default: bfloat16; CPU: float32]")] = None,
     codec: Annotated[bool, typer.Option(help="Also time quantize and dequantize.")] = True,
     train: Annotated[bool, typer.Option("--train", help="Time int8 training instead.")] = False,
+    optim: Annotated[bool, typer.Option("--optim", help="Time AdamW8bit instead.")] = False,
     device: options.DeviceName = None,
     as_json: options.Json = False,
 ) -> None:
     """Time layers beside dense PyTorch and installed peers. --shape and --rows may repeat."""
+    if train and optim:
+        raise ValueError("choose one of --train and --optim")
     format = Format("int8" if train else format_name, block_size, nested)
     check_for_layers(format)
-    target, codec = options.parse_device(device), codec and not train
-    default_shapes, default_rows, default_dtype = (_TRAINING if train else _DEFAULTS)[target.type]
-    shapes = [_parse_shape(text) for text in shape or default_shapes]
-    row_counts, element = rows or default_rows, options.parse_dtype(dtype or default_dtype)
+    target, codec = options.parse_device(device), codec and not (train or optim)
+    defaults, default_dtype = (_OPTIMIZER if optim else _TRAINING if train else _LAYERS)[
+        target.type
+    ]
+    chosen = [(text, defaults[0][1]) for text in shape] if shape else defaults
+    cases = [(_parse_shape(text), rows or counts) for text, counts in chosen]
+    element = options.parse_dtype(dtype or default_dtype)
+    if optim:
+        format = Format("dynamic8", MOMENT_BLOCK)
     if target.type == "cuda" and target.index is not None:
         torch.cuda.set_device(target)
 
     layers = []
     with terminal.progress_bars() as bars:
-        task = bars.add_task("Timing", total=len(shapes) * len(row_counts) + codec)
-        for size in shapes:
-            timings = (
-                suite.time_training(size, row_counts, element, target)
-                if train
-                else suite.time_layers(size, row_counts, format, element, target)
-            )
-            for timing in timings:
+        task = bars.add_task("Timing", total=sum(len(counts) for _, counts in cases) + codec)
+        time = suite.time_optimizers if optim else suite.time_training
+        for size, counts in cases:
+            for timing in (
+                time(size, counts, element, target)
+                if train or optim
+                else suite.time_layers(size, counts, format, element, target)
+            ):
                 layers.append(timing)
                 bars.advance(task)
         codecs = list(suite.time_codec(format, element, target)) if codec else []
@@ -78,8 +95,12 @@ def bench(
         f"{device_name(target)}; torch {torch.__version__}; {dtype_name(element)}; {format}"
     )
     if layers[0].device_us:
-        _show_layers("Device time", [(timing, timing.device_us) for timing in layers])
-    _show_layers("Eager time", [(timing, timing.eager_us) for timing in layers])
+        _show_layers("Device time", [(timing, timing.device_us) for timing in layers], "rows")
+    _show_layers(
+        "Eager time",
+        [(timing, timing.eager_us) for timing in layers],
+        "tensors" if optim else "rows",
+    )
     for name, reason in sorted({item for timing in layers for item in timing.refused.items()}):
         terminal.show(f"{name} cannot run a shape: {reason}")
     if codecs:
@@ -92,11 +113,13 @@ def _parse_shape(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _show_layers(title: str, results: list[tuple[suite.LayerTiming, dict[str, float]]]) -> None:
+def _show_layers(
+    title: str, results: list[tuple[suite.LayerTiming, dict[str, float]]], unit: str
+) -> None:
     others = list(dict.fromkeys(name for _, times in results for name in times if name != DENSE))
     terminal.show(f"\n{title} in microseconds, and speed relative to dense")
     terminal.show_table(
-        ["weight", "rows", DENSE, *others, "kbit backend"],
+        ["weight", unit, DENSE, *others, "kbit backend"],
         [
             [
                 "{}x{}".format(*timing.shape),

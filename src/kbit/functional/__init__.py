@@ -40,6 +40,7 @@ from kbit.functional.statistics import (
     histogram_scatter_add_2d,
     percentile_clipping,
 )
+from kbit.functional.updates import optimizer_update_8bit_blockwise, optimizer_update_32bit
 
 __all__ = [
     "QuantState",
@@ -65,6 +66,8 @@ __all__ = [
     "int8_mm_dequant",
     "int8_vectorwise_dequant",
     "int8_vectorwise_quant",
+    "optimizer_update_8bit_blockwise",
+    "optimizer_update_32bit",
     "percentile_clipping",
     "quantize",
     "quantize_4bit",

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from kbit.functional.buffers import deliver
+from kbit.ops.clipping import HISTORY, clip_at_percentile
 from kbit.ops.codec import check_values
-
-_HISTORY = 100
 
 
 def estimate_quantiles(
@@ -35,15 +34,13 @@ def percentile_clipping(
     `gnorm_vec` holds 100 squared norms. Step 1 fills it, and a later step writes slot `step % 100`.
     """
     check_values(grad)
-    if gnorm_vec.shape != (_HISTORY,) or gnorm_vec.dtype != torch.float32:
-        raise ValueError(f"gnorm_vec must be {_HISTORY} float32 values")
-    if step < 1 or not 0 <= percentile < _HISTORY:
-        raise ValueError(f"step counts from 1, and percentile is from 0 to {_HISTORY - 1}")
+    if gnorm_vec.shape != (HISTORY,) or gnorm_vec.dtype != torch.float32:
+        raise ValueError(f"gnorm_vec must be {HISTORY} float32 values")
+    if step < 1 or not 0 <= percentile < HISTORY:
+        raise ValueError(f"step counts from 1, and percentile is from 0 to {HISTORY - 1}")
     wide = torch.promote_types(grad.dtype, torch.float32)
     norm = torch.linalg.vector_norm(grad.detach(), dtype=wide).float()
-    gnorm_vec[slice(None) if step == 1 else step % _HISTORY] = norm.square()
-    clip = gnorm_vec.sort().values[percentile].sqrt()
-    return norm, clip, (clip / norm).masked_fill(norm <= clip, 1)
+    return norm, *clip_at_percentile(norm, gnorm_vec, step, percentile)
 
 
 def histogram_scatter_add_2d(

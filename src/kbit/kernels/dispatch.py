@@ -23,6 +23,7 @@ from kbit.kernels.interface import (
     Scaling,
     codes_of,
 )
+from kbit.kernels.updates import Batch, Rule
 
 BACKENDS = ("cuda", "triton", "cpu", "reference")
 _PREFERENCE = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
@@ -140,6 +141,22 @@ def _int8_backend(operation: str, x: Tensor) -> Backend:
     """The reference also takes what no kernel does: float64, and empty tensors."""
     usable = x.numel() and x.dtype != torch.float64
     return pick(operation, x.device, "int8")[1] if usable else _require("reference")
+
+
+def update(rule: Rule, batch: Batch) -> None:
+    _update_backend(batch).update(rule, batch)
+
+
+def measure(rule: Rule, batch: Batch) -> Tensor:
+    return _update_backend(batch).measure(rule, batch)
+
+
+def _update_backend(batch: Batch) -> Backend:
+    param, grad = batch.params[0], batch.grads[0]
+    usable = param.dtype in KERNEL_TYPES and grad.dtype in KERNEL_TYPES
+    if usable and all(code.is_dynamic for code in batch.codes):
+        return pick("update", param.device, 8 if batch.codes else 32)[1]
+    return _require("reference")
 
 
 def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:

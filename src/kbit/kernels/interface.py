@@ -10,9 +10,13 @@ from torch import Tensor
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.encoder import Encoder
 from kbit.formats.tensor import PART_NAMES, parts_of
+from kbit.kernels.updates import Batch, Rule
 
 Codes = int | Literal["int8"]
-"""A kind of codes: indices of this many bits into a codebook, or signed integers."""
+"""A kind of codes: indices of this many bits into a codebook, or signed integers.
+
+For optimizer state, 8 is the dynamic code and 32 is float32.
+"""
 
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -88,6 +92,16 @@ class Backend(Protocol):
 
     def int8_matmul(self, a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
         """`a @ b.T` for int8 matrices: exact in int32, or scaled."""
+
+    def update(self, rule: Rule, batch: Batch) -> None:
+        """Step the parameters and their state in place. A backend with it has `measure` too."""
+
+    def measure(self, rule: Rule, batch: Batch) -> Tensor:
+        """What `update` would meet, in float32, with a column for each parameter.
+
+        The rows are the norms of the gradient, of the parameter and of its direction with the
+        decay, and then each new moment's largest magnitude.
+        """
 
 
 def weight_args(weight: QuantizedTensor, tensors: int) -> tuple[Callable[..., bytes], bytes]:

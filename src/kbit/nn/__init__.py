@@ -9,9 +9,11 @@ from kbit.nn.linear import QuantLinear
 from kbit.nn.linear4bit import Linear4bit, LinearFP4, LinearNF4
 from kbit.nn.linear8bit import Linear8bitLt
 from kbit.nn.params4bit import Params4bit
+from kbit.nn.stable_embedding import Embedding, StableEmbedding
 from kbit.nn.training import Int8TrainingLinear, SwitchBackLinear
 
 __all__ = [
+    "Embedding",
     "Embedding4bit",
     "Embedding8bit",
     "EmbeddingFP4",
@@ -25,5 +27,6 @@ __all__ = [
     "Params4bit",
     "QuantEmbedding",
     "QuantLinear",
+    "StableEmbedding",
     "SwitchBackLinear",
 ]

@@ -101,12 +101,13 @@ def _quantize(
     else:
         encoder = _own_encoder(codebook, format.bits, values.device)
     codes, scales = dispatch.quantize(values, encoder, block_size)
+    table = encoder.codebook.clone()
     if not nested:
-        return [codes, scales, encoder.codebook.clone()]
+        return [codes, scales, table]
     stored, encode_with = nest_scales(scales, values.dtype)
     if encode_with is not None:
         codes, _ = dispatch.quantize(values, encoder, block_size, encode_with)
-    return [codes, stored[0], encoder.codebook.clone(), *stored[1:]]
+    return [codes, stored[0], table, *stored[1:]]
 
 
 def _fake_quantize(

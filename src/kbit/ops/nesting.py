@@ -8,9 +8,10 @@ step has a safeguard. None of them changes how a file is decoded.
 import torch
 from torch import Tensor
 
-from kbit.formats import Format, QuantizedTensor, codebooks
+from kbit.formats import codebooks
 from kbit.formats.encoder import encoder_for
 from kbit.formats.format import SCALES_PER_OUTER
+from kbit.formats.tensor import Layout
 from kbit.kernels import dispatch
 
 _TOLERANCE = 1 / 16  # how far off a stored scale may be before its block is encoded again
@@ -18,17 +19,19 @@ _TOLERANCE = 1 / 16  # how far off a stored scale may be before its block is enc
 
 def nest_scales(scales: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], Tensor | None]:
     """The four parts that store `scales`, and the scales to encode again with, if any differ."""
-    encoder = encoder_for(codebooks.dynamic(), scales.device)
-    offset = _offset(scales)
-    codes, outer = dispatch.quantize(scales - offset, encoder, SCALES_PER_OUTER)
-    tables = outer, encoder.codebook.clone(), offset
-    decoded = _decode(codes, *tables)
+    # A float64 sum does not overflow, and rounds to the same float32 on each device that has one.
+    total = scales.sum(0, keepdim=True, dtype=torch.float32 if scales.is_mps else torch.float64)
+    mean = total.div_(max(len(scales), 1)).float()
     if not (scales.is_cuda and torch.cuda.is_current_stream_capturing()):
-        if _stored_well(decoded, scales, dtype):
-            return [codes, *tables], None
+        parts = _encode(scales, mean)
+        if _stored_well(_decode(*parts), scales, dtype):
+            return parts, None
         if not scales.isfinite().all():
             raise ValueError("nested scales cannot hold a NaN or an infinity; use plain scales")
 
+    # A few huge scales can drag the mean far above all others.
+    codes, *tables = _encode(scales, mean.minimum(4 * _geometric_mean(scales)))
+    decoded = _decode(codes, *tables)
     # The table ascends, so the next code gives the next scale.
     too_small = (decoded < scales / 2) & (codes < 255)
     overflows = decoded.to(dtype).isinf() & (codes > 0)
@@ -37,10 +40,16 @@ def nest_scales(scales: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], Tenso
     return [codes, *tables], decoded.where((decoded / scales - 1).abs() > _TOLERANCE, scales)
 
 
+def _encode(scales: Tensor, offset: Tensor) -> list[Tensor]:
+    encoder = encoder_for(codebooks.dynamic(), scales.device)
+    codes, outer = dispatch.quantize(scales - offset, encoder, SCALES_PER_OUTER)
+    return [codes, outer, encoder.codebook.clone(), offset]
+
+
 def _decode(codes: Tensor, outer: Tensor, codebook: Tensor, offset: Tensor) -> Tensor:
-    format = Format("dynamic8", SCALES_PER_OUTER)
-    stored = QuantizedTensor(format, codes.shape, torch.float32, codes, outer, codebook)
-    return stored.dequantize().add_(offset)
+    layout = Layout("dynamic8", SCALES_PER_OUTER, False, codes.shape)
+    decoded: Tensor = torch.ops.kbit.dequantize([codes, outer, codebook], *layout, torch.float32)
+    return decoded.add_(offset)
 
 
 def _stored_well(decoded: Tensor, scales: Tensor, dtype: torch.dtype) -> bool:
@@ -52,12 +61,8 @@ def _stored_well(decoded: Tensor, scales: Tensor, dtype: torch.dtype) -> bool:
     )
 
 
-def _offset(scales: Tensor) -> Tensor:
-    """The mean scale, unless a few huge ones drag it far above the geometric mean."""
-    # A float64 sum does not overflow, and rounds to the same float32 on each device that has one.
-    total = scales.sum(dtype=torch.float32 if scales.is_mps else torch.float64)
-    # A float's bits are close to its logarithm, and their sum is exact.
+def _geometric_mean(scales: Tensor) -> Tensor:
+    """Of those that are not zero. A float's bits are close to its logarithm, and sum exactly."""
     sample = scales[:: len(scales) >> 12 | 1]  # an odd step, so as to meet every column
     mean_bits = sample.view(torch.int32).sum() // sample.count_nonzero().clamp_min(1)
-    typical = mean_bits.to(torch.int32).view(torch.float32)
-    return torch.minimum((total / max(len(scales), 1)).float(), 4 * typical).reshape(1)
+    return mean_bits.to(torch.int32).view(torch.float32)

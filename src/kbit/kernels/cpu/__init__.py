@@ -20,16 +20,19 @@ from kbit.kernels.interface import (
     weight_args,
 )
 from kbit.kernels.reference.int8 import outlier_product
+from kbit.kernels.updates import RULES, Batch, Rule, code_tables, table_of, totals
 
 OFFERS = {
     "quantize": (4, 8),
     "plan_dequantize": (4, 8, "int8"),
     "plan_linear": (4, "int8"),
     **dict.fromkeys(("quantize_rows", "int8_matmul"), ("int8",)),
+    "update": (8, 32),
 }
 
 # Where PyTorch has wider vectors than the core, its dense matmul wins at many rows.
 _MAX_ROWS_IF_NARROWER = 32
+_UPDATE_TILE = 4096  # values that one thread steps at a time
 _address = Tensor.data_ptr
 
 
@@ -129,3 +132,25 @@ def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
     sizes = len(a), *b.shape, KERNEL_TYPES.index(y.dtype) if scaling else 0
     _check(_best()[1].int8_matmul(struct.pack("7Q4q", *addresses, *sizes)))
     return y
+
+
+def update(rule: Rule, batch: Batch) -> None:
+    table, tiles = table_of(rule, batch, _UPDATE_TILE)
+    _update(rule, batch, table, sum(tiles), None)
+
+
+def measure(rule: Rule, batch: Batch) -> Tensor:
+    table, tiles = table_of(rule, batch, _UPDATE_TILE)
+    partials = batch.params[0].new_zeros(3 + len(rule.keep), sum(tiles), dtype=torch.float32)
+    _update(rule, batch, table, sum(tiles), partials)
+    return totals(partials, tiles)
+
+
+def _update(rule: Rule, batch: Batch, table: bytes, tiles: int, partials: Tensor | None) -> None:
+    param, grad, factors = batch.params[0], batch.grads[0], batch.factors
+    tables = code_tables(batch.codes, param.device)
+    sizes = len(batch.params), tiles, _UPDATE_TILE, 0 if factors is None else len(factors)
+    kinds = len(rule.keep), batch.seeds is not None, RULES.index(rule.name)
+    dtypes = KERNEL_TYPES.index(param.dtype), KERNEL_TYPES.index(grad.dtype)
+    args = struct.pack("3Q9q", *_addresses(tables, factors, partials), *sizes, *kinds, *dtypes)
+    _check(_best()[1].update(args + table))

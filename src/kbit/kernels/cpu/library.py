@@ -19,7 +19,7 @@ class Kernels(ctypes.Structure):
 
     _fields_ = tuple(
         (name, _Entry)
-        for name in ("quantize", "dequantize", "linear", "quantize_rows", "int8_matmul")
+        for name in ("quantize", "dequantize", "linear", "quantize_rows", "int8_matmul", "update")
     )
 
 

@@ -7,21 +7,25 @@ import torch
 
 from kbit.kernels.reference.codec import plan_dequantize, quantize
 from kbit.kernels.reference.int8 import int8_matmul, quantize_rows
+from kbit.kernels.reference.update import measure, update
 
 __all__ = [
     "OFFERS",
     "int8_matmul",
     "load",
+    "measure",
     "plan_dequantize",
     "quantize",
     "quantize_rows",
     "runs_on",
+    "update",
 ]
 
 OFFERS = {
     "quantize": range(1, 9),
     "plan_dequantize": (*range(1, 9), "int8"),
     **dict.fromkeys(("quantize_rows", "int8_matmul"), ("int8",)),
+    "update": (8, 32),
 }
 
 

@@ -11,15 +11,15 @@ from kbit.formats.scales import block_scales
 from kbit.formats.tensor import assemble, int8_codes, layout_of
 from kbit.kernels.interface import BOOST, DequantizeKernel
 
-_CHUNK = 2**20  # values at a time, to bound the temporaries; every block size divides it
+CHUNK = 2**20  # values at a time, to bound the temporaries; every block size divides it
 
 
 def quantize(
     values: Tensor, encoder: Encoder, block_size: int, scales: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     all_codes, all_scales = [], []
-    for start in range(0, len(values), _CHUNK):
-        blocks = _blocks(values[start : start + _CHUNK].float(), block_size)
+    for start in range(0, len(values), CHUNK):
+        blocks = as_blocks(values[start : start + CHUNK].float(), block_size)
         if scales is None:
             scale = blocks.abs().amax(1)
         else:
@@ -56,15 +56,15 @@ def _dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
         rows = int8_codes(weight).view(len(scales), -1)
         return (rows * scales[:, None]).mul_(1 / INT8_MAX).view(weight.shape).to(dtype)
     out = weight.codes.new_empty(weight.shape, dtype=dtype)
-    for start in range(0, out.numel(), _CHUNK):
-        target = out.view(-1)[start : start + _CHUNK]
+    for start in range(0, out.numel(), CHUNK):
+        target = out.view(-1)[start : start + CHUNK]
         packed = weight.codes[packed_size(start, bits) :][: packed_size(len(target), bits)]
         codes = unpack(packed, bits, len(target)).to(torch.int32)
-        blocks = _blocks(weight.codebook.index_select(0, codes), block_size)
+        blocks = as_blocks(weight.codebook.index_select(0, codes), block_size)
         blocks *= scales[start // block_size :][: len(blocks), None]
         target.copy_(blocks.view(-1)[: len(target)])
     return out
 
 
-def _blocks(values: Tensor, block_size: int) -> Tensor:
+def as_blocks(values: Tensor, block_size: int) -> Tensor:
     return torch.nn.functional.pad(values, (0, -len(values) % block_size)).view(-1, block_size)

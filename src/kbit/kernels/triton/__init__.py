@@ -9,22 +9,26 @@ from kbit.kernels.triton.int8_codec import quantize_rows
 from kbit.kernels.triton.int8_matmul import int8_matmul
 from kbit.kernels.triton.launcher import INTERPRETED
 from kbit.kernels.triton.linear import plan_linear
+from kbit.kernels.triton.update import measure, update
 
 __all__ = [
     "OFFERS",
     "int8_matmul",
     "load",
+    "measure",
     "plan_dequantize",
     "plan_linear",
     "quantize",
     "quantize_rows",
     "runs_on",
+    "update",
 ]
 
 OFFERS = {
     "quantize": (4, 8),
     **dict.fromkeys(("plan_dequantize", "plan_linear"), (4, 8, "int8")),
     **dict.fromkeys(("quantize_rows", "int8_matmul"), ("int8",)),
+    "update": (8, 32),
 }
 
 

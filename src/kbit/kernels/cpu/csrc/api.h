@@ -69,6 +69,33 @@ struct Int8MatmulArgs {
   Dtype dtype;
 };
 
+constexpr int kMaxMoments = 3;
+enum Rule : int64_t { kSgd, kLion, kAdam, kAdemamix, kRmsprop, kCenteredRmsprop };
+
+struct Coefficients {
+  float lr, gradient_scale, l2, decay, eps;
+  float keep[kMaxMoments], gain[kMaxMoments], mix[kMaxMoments], padding[2];
+};
+
+// The addresses of a parameter's moments follow its row, and then those of any scales.
+struct TableRow {
+  int64_t first_tile, seed;
+  const void* grad;
+  int64_t count;
+  void* param;
+};
+
+// The rows follow it. kernels/updates.py describes the table and the factors.
+struct UpdateArgs {
+  const float* codes;    // 256 values and a bucket table for each moment; null for float32 state
+  const float* factors;  // or null
+  float* partials;       // if set, they start as zeros and nothing else is written
+  int64_t tensors, tiles, tile, factor_rows, moments, stochastic;
+  Rule rule;
+  Dtype param_dtype, grad_dtype;
+  Coefficients numbers;
+};
+
 // The signature of torch_parallel_for.
 using RangeFunction = void (*)(int64_t begin, int64_t end, void* context);
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, RangeFunction, void*);
@@ -80,6 +107,7 @@ struct Kernels {
   bool (*linear)(const LinearArgs*);
   bool (*quantize_rows)(const QuantizeRowsArgs*);
   bool (*int8_matmul)(const Int8MatmulArgs*);
+  bool (*update)(const UpdateArgs*);
 };
 
 extern const Kernels portable_kernels, avx2_kernels;

@@ -17,6 +17,7 @@ inline void store_bytes(void* to, __m128i bytes) {
 
 inline Vec splat(float value) { return _mm256_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline Vec root(Vec v) { return _mm256_sqrt_ps(v); }
 
 // Stops the compiler from loading `v` again for each use, which would saturate the load ports.
 inline Vec in_register(Vec v) {
@@ -45,6 +46,14 @@ inline void store(BFloat* to, Vec v) {
   const __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(v, v, _CMP_UNORD_Q));
   const __m256i top = _mm256_srli_epi32(_mm256_or_si256(rounded, nan), 16);
   store_bytes(to, _mm_packus_epi32(_mm256_castsi256_si128(top), _mm256_extracti128_si256(top, 1)));
+}
+
+// The lanes are integers from 0 to 255.
+inline void store_low_bytes(uint8_t* to, Vec lanes) {
+  const __m256i bits = _mm256_castps_si256(lanes);
+  const __m128i words =
+      _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packus_epi16(words, words));
 }
 
 inline __m128 fold(Vec v) { return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1); }
@@ -217,7 +226,9 @@ class Encoder {
 
 #include "codec.h"
 #include "linear.h"
+#include "update.h"
 // After linear.h, whose blocking it shares.
 #include "int8.h"
 
-const kbit::Kernels kbit::avx2_kernels = {quantize, dequantize, linear, quantize_rows, int8_matmul};
+const kbit::Kernels kbit::avx2_kernels = {quantize,      dequantize,  linear,
+                                          quantize_rows, int8_matmul, update};

@@ -49,8 +49,16 @@ void store(T* to, Vec v) {
   for (int i = 0; i < kLanes; i++) narrow(to + i, v[i]);
 }
 
+inline void store_low_bytes(uint8_t* to, Vec lanes) {
+  for (int i = 0; i < kLanes; i++) to[i] = bit_cast<uint32_t>(lanes[i]);
+}
+
 inline Vec splat(float x) { return Vec{x, x, x, x, x, x, x, x}; }
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+inline Vec root(Vec v) {
+  for (int i = 0; i < kLanes; i++) v[i] = __builtin_sqrtf(v[i]);
+  return v;
+}
 inline Vec in_register(Vec v) { return v; }
 inline Vec to_decoder_order(Vec v) { return v; }
 inline Vec from_decoder_order(Vec v) { return v; }
@@ -140,8 +148,9 @@ class Encoder {
 
 #include "codec.h"
 #include "linear.h"
+#include "update.h"
 // After linear.h, whose blocking it shares.
 #include "int8.h"
 
-const kbit::Kernels kbit::portable_kernels = {quantize, dequantize, linear, quantize_rows,
-                                              int8_matmul};
+const kbit::Kernels kbit::portable_kernels = {quantize,      dequantize,  linear,
+                                              quantize_rows, int8_matmul, update};

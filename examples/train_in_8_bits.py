@@ -1,8 +1,8 @@
-"""Train a small byte-level transformer in float and with SwitchBack, and compare the losses.
+"""Train a small byte-level transformer in float, with SwitchBack and with AdamW8bit.
 
-    python examples/switchback.py [--text FILE] [--steps N] [--plot FILE]
+    python examples/train_in_8_bits.py [--text FILE] [--steps N] [--plot FILE]
 
-Both runs have the same initial weights and batches. The default text is the Python language
+All runs have the same initial weights and batches. The default text is the Python language
 reference that ships with the interpreter. The plot needs matplotlib.
 """
 
@@ -50,13 +50,15 @@ class Transformer(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
-def train(linear: Linear, data: Tensor, steps: int) -> dict[int, float]:
+def train(
+    linear: Linear, adamw: type[torch.optim.Optimizer], data: Tensor, steps: int
+) -> dict[int, float]:
     """The loss on the held-out last tenth of the text, by step."""
     torch.manual_seed(0)
     model, split = Transformer(linear).to(data.device), len(data) * 9 // 10
     seen = data[:split].unfold(0, CONTEXT + 1, 1)
     held_out = data[split:].unfold(0, CONTEXT + 1, CONTEXT)[:128]
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    optimizer = adamw(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
     losses = {}
     for step in range(1, steps + 1):
@@ -74,7 +76,7 @@ def plot(curves: dict[str, dict[int, float]], file: Path) -> None:
     from matplotlib import pyplot
 
     figure, axes = pyplot.subplots(figsize=(6, 3.2), layout="constrained")
-    for (name, losses), style in zip(curves.items(), ("-", "--"), strict=True):
+    for (name, losses), style in zip(curves.items(), ("-", "--", ":"), strict=True):
         axes.plot(list(losses), list(losses.values()), style, label=name)
     axes.set(xlabel="step", ylabel="held-out loss, nats per byte")
     axes.legend()
@@ -92,8 +94,12 @@ def main() -> None:
         parser.error(f"the text needs at least {20 * CONTEXT} bytes")
     data = torch.tensor(list(text), device="cuda" if torch.cuda.is_available() else "cpu")
 
-    kinds = {"float32": nn.Linear, "SwitchBack": kbit.nn.SwitchBackLinear}
-    curves = {name: train(linear, data, options.steps) for name, linear in kinds.items()}
+    runs = {
+        "float32": (nn.Linear, torch.optim.AdamW),
+        "SwitchBack": (kbit.nn.SwitchBackLinear, torch.optim.AdamW),
+        "AdamW8bit": (nn.Linear, kbit.optim.AdamW8bit),
+    }
+    curves = {name: train(*parts, data, options.steps) for name, parts in runs.items()}
     for name, losses in curves.items():
         print(f"{name}: {losses[options.steps]:.4f}")
     if options.plot:

@@ -1,0 +1,68 @@
+"""How an optimizer's running averages are stored in 8 bits: `table[code] * scale[block]`."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kbit.formats import codebooks
+from kbit.formats.codebooks import Codebook
+from kbit.formats.encoder import Encoder, encoder_for
+
+MOMENT_BLOCK = 256
+# A block whose extreme is below this is stored as zeros, since its inverse would overflow.
+SMALLEST_SCALE = 2.0**-126
+BUCKETS = 2**16
+
+
+class MomentCode(NamedTuple):
+    """A block's scale is its extreme, sign included: the signed table has a 1 but no -1.
+
+    With a positive scale, a negative extreme would shrink by 0.7% in every step.
+    """
+
+    table: Codebook
+    divisor: bool
+    """A step is divided by this moment, so a positive value is never rounded to zero."""
+
+    @property
+    def signed(self) -> bool:
+        return self.table[0] < 0
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.table == codebooks.dynamic(self.signed)
+
+
+def dynamic_code(divisor: bool) -> MomentCode:
+    return MomentCode(codebooks.dynamic(not divisor), divisor)
+
+
+@functools.lru_cache(maxsize=64)
+def moment_encoder(code: MomentCode, device: torch.device) -> Encoder:
+    """The tables for the nearest codes. They are shared, so clone what you hand out."""
+    encoder = encoder_for(code.table, device)
+    if not code.divisor or 0 not in code.table:
+        return encoder
+    boundaries = encoder.boundaries.clone()
+    boundaries[len({value for value in code.table if value < 0})] = 0
+    return encoder._replace(boundaries=boundaries, starts=None)
+
+
+def bucket_table(code: MomentCode) -> Tensor:
+    """Finds the nearest dynamic code in one lookup, which is how the tuned kernels do it.
+
+    A bucket is the floats that share their bits above `shift`, which is 16, or 17 for the coarser
+    signed code. None has two boundaries in it. With `key` a float's bits, inverted if it is
+    negative, the code is the low byte of `(table[bits >> shift] + key) >> shift`: the sum carries
+    into it at the boundary.
+    """
+    shift, boundaries = 16 + code.signed, moment_encoder(code, torch.device("cpu")).boundaries
+    upper = torch.arange(BUCKETS, dtype=torch.int32, device="cpu") << shift
+    lowest = upper.where(upper >= 0, upper + (2**shift - 1))
+    values = lowest.view(torch.float32)
+    codes = torch.bucketize(values, boundaries).masked_fill(values.isnan(), 0)
+    boundary = boundaries.view(torch.int32)[codes]
+    last = boundary.where(boundary >> shift == upper >> shift, lowest ^ (2**shift - 1))
+    return ((codes + 1 << shift) - (last ^ last >> 31) - 1).to(torch.int32)

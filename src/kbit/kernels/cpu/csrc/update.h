@@ -1,0 +1,258 @@
+// An optimizer step, over the Vec of the including file. It follows reference/update.py.
+//
+// A block is widened into buffers that stay in the first cache, where the rule runs. So the rules
+// are compiled once, and not for each dtype and kind of state.
+#pragma once
+
+namespace kbit {
+namespace {
+
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr int kBlock = 256;
+
+struct alignas(64) Block {
+  float param[kBlock], grad[kBlock], direction[kBlock], moments[kMaxMoments][kBlock];
+  // Where the next block's inputs are. The rule fetches them while it waits for its divisions.
+  struct {
+    const char* start;
+    int64_t value_size;
+  } next[2 + kMaxMoments];
+};
+
+template <class T>
+void widen_block(float* to, const T* from, int64_t count) {
+  for_each_run(from, 0, count, [&](const T* run, int64_t first) {
+    for (int i = 0; i < kRun; i += kLanes) store(to + first + i, load(run + i));
+  });
+}
+
+template <class T>
+void narrow_block(T* to, const float* from, int64_t count) {
+  int64_t i = 0;
+#pragma GCC unroll 8
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+  if (i < count) {
+    T last[kLanes];
+    store(last, load(from + i));
+    copy_first(to + i, last, count - i);
+  }
+}
+
+void decode_block(float* to, const uint8_t* codes, int64_t count, const float* c, float scale) {
+  for_each_run(codes, 0, count, [&](const uint8_t* run, int64_t first) {
+    for (int i = 0; i < kRun; i += kLanes) {
+      const uint8_t* p = run + i;
+      store(to + first + i,
+            Vec{c[p[0]], c[p[1]], c[p[2]], c[p[3]], c[p[4]], c[p[5]], c[p[6]], c[p[7]]} * scale);
+    }
+  });
+}
+
+// The value of the largest magnitude, the positive one of two. A NaN is the largest.
+float extreme(const float* values) {
+  // With the sign as the lowest bit, one unsigned maximum finds it.
+  Bits keys = {};
+#pragma GCC unroll 8
+  for (int i = 0; i < kBlock; i += kLanes) {
+    const Bits bits = bit_cast<Bits>(load(values + i)), key = bits << 1 | ~bits >> 31;
+    keys = key > keys ? key : keys;
+  }
+  uint32_t key = 0;
+  for (int i = 0; i < kLanes; i++) key = keys[i] > key ? keys[i] : key;
+  return bit_cast<float>(key >> 1 | ~key << 31);
+}
+
+// formats/moments.py explains the bucket table.
+template <int kShift>
+void encode_block(uint8_t* to, const float* from, int64_t count, const int32_t* b, float scale) {
+  const float inverse = scale == 0 ? 0 : 1 / scale;
+  Bits buckets[kBlock / kLanes];
+#pragma GCC unroll 8
+  for (int i = 0; i < kBlock; i += kLanes) {
+    buckets[i / kLanes] = bit_cast<Bits>(load(from + i) * inverse) >> kShift;
+  }
+  uint8_t codes[kBlock];
+  for (int i = 0; i < kBlock; i += kLanes) {
+    const uint32_t* p = reinterpret_cast<const uint32_t*>(buckets) + i;
+    const Ints entry = {b[p[0]], b[p[1]], b[p[2]], b[p[3]], b[p[4]], b[p[5]], b[p[6]], b[p[7]]};
+    const Ints bits = bit_cast<Ints>(load(from + i) * inverse);
+    const Bits sum = bit_cast<Bits>(entry) + bit_cast<Bits>(bits ^ bits >> 31);
+    store_low_bytes(codes + i, bit_cast<Vec>(sum >> kShift & 255));
+  }
+  copy_first(to, codes, count);
+}
+
+template <Rule kRule>
+void apply_rule(const Coefficients c, int64_t moments, float gradient_scale, Block& block) {
+#pragma GCC unroll 2
+  for (int i = 0; i < kBlock; i += kLanes) {
+    if (i % 16 == 0) {
+      for (const auto& next : block.next) __builtin_prefetch(next.start + i * next.value_size);
+    }
+    const auto old = [&](int index) { return load(block.moments[index] + i); };
+    const auto average = [&](int index, Vec input) {
+      const Vec moment = old(index) * c.keep[index] + input * c.gain[index];
+      store(block.moments[index] + i, moment);
+      return moment;
+    };
+    const Vec p = load(block.param + i), g = load(block.grad + i) * gradient_scale + p * c.l2;
+    Vec direction = g;
+    if constexpr (kRule == kSgd) {
+      if (moments) direction = average(0, g) * c.mix[0] + g * c.mix[1];
+    } else if constexpr (kRule == kLion) {
+      const Vec blend = old(0) * c.mix[0] + g * c.mix[1];
+      direction = blend > 0 ? splat(1) : blend < 0 ? splat(-1) : blend;
+      average(0, g);
+    } else if constexpr (kRule == kAdam) {
+      Vec square = average(1, g * g);
+      if (moments == 3) store(block.moments[2] + i, square = max_magnitude(old(2), square));
+      direction = average(0, g) * c.mix[0] / (root(square) * c.mix[1] + c.eps);
+    } else if constexpr (kRule == kAdemamix) {
+      const Vec blend = average(0, g) * c.mix[0] + average(1, g) * c.mix[2];
+      direction = blend / (root(average(2, g * g)) * c.mix[1] + c.eps);
+    } else {
+      constexpr int kAverages = kRule == kRmsprop ? 1 : 2;
+      const Vec centred = kAverages == 2 ? g - old(1) : g;
+      direction = g / (root(average(0, centred * centred)) + c.eps);
+      if (kAverages == 2) average(1, g);
+      if (moments > kAverages) direction = average(kAverages, direction);
+    }
+    store(block.direction + i, direction + p * c.decay);
+  }
+}
+
+void round_stochastically(float* values, uint32_t first) {
+  for (int i = 0; i < kBlock; i += kLanes) {
+    Bits noise = Bits{0, 1, 2, 3, 4, 5, 6, 7} + (first + i);
+    noise = (noise ^ noise >> 16) * 0x85ebca6b;
+    noise = (noise ^ noise >> 13) * 0xc2b2ae35;
+    const Vec v = load(values + i);
+    store(values + i, v == v ? bit_cast<Vec>((bit_cast<Bits>(v) + (noise >> 16)) & 0xffff0000) : v);
+  }
+}
+
+// One parameter of a batch, and the three stages that each of its blocks goes through.
+class Stepper {
+ public:
+  Stepper(const UpdateArgs& args, int64_t index)
+      : args_(args), index_(index), row_(row(args, index)) {}
+
+  static const TableRow& row(const UpdateArgs& args, int64_t index) {
+    const int64_t width = sizeof(TableRow) + args.moments * (args.codes ? 2 : 1) * sizeof(void*);
+    const char* rows = reinterpret_cast<const char*>(&args + 1);
+    return *reinterpret_cast<const TableRow*>(rows + index * width);
+  }
+
+  void run(int64_t tile) {
+    const int64_t begin = (tile - row_.first_tile) * args_.tile;
+    for (int64_t first = begin; first < lesser(begin + args_.tile, row_.count); first += kBlock) {
+      const int64_t count = lesser(kBlock, row_.count - first);
+      compute(first, count);
+      args_.partials ? measure(args_.partials + tile) : write(first, count);
+    }
+  }
+
+ private:
+  float factor(int row) const {
+    return args_.factors ? args_.factors[row * args_.tensors + index_] : 1;
+  }
+  template <class T>
+  T* state(int64_t part) const {
+    return reinterpret_cast<T* const*>(&row_ + 1)[part];
+  }
+  const float* codebook(int moment) const { return args_.codes + moment * (256 + 65536); }
+
+  void compute(int64_t first, int64_t count) {
+    if (count < kBlock) block_ = {};
+    int input = 0;
+    const auto read = [&](const auto* from) {
+      block_.next[input++] = {reinterpret_cast<const char*>(from + first + kBlock), sizeof *from};
+      return from + first;
+    };
+    const auto widen = [&](Dtype dtype, float* to, const void* from) {
+      with_dtype(dtype, [&](auto element) {
+        widen_block(to, read(static_cast<const decltype(element)*>(from)), count);
+        return true;
+      });
+    };
+    widen(args_.param_dtype, block_.param, row_.param);
+    widen(args_.grad_dtype, block_.grad, row_.grad);
+    for (int m = 0; m < args_.moments; m++) {
+      if (args_.codes) {
+        const float scale = state<float>(args_.moments + m)[first / kBlock];
+        decode_block(block_.moments[m], read(state<uint8_t>(m)), count, codebook(m), scale);
+      } else {
+        widen_block(block_.moments[m], read(state<float>(m)), count);
+      }
+    }
+    while (input < 2 + kMaxMoments) block_.next[input++] = {block_.next[0].start, 0};
+    static constexpr decltype(&apply_rule<kSgd>) kRules[] = {
+        apply_rule<kSgd>,      apply_rule<kLion>,    apply_rule<kAdam>,
+        apply_rule<kAdemamix>, apply_rule<kRmsprop>, apply_rule<kCenteredRmsprop>};
+    kRules[args_.rule](args_.numbers, args_.moments, args_.numbers.gradient_scale * factor(0),
+                       block_);
+    for (int64_t i = count; i < kBlock; i++) {
+      block_.direction[i] = 0;
+      for (float* moment : block_.moments) moment[i] = 0;
+    }
+  }
+
+  void measure(float* partials) const {
+    const float* vectors[] = {block_.grad, block_.param, block_.direction};
+    for (const float* vector : vectors) {
+      Vec squares = splat(0);
+      for (int i = 0; i < kBlock; i += kLanes) squares += load(vector + i) * load(vector + i);
+      *partials += sum(squares);
+      partials += args_.tiles;
+    }
+    for (int m = 0; m < args_.moments; m++, partials += args_.tiles) {
+      *partials = max_magnitude(splat(*partials), splat(extreme(block_.moments[m])))[0];
+    }
+  }
+
+  void write(int64_t first, int64_t count) {
+    const float lr = args_.numbers.lr * factor(1);
+#pragma GCC unroll 8
+    for (int i = 0; i < kBlock; i += kLanes) {
+      store(block_.param + i, load(block_.param + i) - load(block_.direction + i) * lr);
+    }
+    if (args_.stochastic) round_stochastically(block_.param, row_.seed + first);
+    with_dtype(args_.param_dtype, [&](auto element) {
+      narrow_block(static_cast<decltype(element)*>(row_.param) + first, block_.param, count);
+      return true;
+    });
+    for (int m = 0; m < args_.moments; m++) {
+      if (!args_.codes) {
+        narrow_block(state<float>(m) + first, block_.moments[m], count);
+        continue;
+      }
+      float scale = args_.factor_rows > 2 ? factor(2 + m) : extreme(block_.moments[m]);
+      if (__builtin_fabsf(scale) < 0x1p-126f) scale = 0;
+      state<float>(args_.moments + m)[first / kBlock] = scale;
+      (codebook(m)[0] < 0 ? encode_block<17>
+                          : encode_block<16>)(state<uint8_t>(m) + first, block_.moments[m], count,
+                                              reinterpret_cast<const int32_t*>(codebook(m) + 256),
+                                              scale);
+    }
+  }
+
+  const UpdateArgs& args_;
+  const int64_t index_;
+  const TableRow& row_;
+  Block block_;
+};
+
+bool update(const UpdateArgs* args) {
+  return parallel_for(args->tiles, 8 * args->tile, [&](int64_t begin, int64_t end) {
+    for (int64_t tile = begin, index = 0; tile < end; tile++) {
+      while (index + 1 < args->tensors && Stepper::row(*args, index + 1).first_tile <= tile)
+        index++;
+      Stepper(*args, index).run(tile);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace kbit

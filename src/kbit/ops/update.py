@@ -1,0 +1,138 @@
+"""An optimizer step on many parameters at once, and the checks that make it safe."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kbit.formats.moments import MOMENT_BLOCK, MomentCode
+from kbit.formats.packing import ceil_div
+from kbit.formats.tensor import FLOAT_TYPES
+from kbit.kernels import dispatch
+from kbit.kernels.updates import Batch, Row, Rule, row_of
+from kbit.ops import rules
+from kbit.ops.clipping import HISTORY, clip_at_percentile
+
+Item = tuple[Tensor, Tensor, Sequence[Tensor], Row | None, int, Tensor | None]
+"""What `item` returns. A plain tuple, since a step makes one for every parameter."""
+
+
+class Modifiers(NamedTuple):
+    """What a step does beyond its rule."""
+
+    lr: Tensor | None = None
+    """A further factor on the learning rate, which is read on the device."""
+    percentile: int = HISTORY
+    max_unorm: float = 0.0
+    """If not 0, a direction is scaled to this many times the norm of its parameter."""
+    trust_clip: bool = True
+    """It is only ever scaled down."""
+    block_wise: bool = True
+    stochastic: bool = False
+
+
+def _check_operand(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} is {tensor.layout}; sparse tensors need a torch.optim optimizer")
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_nested:
+        raise TypeError(f"{name} is a {type(tensor).__name__}, whose memory kernels cannot read")
+    if tensor.dtype not in FLOAT_TYPES:
+        raise TypeError(f"{name} is {tensor.dtype}, not float32, float16, bfloat16 or float64")
+
+
+def check_operands(param: Tensor, grad: Tensor) -> None:
+    _check_operand("a parameter", param)
+    _check_operand("a gradient", grad)
+    if grad.shape != param.shape or grad.device != param.device:
+        found, wanted = (f"shape {tuple(t.shape)} on {t.device}" for t in (grad, param))
+        raise ValueError(f"a gradient has {found}, but its parameter has {wanted}")
+
+
+def scale_count(param: Tensor) -> int:
+    return ceil_div(param.numel(), MOMENT_BLOCK)
+
+
+def row_for(param: Tensor, grad: Tensor, state: Sequence[Tensor]) -> Row | None:
+    return row_of(param, state) if param.is_contiguous() and grad.is_contiguous() else None
+
+
+def item(
+    param: Tensor,
+    grad: Tensor,
+    state: Sequence[Tensor],
+    position: int = 0,
+    history: Tensor | None = None,
+) -> Item:
+    """`position` tells `param` from its optimizer's others. `history` is of gradient norms."""
+    return param, grad, state, row_for(param, grad, state), position, history
+
+
+def step(
+    rule: Rule, codes: tuple[MomentCode, ...], items: Sequence[Item], count: int, how: Modifiers
+) -> Tensor | None:
+    """Take step number `count` on checked items that fit one `Batch`, none of them empty.
+
+    With `max_unorm`, and unless it takes several batches, it returns the directions' norms.
+    """
+    params, grads, states, rows, positions, histories = zip(*items, strict=True)
+    if None in rows:
+        return _step_strided(rule, codes, items, count, how)
+    batch, norms = Batch(params, grads, states, rows, codes), None
+    if how.stochastic and params[0].dtype == torch.bfloat16:
+        # No generator is involved, so replicas agree and a resumed run repeats itself.
+        seeds = [(count * 0x9E3779B1 + position * 0x7FEB352D) % 2**32 for position in positions]
+        batch = batch._replace(seeds=seeds)
+    whole_scales = bool(codes) and not how.block_wise
+    if how.lr is not None or how.percentile < HISTORY or how.max_unorm or whole_scales:
+        factors = params[0].new_ones(2, len(params), dtype=torch.float32)
+        if how.lr is not None:
+            factors[1] = how.lr.reshape(())
+        if how.percentile < HISTORY:
+            factors[0] = _clip(batch, histories, count, how.percentile)
+        if how.max_unorm or whole_scales:
+            measured = dispatch.measure(rule, batch._replace(factors=factors))
+            if how.max_unorm:
+                norms = measured[2]
+                factors[1] *= _trust(measured[1], norms, how)
+            if whole_scales:
+                factors = torch.cat([factors, measured[3:]])
+        batch = batch._replace(factors=factors)
+    dispatch.update(rule, batch)
+    torch.autograd.graph.increment_version(params)
+    return norms
+
+
+def _step_strided(
+    rule: Rule, codes: tuple[MomentCode, ...], items: Sequence[Item], count: int, how: Modifiers
+) -> Tensor | None:
+    """State is in row-major order, so a tensor in another goes through a copy, one at a time."""
+    norms = None
+    for param, grad, state, row, position, history in items:
+        if row is None:
+            copy = param.contiguous()
+            alone = [item(copy, grad.contiguous(), state, position, history)]
+            norms = step(rule, codes, alone, count, how)
+            param.copy_(copy)
+    if plain := [each for each in items if each[3]]:
+        step(rule, codes, plain, count, how)
+    return norms if len(items) == 1 else None
+
+
+def _clip(batch: Batch, histories: Sequence[Tensor], count: int, percentile: int) -> Tensor:
+    rows = [row_of(param, ()) for param in batch.params]
+    stateless = Batch(batch.params, batch.grads, [()] * len(rows), rows, ())
+    norms, history = dispatch.measure(rules.sgd(count, 0), stateless)[0], torch.stack([*histories])
+    clip, factors = clip_at_percentile(norms, history, count, percentile)
+    torch._foreach_copy_([*histories], history.unbind())
+    # A zero in the history, as from LoRA's first step, must not stop training for 95 steps.
+    return factors.masked_fill(clip == 0, 1)
+
+
+def _trust(param_norms: Tensor, direction_norms: Tensor, how: Modifiers) -> Tensor:
+    """A parameter that is all zeros has no scale yet, and takes a plain step."""
+    ratio = how.max_unorm * param_norms / direction_norms
+    ratio = ratio.where((param_norms > 0) & (direction_norms > 0), 1)
+    return ratio.clamp_max(1) if how.trust_clip else ratio

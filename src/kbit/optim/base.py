@@ -1,0 +1,256 @@
+"""What all optimizers share: a step that batches parameters, and loading that checks first."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, overload
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import ParamsT
+
+from kbit.formats.serialization import CheckpointError
+from kbit.kernels.updates import Rule
+from kbit.ops import rules, update
+from kbit.ops.clipping import HISTORY
+from kbit.optim import loading, settings
+from kbit.optim.checking import Checker
+from kbit.optim.overrides import current_overrides
+from kbit.optim.settings import Options, Settings
+from kbit.optim.storage import HISTORY_KEY, Entry, Layout, Policy, Slot
+
+_Overrides = dict[int, dict[str, Any]]
+
+
+class _Plan(NamedTuple):
+    """Checked settings, and the parameters that step by them, by kind."""
+
+    settings: Settings
+    policy: Policy
+    members: defaultdict[str, list[tuple[Entry, Layout, update.Item]]]
+
+
+class Optimizer(torch.optim.Optimizer):
+    """A family gives its `_slots` and its `_rule`, and a preset its `_presets`."""
+
+    _slots: ClassVar[tuple[Slot, ...]]
+    _presets: ClassVar[Options] = {}
+    _beta_count: ClassVar[int] = 0
+    _hallmark: ClassVar[str] = "betas"
+    """A setting that tells the family's saved state from that of others with as many moments."""
+    _first_beta: ClassVar[str | None] = None
+    """The setting that bitsandbytes saves as `betas[0]`, in a family that has no betas."""
+
+    def __init__(self, params: ParamsT, options: Options, **hyperparameters: Any) -> None:
+        self._checker = Checker()
+        self._carried: dict[Tensor, dict[str, Any]] = {}  # overrides that came with the state
+        super().__init__(params, settings.with_options(hyperparameters, self._presets, options))
+
+    @property
+    def optim_bits(self) -> int:
+        """The default width of the state."""
+        return int(self.defaults["optim_bits"])
+
+    def _rule(self, group: Settings, step: int) -> Rule:
+        raise NotImplementedError
+
+    def _decoupled(self, group: Settings) -> bool:
+        """Whether weight decay acts on the parameter, and not by way of the gradient."""
+        return False
+
+    def _check(self, group: Settings) -> None:
+        settings.check(group, self.defaults, self._beta_count)
+
+    def _check_param(self, param: Tensor, group: Settings) -> None:
+        if group["stochastic_rounding"] and param.dtype == torch.float16:
+            raise ValueError("stochastic_rounding is for bfloat16 parameters, not float16 ones")
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()
+        self._check(group)
+        if group["lr"] < 0:
+            raise ValueError(f"lr must not be negative, but is {group['lr']}")
+        for param in group["params"]:
+            self._check_param(param, group)
+        self.param_groups.append(group)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], Any]) -> Any: ...
+
+    @_disable_dynamo  # the public one imports the compiler at once
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have gradients. An error leaves all of them unchanged."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a step is counted on the host, so a CUDA graph cannot replay it")
+        with torch.no_grad():
+            for plan in self._prepare():
+                for members in plan.members.values():
+                    self._step_members(plan.settings, members)
+        self._checker.storage.finish()
+        return loss
+
+    def _prepare(self) -> list[_Plan]:
+        """Check everything and create state, before any parameter changes."""
+        plans: list[_Plan] = []
+        overrides, position, open_state = self._overrides(), 0, self._checker.open
+        self._checker.storage.begin(stepping=True)
+        for group in self.param_groups:
+            by_override: dict[tuple[Any, ...], _Plan] = {(): (shared := self._plan(group))}
+            for param in group["params"]:
+                position, grad, plan = position + 1, param.grad, shared
+                if grad is None or not param.numel():
+                    continue
+                if overrides and (config := overrides.get(id(param))):
+                    key = *config, *map(id, config.values())
+                    plan = by_override[key] = by_override.get(key) or self._plan(group, config)
+                entry = self.state[param]
+                known, state = open_state(param, grad, entry, plan.policy)
+                item = param, grad, state, known.row, position, entry.get(HISTORY_KEY)
+                plan.members[known.kind].append((entry, known.layout, item))
+            plans += by_override.values()
+        for plan in plans:
+            for members in plan.members.values():
+                self._check_param(members[0][2][0], plan.settings)
+        return plans
+
+    def _step_members(
+        self, group: Settings, members: list[tuple[Entry, Layout, update.Item]]
+    ) -> None:
+        by_step = defaultdict(list)
+        for entry, _, item in members:
+            entry["step"] = step = entry["step"] + 1
+            by_step[step].append(item)
+        for step, items in by_step.items():
+            self._update(group, members[0][1], items, step)
+
+    def _update(
+        self, group: Settings, layout: Layout, items: Sequence[update.Item], step: int
+    ) -> None:
+        lr, how = self._modifiers(group)
+        decay, sign = float(group["weight_decay"]), -1 if group["maximize"] else 1
+        rule = rules.with_step_size(
+            self._rule(group, step), lr, decay, self._decoupled(group), sign
+        )
+        update.step(rule, layout.codes, items, step, how)
+
+    def _modifiers(self, group: Settings) -> tuple[float, update.Modifiers]:
+        """The learning rate, unless reading it would synchronise, and all else beyond the rule."""
+        lr = group["lr"]
+        on_device = isinstance(lr, Tensor) and not lr.is_cpu
+        return 1.0 if on_device else float(lr), update.Modifiers(
+            lr if on_device else None,
+            int(group["percentile_clipping"]),
+            group["max_unorm"] if "max_unorm" in self.defaults else 0.0,
+            group.get("trust_clip", True),
+            group["block_wise"],
+            group["stochastic_rounding"],
+        )
+
+    def _overrides(self) -> _Overrides:
+        found = current_overrides()
+        for param, config in self._carried.items():
+            found[id(param)] = config | found.get(id(param), {})
+        return found
+
+    def _plan(self, group: Settings, override: Settings | None = None) -> _Plan:
+        if override:
+            if unknown := override.keys() - self.defaults.keys():
+                raise ValueError(f"{type(self).__name__} has no {min(unknown)!r} to override")
+            group = {**group, **override}
+        self._check(group)
+        slots = tuple(slot for slot in self._slots if not slot.when or group[slot.when])
+        initial = next((group[slot.initial] for slot in slots if slot.initial), 0)
+        coded_from = group["min_8bit_size"] if group["optim_bits"] == 8 else math.inf
+        history = group["percentile_clipping"] < HISTORY
+        policy = Policy(slots, coded_from, group["is_paged"], history, initial)
+        return _Plan(group, policy, defaultdict(list))
+
+    @_disable_dynamo
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the state of a kbit, bitsandbytes or `torch.optim` optimizer of the same rule.
+
+        It is copied, and converted to this optimizer's width. If it does not fit, a
+        `kbit.CheckpointError` says where, and the optimizer is unchanged.
+        """
+        loaded: list[Any] = []
+
+        # The base method would cast codes and scales, so they go around it, inside users' hooks.
+        def take_out(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, *loaded[:] = self._import(saved)
+            return {"state": {}, "param_groups": groups}
+
+        def put_back(_: Any) -> None:
+            state, self._carried = loaded
+            self.state.update(state)
+
+        with (
+            self.register_load_state_dict_pre_hook(take_out),
+            self.register_load_state_dict_post_hook(put_back, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    @torch.no_grad()
+    def _import(self, saved: dict[str, Any]) -> tuple[list[Any], dict[Any, Entry], dict[Any, Any]]:
+        pairs, entries = loading.paired_groups(self.param_groups, saved), dict(saved["state"])
+        groups, state, carried, overrides = [], {}, {}, self._overrides()
+        self._checker.storage.begin(stepping=False)
+        narrowest = min(
+            (loading.stored_bits(e) for e in entries.values() if isinstance(e, dict)), default=32
+        )
+        for own, other in pairs:
+            groups.append(
+                group := loading.import_group(own, other, self._hallmark, self._first_beta)
+            )
+            self._check(group)
+            for param, index in zip(own["params"], other["params"], strict=True):
+                override = overrides.get(id(param), {})
+                if param in self._carried:
+                    carried[param] = self._carried[param]
+                if not (found := entries.pop(index, None)):
+                    continue
+                layout = self._plan(group, override).policy.layout(param)
+                # Within a run of the same width, an exception was an override. It stays one.
+                bits, same = (
+                    loading.stored_bits(found),
+                    other.get("optim_bits", narrowest) == own["optim_bits"],
+                )
+                if (
+                    same
+                    and layout.slots
+                    and layout.coded != (bits == 8)
+                    and "optim_bits" not in override
+                ):
+                    carried[param] = carried.get(param, {}) | {
+                        "optim_bits": bits,
+                        "min_8bit_size": 0,
+                    }
+                    layout = layout._replace(coded=bits == 8)
+                try:
+                    state[param] = entry = loading.import_entry(param, found, self._slots)
+                    held = tuple(s for s in self._slots if s in layout.slots or s.keys[0] in entry)
+                    self._checker.storage.conform(
+                        param, entry, layout._replace(slots=held), loading=True
+                    )
+                except CheckpointError as error:
+                    raise CheckpointError(
+                        f"optimizer state of parameter {index}: {error}"
+                    ) from None
+        return groups, state | entries, carried
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy has new parameters, which the overrides by identity would miss.
+        overrides = self._overrides()
+        params = (param for group in self.param_groups for param in group["params"])
+        carried = [(param, overrides[id(param)]) for param in params if id(param) in overrides]
+        return super().__getstate__() | {"_carried": dict(carried)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_checker" not in vars(self):
+            self._checker = Checker()

@@ -1,0 +1,105 @@
+"""Muon, with its momentum in 8 bits."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from kbit.kernels.updates import Rule
+from kbit.ops import rules, update
+from kbit.optim.base import Optimizer
+from kbit.optim.settings import Options, Settings
+from kbit.optim.storage import Layout, Slot
+
+_ADJUSTMENTS = (None, "original", "match_rms_adamw")
+
+
+class Muon8bit(Optimizer):
+    """`torch.optim.Muon`, for matrices. It orthogonalizes one at a time, in a bfloat16 copy."""
+
+    _slots = (Slot(1, "momentum_buffer"),)
+    _hallmark = "ns_steps"
+    _presets: ClassVar[Options] = {"optim_bits": 8}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params,
+            options,
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            nesterov=nesterov,
+            ns_coefficients=ns_coefficients,
+            eps=eps,
+            ns_steps=ns_steps,
+            adjust_lr_fn=adjust_lr_fn,
+        )
+
+    def _check(self, group: Settings) -> None:
+        super()._check(group)
+        if group["adjust_lr_fn"] not in _ADJUSTMENTS:
+            raise ValueError(f"adjust_lr_fn must be one of {_ADJUSTMENTS}")
+        if len(group["ns_coefficients"]) != 3 or not isinstance(group["ns_steps"], int):
+            raise ValueError("ns_coefficients must be three numbers, and ns_steps a whole one")
+
+    def _check_param(self, param: Tensor, group: Settings) -> None:
+        super()._check_param(param, group)
+        if param.dim() != 2:
+            raise ValueError(
+                f"Muon is for matrices, but a parameter has shape {tuple(param.shape)}"
+            )
+
+    def _rule(self, group: Settings, step: int) -> Rule:
+        return rules.averaged_momentum(group["momentum"], group["nesterov"])
+
+    def _update(
+        self, group: Settings, layout: Layout, items: Sequence[update.Item], step: int
+    ) -> None:
+        lr, how = self._modifiers(group)
+        on_state = update.Modifiers(percentile=how.percentile, block_wise=how.block_wise)
+        on_param = update.Modifiers(lr=how.lr, stochastic=how.stochastic)
+        # A step of size -1 from zero leaves the direction itself.
+        sign = -1 if group["maximize"] else 1
+        momentum = rules.with_step_size(self._rule(group, step), -1, 0, False, sign)
+        for param, grad, state, _, position, history in items:
+            blend = param.new_zeros(param.shape, dtype=torch.bfloat16)
+            item = update.item(blend, grad, state, position, history)
+            update.step(momentum, layout.codes, [item], step, on_state)
+            ratio = _lr_ratio(param.shape[0], param.shape[1], group["adjust_lr_fn"])
+            plain = rules.with_step_size(rules.sgd(step, 0), lr, group["weight_decay"], True, ratio)
+            item = update.item(param, _orthogonalize(blend, group), (), position)
+            update.step(plain, (), [item], step, on_param)
+
+
+def _lr_ratio(height: int, width: int, adjustment: str | None) -> float:
+    if adjustment == "match_rms_adamw":
+        return 0.2 * math.sqrt(max(height, width))
+    return math.sqrt(max(1, height / width))
+
+
+def _orthogonalize(matrix: Tensor, group: Settings) -> Tensor:
+    """Newton-Schulz steps, which take each singular value s to a s + b s^3 + c s^5."""
+    if matrix.shape[0] > matrix.shape[1]:  # so that the Gram matrix is the small one
+        return _orthogonalize(matrix.T, group).T
+    (a, b, c), x = group["ns_coefficients"], matrix.div_(matrix.norm().clamp_min(group["eps"]))
+    with torch.autocast(x.device.type, enabled=False):
+        for _ in range(group["ns_steps"]):
+            gram = x @ x.T
+            x = x.addmm(gram.addmm(gram, gram, beta=b, alpha=c), x, beta=a)
+    return x

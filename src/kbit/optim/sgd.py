@@ -1,0 +1,136 @@
+"""SGD with momentum, and LARS."""
+
+from typing import ClassVar
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from kbit.kernels.updates import Rule
+from kbit.ops import rules
+from kbit.optim.base import Optimizer
+from kbit.optim.settings import Options, Settings
+from kbit.optim.storage import Slot
+
+
+class _Momentum(Optimizer):
+    _slots = (Slot(1, "momentum_buffer", when="momentum"),)
+    _hallmark = "dampening"
+    _first_beta = "momentum"
+
+    def _check(self, group: Settings) -> None:
+        super()._check(group)
+        if group["nesterov"] and group["dampening"]:
+            raise ValueError("Nesterov momentum cannot be dampened")
+
+    def _rule(self, group: Settings, step: int) -> Rule:
+        return rules.sgd(step, group["momentum"], group["dampening"], group["nesterov"])
+
+
+class SGD(_Momentum):
+    """`torch.optim.SGD`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params,
+            options,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+        )
+
+
+class LARS(_Momentum):
+    """SGD's direction, scaled to `max_unorm` times the norm of its parameter.
+
+    Args:
+        max_unorm: The trust coefficient. 0 turns the scaling off.
+        trust_clip: Only ever scale down, as bitsandbytes does. False is the rule as You et al.
+            give it in "Large Batch Optimization for Deep Learning", 2020.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        max_unorm: float = 0.02,
+        trust_clip: bool = True,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params,
+            options,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            max_unorm=max_unorm,
+            trust_clip=trust_clip,
+        )
+
+
+class PytorchLARS(LARS):
+    """`LARS`, with a default learning rate."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        max_unorm: float = 0.02,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            max_unorm=max_unorm,
+            **options,
+        )
+
+
+class SGD8bit(SGD):
+    """`SGD` with 8-bit state."""
+
+    _presets: ClassVar[Options] = {"optim_bits": 8}
+
+
+class SGD32bit(SGD):
+    """`SGD` with 32-bit state."""
+
+    _presets: ClassVar[Options] = {"optim_bits": 32}
+
+
+class LARS8bit(LARS):
+    """`LARS` with 8-bit state."""
+
+    _presets: ClassVar[Options] = {"optim_bits": 8}
+
+
+class LARS32bit(LARS):
+    """`LARS` with 32-bit state."""
+
+    _presets: ClassVar[Options] = {"optim_bits": 32}
