@@ -31,7 +31,7 @@ def main(arch):
         update,
     )
 
-    def compile_only(kernel, grid, *args, num_warps=4, num_stages=3, **constants):
+    def compile_only(kernel, grid, *args, num_warps=4, num_stages=3, maxnreg=None, **constants):
         given = dict(zip(kernel.arg_names, args, strict=False))
         constants |= {name: None for name, value in given.items() if value is None}
         types = {
@@ -43,7 +43,7 @@ def main(arch):
         )
         print(kernel.__name__, len(compiled.asm["cubin"]))
 
-    launcher._launch_jit = compile_only
+    launcher.launch_jit = compile_only
     for dtype, nested, rows in [
         (torch.float32, 0, 8),
         (torch.float16, 1, 1),

@@ -10,15 +10,18 @@ from kbit.formats.codebooks import Codebook
 
 
 class Encoder(NamedTuple):
-    """A value above exactly `i` of the ascending `boundaries` has the code `order[i]`."""
+    """A value above exactly `i` of the ascending `boundaries` has the code `order[i]`.
+
+    The last boundary is infinity.
+    """
 
     bits: int
     codebook: Tensor
     boundaries: Tensor
     order: Tensor
-    starts: Tensor | None = None
-    """For 8 bits: by a float's upper 16 bits, the fewest boundaries that it can be above."""
-    steps: int = 0
+    starts: Tensor
+    """By a float's upper 16 bits, the fewest boundaries that it can be above."""
+    steps: int
     """How many more it can be above."""
 
 
@@ -29,22 +32,22 @@ def encoder_for(codebook: Codebook, device: torch.device) -> Encoder:
     values = torch.tensor(codebook, dtype=torch.float32, device="cpu")
     ascending, order = values.sort(stable=True)
     if bits < 8:  # as in bitsandbytes, which makes the bytes the same
-        boundaries, starts, steps = (ascending[:-1] + ascending[1:]) / 2, None, 0
+        boundaries = (ascending[:-1] + ascending[1:]) / 2
     else:
         first_of_equals = ascending.diff(prepend=ascending.new_tensor([-torch.inf])) != 0
         order, boundaries = order[first_of_equals], _exact_boundaries(ascending[first_of_equals])
-        starts, steps = _starts(boundaries)
-        starts = starts.to(device)
+    boundaries = torch.cat([boundaries, boundaries.new_tensor([torch.inf])])
+    starts, steps = _starts(boundaries)
     tables = values.to(device), boundaries.to(device), order.to(device, torch.int32)
-    return Encoder(bits, *tables, starts, steps)
+    return Encoder(bits, *tables, starts.to(device), steps)
 
 
 def _exact_boundaries(ascending: Tensor) -> Tensor:
-    """Midpoints rounded down, so that comparing a float with them is exact; and then infinity."""
+    """Midpoints rounded down, so that comparing a float with them is exact."""
     middles = (ascending[:-1].double() + ascending[1:]) / 2
     rounded = middles.float()
     below = rounded.nextafter(rounded.new_tensor(-torch.inf))
-    return torch.cat([below.where(rounded > middles, rounded), rounded.new_tensor([torch.inf])])
+    return below.where(rounded > middles, rounded)
 
 
 def _starts(boundaries: Tensor) -> tuple[Tensor, int]:

@@ -41,13 +41,13 @@ def dynamic_code(divisor: bool) -> MomentCode:
 
 @functools.lru_cache(maxsize=64)
 def moment_encoder(code: MomentCode, device: torch.device) -> Encoder:
-    """The tables for the nearest codes. They are shared, so clone what you hand out."""
+    """Shared tables, as from `encoder_for`. Only the boundaries know of a divisor's floor."""
     encoder = encoder_for(code.table, device)
     if not code.divisor or 0 not in code.table:
         return encoder
     boundaries = encoder.boundaries.clone()
     boundaries[len({value for value in code.table if value < 0})] = 0
-    return encoder._replace(boundaries=boundaries, starts=None)
+    return encoder._replace(boundaries=boundaries)
 
 
 def bucket_table(code: MomentCode) -> Tensor:

@@ -47,7 +47,7 @@ def optimizer_update_32bit(
     state = _moments("state", rule, state1, state2, torch.float32, p.numel(), p)
     if p.numel():
         how = update.Modifiers(max_unorm=max_unorm)
-        norms = update.step(rule, (), [update.item(p, g, state)], step, how)
+        norms = update.step(rule, (), update.alone(p, g, state), step, how)
         if norms is not None and unorm_vec is not None:
             unorm_vec.copy_(norms[0])
 
@@ -89,7 +89,7 @@ def optimizer_update_8bit_blockwise(
     if len(rule.keep) > 1:
         codes.append(_code("qmap2", qmap2, True, p))
     if p.numel():
-        update.step(rule, tuple(codes), [update.item(p, g, state)], step, update.Modifiers())
+        update.step(rule, tuple(codes), update.alone(p, g, state), step, update.Modifiers())
 
 
 def _rule(

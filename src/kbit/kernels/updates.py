@@ -43,6 +43,13 @@ class Rule(NamedTuple):
     l2: float = 0.0
     decay: float = 0.0
 
+    def numbers(self) -> tuple[float, ...]:
+        """As the tuned kernels take them: five single ones, then three of each tuple."""
+        numbers = [self.lr, self.gradient_scale, self.l2, self.decay, self.eps]
+        for values in (self.keep, self.gain, self.mix):
+            numbers += (*values, 0, 0, 0)[:MAX_MOMENTS]
+        return tuple(map(float, numbers))
+
 
 class Batch(NamedTuple):
     """Parameters of one dtype and device that step together, and gradients of one dtype."""
@@ -79,22 +86,17 @@ def row_of(param: Tensor, state: Sequence[Tensor]) -> Row:
     return param.numel(), *map(Tensor.data_ptr, [param, *split_state(param, state)])
 
 
-def table_of(rule: Rule, batch: Batch, tile: int) -> tuple[bytes, list[int]]:
+def table_of(batch: Batch, tile: int) -> tuple[bytes, list[int]]:
     """The table, and how many tiles each parameter has.
 
-    It starts with 16 float32: `lr`, `gradient_scale`, `l2`, `decay`, `eps`, then three each of
-    `keep`, `gain` and `mix`. A row of int64 for each parameter follows: its first tile, its seed,
-    its gradient's address, and its `Row`.
+    A parameter's row is int64: its first tile, its seed, its gradient's address, and its `Row`.
     """
-    numbers = [rule.lr, rule.gradient_scale, rule.l2, rule.decay, rule.eps]
-    for values in (rule.keep, rule.gain, rule.mix):
-        numbers += (*values, 0, 0, 0)[:MAX_MOMENTS]
     tiles = [-(-row[0] // tile) for row in batch.rows]
     firsts, seeds = itertools.accumulate(tiles, initial=0), batch.seeds or itertools.repeat(0)
     heads = zip(firsts, seeds, map(Tensor.data_ptr, batch.grads), strict=False)
     pack = struct.Struct(f"{3 + len(batch.rows[0])}q").pack
     rows = itertools.starmap(pack, map(operator.add, heads, batch.rows))
-    return b"".join([struct.pack("14f8x", *numbers), *rows]), tiles
+    return b"".join(rows), tiles
 
 
 @functools.lru_cache(maxsize=64)

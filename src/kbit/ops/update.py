@@ -1,7 +1,7 @@
 """An optimizer step on many parameters at once, and the checks that make it safe."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,8 +14,31 @@ from kbit.kernels.updates import Batch, Row, Rule, row_of
 from kbit.ops import rules
 from kbit.ops.clipping import HISTORY, clip_at_percentile
 
-Item = tuple[Tensor, Tensor, Sequence[Tensor], Row | None, int, Tensor | None]
-"""What `item` returns. A plain tuple, since a step makes one for every parameter."""
+
+class Work(NamedTuple):
+    """Checked parameters, none of them empty, that could be one `Batch` if they were contiguous."""
+
+    params: Sequence[Tensor]
+    grads: Sequence[Tensor]
+    states: Sequence[Sequence[Tensor]]
+    rows: Sequence[Row | None]
+    """From `row_for`."""
+    positions: Sequence[int]
+    """They tell a parameter from its optimizer's others."""
+    histories: Sequence[Tensor]
+    """Of the gradients' norms, if those are clipped."""
+
+    def select(self, indices: Sequence[int]) -> "Work":
+        """The indices ascend."""
+        if len(indices) == len(self.params):
+            return self
+        return Work._make([column[i] for i in indices] if column else () for column in self)
+
+    def on(self, param: Tensor, grad: Tensor) -> "Work":
+        """The work of one parameter, with these in the place of it and its gradient."""
+        return self._replace(
+            params=[param], grads=[grad], rows=[row_for(param, grad, self.states[0])]
+        )
 
 
 class Modifiers(NamedTuple):
@@ -59,28 +82,18 @@ def row_for(param: Tensor, grad: Tensor, state: Sequence[Tensor]) -> Row | None:
     return row_of(param, state) if param.is_contiguous() and grad.is_contiguous() else None
 
 
-def item(
-    param: Tensor,
-    grad: Tensor,
-    state: Sequence[Tensor],
-    position: int = 0,
-    history: Tensor | None = None,
-) -> Item:
-    """`position` tells `param` from its optimizer's others. `history` is of gradient norms."""
-    return param, grad, state, row_for(param, grad, state), position, history
+def alone(param: Tensor, grad: Tensor, state: Sequence[Tensor], position: int = 0) -> Work:
+    return Work((), (), [state], (), [position], ()).on(param, grad)
 
 
 def step(
-    rule: Rule, codes: tuple[MomentCode, ...], items: Sequence[Item], count: int, how: Modifiers
+    rule: Rule, codes: tuple[MomentCode, ...], work: Work, count: int, how: Modifiers
 ) -> Tensor | None:
-    """Take step number `count` on checked items that fit one `Batch`, none of them empty.
-
-    With `max_unorm`, and unless it takes several batches, it returns the directions' norms.
-    """
-    params, grads, states, rows, positions, histories = zip(*items, strict=True)
+    """Take step number `count`. With `max_unorm` and one parameter, return its direction's norm."""
+    params, grads, states, rows, positions, histories = work
     if None in rows:
-        return _step_strided(rule, codes, items, count, how)
-    batch, norms = Batch(params, grads, states, rows, codes), None
+        return _step_strided(rule, codes, work, count, how)
+    batch, norms = Batch(params, grads, states, cast(Sequence[Row], rows), codes), None
     if how.stochastic and params[0].dtype == torch.bfloat16:
         # No generator is involved, so replicas agree and a resumed run repeats itself.
         seeds = [(count * 0x9E3779B1 + position * 0x7FEB352D) % 2**32 for position in positions]
@@ -106,19 +119,18 @@ def step(
 
 
 def _step_strided(
-    rule: Rule, codes: tuple[MomentCode, ...], items: Sequence[Item], count: int, how: Modifiers
+    rule: Rule, codes: tuple[MomentCode, ...], work: Work, count: int, how: Modifiers
 ) -> Tensor | None:
     """State is in row-major order, so a tensor in another goes through a copy, one at a time."""
     norms = None
-    for param, grad, state, row, position, history in items:
-        if row is None:
+    for index, (param, grad) in enumerate(zip(work.params, work.grads, strict=True)):
+        if work.rows[index] is None:
             copy = param.contiguous()
-            alone = [item(copy, grad.contiguous(), state, position, history)]
-            norms = step(rule, codes, alone, count, how)
+            norms = step(rule, codes, work.select([index]).on(copy, grad.contiguous()), count, how)
             param.copy_(copy)
-    if plain := [each for each in items if each[3]]:
-        step(rule, codes, plain, count, how)
-    return norms if len(items) == 1 else None
+    if plain := [index for index, row in enumerate(work.rows) if row]:
+        step(rule, codes, work.select(plain), count, how)
+    return norms
 
 
 def _clip(batch: Batch, histories: Sequence[Tensor], count: int, percentile: int) -> Tensor:

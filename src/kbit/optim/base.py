@@ -1,9 +1,8 @@
 """What all optimizers share: a step that batches parameters, and loading that checks first."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, overload
+from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor
@@ -15,20 +14,12 @@ from kbit.kernels.updates import Rule
 from kbit.ops import rules, update
 from kbit.ops.clipping import HISTORY
 from kbit.optim import loading, settings
-from kbit.optim.checking import Checker
-from kbit.optim.overrides import current_overrides
+from kbit.optim.checking import Checker, Roster
+from kbit.optim.overrides import by_override, current_overrides
 from kbit.optim.settings import Options, Settings
-from kbit.optim.storage import HISTORY_KEY, Entry, Layout, Policy, Slot
+from kbit.optim.storage import Entry, Layout, Policy, Slot
 
 _Overrides = dict[int, dict[str, Any]]
-
-
-class _Plan(NamedTuple):
-    """Checked settings, and the parameters that step by them, by kind."""
-
-    settings: Settings
-    policy: Policy
-    members: defaultdict[str, list[tuple[Entry, Layout, update.Item]]]
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -62,8 +53,8 @@ class Optimizer(torch.optim.Optimizer):
     def _check(self, group: Settings) -> None:
         settings.check(group, self.defaults, self._beta_count)
 
-    def _check_param(self, param: Tensor, group: Settings) -> None:
-        if group["stochastic_rounding"] and param.dtype == torch.float16:
+    def _check_params(self, params: Sequence[Tensor], group: Settings) -> None:
+        if group["stochastic_rounding"] and any(param.dtype == torch.float16 for param in params):
             raise ValueError("stochastic_rounding is for bfloat16 parameters, not float16 ones")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -72,8 +63,7 @@ class Optimizer(torch.optim.Optimizer):
         self._check(group)
         if group["lr"] < 0:
             raise ValueError(f"lr must not be negative, but is {group['lr']}")
-        for param in group["params"]:
-            self._check_param(param, group)
+        self._check_params(group["params"], group)
         self.param_groups.append(group)
 
     @overload
@@ -89,55 +79,42 @@ class Optimizer(torch.optim.Optimizer):
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a step is counted on the host, so a CUDA graph cannot replay it")
         with torch.no_grad():
-            for plan in self._prepare():
-                for members in plan.members.values():
-                    self._step_members(plan.settings, members)
+            for group, roster in self._prepare():
+                for layout, work, step in roster.advance():
+                    self._update(group, layout, work, step)
         self._checker.storage.finish()
         return loss
 
-    def _prepare(self) -> list[_Plan]:
+    def _prepare(self) -> list[tuple[Settings, Roster]]:
         """Check everything and create state, before any parameter changes."""
-        plans: list[_Plan] = []
-        overrides, position, open_state = self._overrides(), 0, self._checker.open
+        rosters, overrides, start = [], self._overrides(), 0
         self._checker.storage.begin(stepping=True)
         for group in self.param_groups:
-            by_override: dict[tuple[Any, ...], _Plan] = {(): (shared := self._plan(group))}
-            for param in group["params"]:
-                position, grad, plan = position + 1, param.grad, shared
-                if grad is None or not param.numel():
-                    continue
-                if overrides and (config := overrides.get(id(param))):
-                    key = *config, *map(id, config.values())
-                    plan = by_override[key] = by_override.get(key) or self._plan(group, config)
-                entry = self.state[param]
-                known, state = open_state(param, grad, entry, plan.policy)
-                item = param, grad, state, known.row, position, entry.get(HISTORY_KEY)
-                plan.members[known.kind].append((entry, known.layout, item))
-            plans += by_override.values()
-        for plan in plans:
-            for members in plan.members.values():
-                self._check_param(members[0][2][0], plan.settings)
-        return plans
+            everyone, gradients = group["params"], [param.grad for param in group["params"]]
+            active = [
+                i for i, grad in enumerate(gradients) if grad is not None and everyone[i].numel()
+            ]
+            for override, indices in by_override(everyone, active, overrides):
+                own, policy = self._plan(group, override)
+                params, grads = ([column[i] for i in indices] for column in (everyone, gradients))
+                self._check_params(params, own)
+                entries, positions = (
+                    [*map(self.state.__getitem__, params)],
+                    [start + i for i in indices],
+                )
+                rosters.append(
+                    (own, self._checker.roster(params, grads, positions, entries, policy))
+                )
+            start += len(everyone)
+        return rosters
 
-    def _step_members(
-        self, group: Settings, members: list[tuple[Entry, Layout, update.Item]]
-    ) -> None:
-        by_step = defaultdict(list)
-        for entry, _, item in members:
-            entry["step"] = step = entry["step"] + 1
-            by_step[step].append(item)
-        for step, items in by_step.items():
-            self._update(group, members[0][1], items, step)
-
-    def _update(
-        self, group: Settings, layout: Layout, items: Sequence[update.Item], step: int
-    ) -> None:
+    def _update(self, group: Settings, layout: Layout, work: update.Work, step: int) -> None:
         lr, how = self._modifiers(group)
         decay, sign = float(group["weight_decay"]), -1 if group["maximize"] else 1
         rule = rules.with_step_size(
             self._rule(group, step), lr, decay, self._decoupled(group), sign
         )
-        update.step(rule, layout.codes, items, step, how)
+        update.step(rule, layout.codes, work, step, how)
 
     def _modifiers(self, group: Settings) -> tuple[float, update.Modifiers]:
         """The learning rate, unless reading it would synchronise, and all else beyond the rule."""
@@ -158,7 +135,8 @@ class Optimizer(torch.optim.Optimizer):
             found[id(param)] = config | found.get(id(param), {})
         return found
 
-    def _plan(self, group: Settings, override: Settings | None = None) -> _Plan:
+    def _plan(self, group: Settings, override: Settings) -> tuple[Settings, Policy]:
+        """The checked settings, and what they ask of the state."""
         if override:
             if unknown := override.keys() - self.defaults.keys():
                 raise ValueError(f"{type(self).__name__} has no {min(unknown)!r} to override")
@@ -168,8 +146,7 @@ class Optimizer(torch.optim.Optimizer):
         initial = next((group[slot.initial] for slot in slots if slot.initial), 0)
         coded_from = group["min_8bit_size"] if group["optim_bits"] == 8 else math.inf
         history = group["percentile_clipping"] < HISTORY
-        policy = Policy(slots, coded_from, group["is_paged"], history, initial)
-        return _Plan(group, policy, defaultdict(list))
+        return group, Policy(slots, coded_from, group["is_paged"], history, initial)
 
     @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -214,7 +191,7 @@ class Optimizer(torch.optim.Optimizer):
                     carried[param] = self._carried[param]
                 if not (found := entries.pop(index, None)):
                     continue
-                layout = self._plan(group, override).policy.layout(param)
+                layout = self._plan(group, override)[1].layout(param)
                 # Within a run of the same width, an exception was an override. It stays one.
                 bits, same = (
                     loading.stored_bits(found),

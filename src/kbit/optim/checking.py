@@ -1,78 +1,122 @@
 """Check a parameter, its gradient and its state when they change, and not in every step.
 
-With a LoRA model's many small tensors, the Python around the kernel is most of a step.
+With a LoRA model's many small tensors, the Python around the kernel is most of a step. So the
+usual step reads one property of all tensors at a time, in loops that run in C.
 """
 
 import operator
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from kbit.kernels.updates import Row
 from kbit.ops import update
 from kbit.optim.storage import HISTORY_KEY, Entry, Layout, Policy, Storage
 
-_address, _size = Tensor.data_ptr, operator.attrgetter("nbytes")
+_ABSENT = torch.empty(0, dtype=torch.uint8, device="cpu")
+_dtype, _size = operator.attrgetter("dtype"), operator.attrgetter("nbytes")
 
 
-class Checked(NamedTuple):
+class _Facts(NamedTuple):
     """It holds no tensor, so that users may move, replace or free them."""
 
-    signature: tuple[Any, ...]
-    keys: Sequence[str]
-    layout: Layout
     kind: str
     """Parameters of one kind can share a launch."""
+    layout: Layout
     row: Row | None
+
+
+class Roster(NamedTuple):
+    """Checked parameters with the same settings. All but `state` have an item for each."""
+
+    params: Sequence[Tensor]
+    grads: Sequence[Tensor]
+    positions: Sequence[int]
+    entries: Sequence[Entry]
+    facts: Sequence[_Facts]
+    state: dict[str, list[Tensor]]
+
+    def advance(self) -> Iterator[tuple[Layout, update.Work, int]]:
+        """Count a step, and give the work for each launch with its step's number."""
+        launches = defaultdict(list)
+        for index, (entry, facts) in enumerate(zip(self.entries, self.facts, strict=True)):
+            entry["step"] = step = entry["step"] + 1
+            launches[facts.kind, step].append(index)
+        rows = [facts.row for facts in self.facts]
+        for (_, step), indices in launches.items():
+            layout = self.facts[indices[0]].layout
+            parts = [self.state[key] for key in layout.keys]
+            states = [*zip(*parts, strict=True)] if parts else [()] * len(rows)
+            histories = self.state.get(HISTORY_KEY, ())
+            work = update.Work(self.params, self.grads, states, rows, self.positions, histories)
+            yield layout, work.select(indices), step
 
 
 class Checker:
     def __init__(self) -> None:
         self.storage = Storage()
-        self._known: dict[int, Checked] = {}
+        self._signatures: dict[int, tuple[Any, ...]] = {}
+        self._facts: dict[int, _Facts] = {}
 
-    def open(
-        self, param: Tensor, grad: Tensor, entry: Entry, policy: Policy
-    ) -> tuple[Checked, list[Tensor]]:
-        """What is known of `param`, and its state, which is created or converted if need be."""
-        if policy.paged and param.is_cuda:
-            self.storage.settle(param, entry)
+    def roster(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        positions: Sequence[int],
+        entries: Sequence[Entry],
+        policy: Policy,
+    ) -> Roster:
+        """State is created, converted or moved where it needs to be."""
+        if policy.paged:
+            for param, entry in zip(params, entries, strict=True):
+                self.storage.settle(param, entry)
+        ids = [*map(id, params)]
+        before = [*map(self._signatures.get, ids)]
         try:
-            known = self._known[id(param)]
-            state = [*map(entry.__getitem__, known.keys)]
-            if known.signature == _signature(param, grad, entry, state, policy):
-                return known, state
-        except (KeyError, TypeError, RuntimeError):
-            pass  # the full check says what is wrong
+            state, signatures = _survey(params, grads, entries, policy)
+        except (AttributeError, TypeError, RuntimeError):  # the full check says what is wrong
+            state, signatures = {}, [()] * len(ids)
+        if signatures != before:
+            for index, (old, new) in enumerate(zip(before, signatures, strict=True)):
+                if old != new:
+                    self._check(params[index], grads[index], entries[index], policy)
+            state, signatures = _survey(params, grads, entries, policy)
+            self._signatures.update(zip(ids, signatures, strict=True))
+        return Roster(
+            params, grads, positions, entries, [*map(self._facts.__getitem__, ids)], state
+        )
+
+    def _check(self, param: Tensor, grad: Tensor, entry: Entry, policy: Policy) -> None:
+        self._signatures.pop(id(param), None)
         update.check_operands(param, grad)
         layout = policy.layout(param)
         self.storage.conform(param, entry, layout)
-        keys = [slot.keys[part] for part in range(1 + layout.coded) for slot in layout.slots]
-        state = [entry[key] for key in keys]
+        row = update.row_for(param, grad, [entry[key] for key in layout.keys])
         kind = f"{param.device} {param.dtype} {grad.dtype} {layout.coded}"
-        signature = _signature(param, grad, entry, state, policy)
-        known = Checked(signature, keys, layout, kind, update.row_for(param, grad, state))
-        self._known[id(param)] = known
-        return known, state
+        self._facts[id(param)] = _Facts(kind, layout, row)
 
 
-def _signature(
-    param: Tensor, grad: Tensor, entry: Entry, state: Sequence[Tensor], policy: Policy
-) -> tuple[Any, ...]:
-    return (
-        policy,
-        param.data_ptr(),
-        param.dtype,
-        param.shape,
-        param.is_contiguous(),
-        type(grad),
-        grad.dtype,
-        grad.nbytes,
-        grad.is_contiguous(),
-        grad.get_device(),
-        type(entry["step"]),
-        policy.history and entry[HISTORY_KEY].device,
-        *map(_address, state),
-        *map(_size, state),
+def _survey(
+    params: Sequence[Tensor], grads: Sequence[Tensor], entries: Sequence[Entry], policy: Policy
+) -> tuple[dict[str, list[Tensor]], list[tuple[Any, ...]]]:
+    """The state by key, and for each parameter all that its `_Facts` depend on."""
+    parts = range(2 if policy.coded_from < torch.inf else 1)
+    keys = [slot.keys[part] for part in parts for slot in policy.slots]
+    state = {
+        key: [entry.get(key, _ABSENT) for entry in entries]
+        for key in keys + [HISTORY_KEY] * policy.history
+    }
+    signatures = zip(
+        repeat(policy),
+        [type(entry.get("step")) for entry in entries],
+        *(map(read, params) for read in (_dtype, _size, Tensor.is_contiguous, Tensor.data_ptr)),
+        *(map(read, grads) for read in (_dtype, _size, Tensor.is_contiguous, Tensor.get_device)),
+        map(type, grads),
+        *(map(read, each) for each in state.values() for read in (_size, Tensor.data_ptr)),
+        strict=False,
     )
+    return state, [*signatures]

@@ -58,33 +58,29 @@ class Muon8bit(Optimizer):
         if len(group["ns_coefficients"]) != 3 or not isinstance(group["ns_steps"], int):
             raise ValueError("ns_coefficients must be three numbers, and ns_steps a whole one")
 
-    def _check_param(self, param: Tensor, group: Settings) -> None:
-        super()._check_param(param, group)
-        if param.dim() != 2:
-            raise ValueError(
-                f"Muon is for matrices, but a parameter has shape {tuple(param.shape)}"
-            )
+    def _check_params(self, params: Sequence[Tensor], group: Settings) -> None:
+        super()._check_params(params, group)
+        if shapes := [tuple(param.shape) for param in params if param.dim() != 2]:
+            raise ValueError(f"Muon is for matrices, but a parameter has shape {shapes[0]}")
 
     def _rule(self, group: Settings, step: int) -> Rule:
         return rules.averaged_momentum(group["momentum"], group["nesterov"])
 
-    def _update(
-        self, group: Settings, layout: Layout, items: Sequence[update.Item], step: int
-    ) -> None:
+    def _update(self, group: Settings, layout: Layout, work: update.Work, step: int) -> None:
         lr, how = self._modifiers(group)
         on_state = update.Modifiers(percentile=how.percentile, block_wise=how.block_wise)
         on_param = update.Modifiers(lr=how.lr, stochastic=how.stochastic)
         # A step of size -1 from zero leaves the direction itself.
         sign = -1 if group["maximize"] else 1
         momentum = rules.with_step_size(self._rule(group, step), -1, 0, False, sign)
-        for param, grad, state, _, position, history in items:
+        for index, param in enumerate(work.params):
             blend = param.new_zeros(param.shape, dtype=torch.bfloat16)
-            item = update.item(blend, grad, state, position, history)
-            update.step(momentum, layout.codes, [item], step, on_state)
+            one = work.select([index]).on(blend, work.grads[index])
+            update.step(momentum, layout.codes, one, step, on_state)
             ratio = _lr_ratio(param.shape[0], param.shape[1], group["adjust_lr_fn"])
             plain = rules.with_step_size(rules.sgd(step, 0), lr, group["weight_decay"], True, ratio)
-            item = update.item(param, _orthogonalize(blend, group), (), position)
-            update.step(plain, (), [item], step, on_param)
+            one = update.alone(param, _orthogonalize(blend, group), (), work.positions[index])
+            update.step(plain, (), one, step, on_param)
 
 
 def _lr_ratio(height: int, width: int, adjustment: str | None) -> float:

@@ -1,6 +1,6 @@
 """`GlobalOptimManager`: settings for single parameters, which any optimizer then follows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -74,3 +74,19 @@ def current_overrides() -> dict[int, dict[str, Any]]:
     for param, config in (*pairs, *manager._by_param.items()):
         found.setdefault(id(param), {}).update(config)
     return found
+
+
+def by_override(
+    params: Sequence[Tensor], indices: list[int], overrides: Mapping[int, dict[str, Any]]
+) -> Iterable[tuple[dict[str, Any], list[int]]]:
+    """`indices` into `params`, split among the overrides that they have, or the empty one."""
+    if overrides.keys().isdisjoint(map(id, params)):
+        return [({}, indices)]
+    split: dict[tuple[Any, ...], tuple[dict[str, Any], list[int]]] = {}
+    for index in indices:
+        config = overrides.get(id(params[index]))
+        key = (*config, *map(id, config.values())) if config else ()
+        if key not in split:
+            split[key] = config or {}, []
+        split[key][1].append(index)
+    return split.values()

@@ -59,6 +59,11 @@ class Layout(NamedTuple):
     initial: float
 
     @property
+    def keys(self) -> list[str]:
+        """Of the state, in the order that kernels take it."""
+        return [slot.keys[part] for part in range(1 + self.coded) for slot in self.slots]
+
+    @property
     def codes(self) -> tuple[MomentCode, ...]:
         slots = self.slots if self.coded else ()
         return tuple(dynamic_code(slot.divisor) for slot in slots for _ in range(slot.stacked or 1))
@@ -99,6 +104,8 @@ class Storage:
 
     def settle(self, param: Tensor, entry: Entry) -> None:
         """Move paged state to or from the GPU, as the room there has changed."""
+        if not param.is_cuda:
+            return
         pager = self._pager(param.device)
         for key in _PAGED_KEYS:
             if isinstance(entry.get(key), Tensor):

@@ -65,7 +65,8 @@ def quantize(
     codes = values.new_empty(packed_size(count, encoder.bits), dtype=torch.uint8)
     if scales is None:
         scales = values.new_empty(ceil_div(count, block_size), dtype=torch.float32)
-    addresses = _addresses(values, codes, scales, encoder.boundaries, encoder.order, encoder.starts)
+    starts = encoder.starts if encoder.bits == 8 else None
+    addresses = _addresses(values, codes, scales, encoder.boundaries, encoder.order, starts)
     sizes = block_size, count, find_scales, KERNEL_TYPES.index(values.dtype)
     _check(_best()[1].quantize(struct.pack("6Q4q", *addresses, *sizes)))
     return codes, scales
@@ -135,12 +136,12 @@ def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
 
 
 def update(rule: Rule, batch: Batch) -> None:
-    table, tiles = table_of(rule, batch, _UPDATE_TILE)
+    table, tiles = table_of(batch, _UPDATE_TILE)
     _update(rule, batch, table, sum(tiles), None)
 
 
 def measure(rule: Rule, batch: Batch) -> Tensor:
-    table, tiles = table_of(rule, batch, _UPDATE_TILE)
+    table, tiles = table_of(batch, _UPDATE_TILE)
     partials = batch.params[0].new_zeros(3 + len(rule.keep), sum(tiles), dtype=torch.float32)
     _update(rule, batch, table, sum(tiles), partials)
     return totals(partials, tiles)
@@ -153,4 +154,4 @@ def _update(rule: Rule, batch: Batch, table: bytes, tiles: int, partials: Tensor
     kinds = len(rule.keep), batch.seeds is not None, RULES.index(rule.name)
     dtypes = KERNEL_TYPES.index(param.dtype), KERNEL_TYPES.index(grad.dtype)
     args = struct.pack("3Q9q", *_addresses(tables, factors, partials), *sizes, *kinds, *dtypes)
-    _check(_best()[1].update(args + table))
+    _check(_best()[1].update(args + struct.pack("14f", *rule.numbers()) + table))

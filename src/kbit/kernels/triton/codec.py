@@ -56,16 +56,13 @@ def quantize_kernel(
         tl.store(scales + block, scale, block * BLOCK < count)
     else:
         scale = tl.load(scales + block, block * BLOCK < count, other=0)
-    if starts is None:
-        x = times_inverse(x, scale[:, None], 1)
-        position = tl.where(x > tl.load(boundaries + (2 ** (BITS - 1) - 1)), 2 ** (BITS - 1), 0)
-        for bit in tl.static_range(BITS - 2, -1, -1):
-            position += tl.where(x > tl.load(boundaries + (2**bit - 1) + position), 2**bit, 0)
-    else:
+    if BITS == 8:
         x = tl.div_rn(x, tl.where(scale == 0, float("inf"), scale)[:, None])
-        position = tl.load(starts + (x.to(tl.int32, bitcast=True) >> 16 & 0xFFFF)).to(tl.int32)
-        for _ in range(STEPS):
-            position += (x > tl.load(boundaries + position)).to(tl.int32)
+    else:
+        x = times_inverse(x, scale[:, None], 1)
+    position = tl.load(starts + (x.to(tl.uint32, bitcast=True) >> 16)).to(tl.uint32)
+    for _ in range(STEPS):
+        position += (x > tl.load(boundaries + position)).to(tl.uint32)
     code = tl.load(order + position)
     if BITS == 4:
         high, low = tl.split(tl.reshape(code, (BLOCKS, BYTES, 2)))

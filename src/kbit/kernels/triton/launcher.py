@@ -16,7 +16,7 @@ _MAX_LAUNCHERS = 4096
 _launchers: dict[object, Callable[..., None]] = {}
 
 
-def _launch_jit(
+def launch_jit(
     kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any
 ) -> Any:
     """Run `kernel` on its first argument's device. Unfused arithmetic keeps decoding bit-exact."""
@@ -72,7 +72,7 @@ def planned(
             else tensor.view(-1).view(dtype or tensor.dtype)
             for tensor, dtype in zip(tensors, dtypes, strict=True)
         ]
-        compiled = _launch_jit(kernel, grid, *typed, *sizes, **options)  # type: ignore[arg-type]
+        compiled = launch_jit(kernel, grid, *typed, *sizes, **options)  # type: ignore[arg-type]
         if compiled:
             runners[key] = compiled[(*grid, 1, 1)[:3]]
 

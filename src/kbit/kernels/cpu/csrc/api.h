@@ -74,7 +74,7 @@ enum Rule : int64_t { kSgd, kLion, kAdam, kAdemamix, kRmsprop, kCenteredRmsprop 
 
 struct Coefficients {
   float lr, gradient_scale, l2, decay, eps;
-  float keep[kMaxMoments], gain[kMaxMoments], mix[kMaxMoments], padding[2];
+  float keep[kMaxMoments], gain[kMaxMoments], mix[kMaxMoments];
 };
 
 // The addresses of a parameter's moments follow its row, and then those of any scales.
