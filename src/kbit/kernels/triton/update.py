@@ -30,7 +30,7 @@ _BLOCK, _SMALLEST_SCALE, _CODE_TABLE = map(tl.constexpr, (MOMENT_BLOCK, SMALLEST
 _FIRST_TILE, _SEED, _GRAD, _COUNT, _PARAM, _STATE = map(tl.constexpr, range(6))  # a row's columns
 _HASH0, _HASH1 = map(tl.constexpr, HASH)
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-_BLOCKS = 4
+_BLOCKS = 8  # in a tile. On an H100, 1 was 5% slower and 16 no faster.
 # The rare masked loop would take twice these registers, and halve the warps in flight.
 _OPTIONS: dict[str, Any] = {} if torch.version.hip else {"maxnreg": 64}
 
