@@ -134,3 +134,9 @@ def test_misspelt_options():
     for options in ({"mode": "all"}, {"scaling": "row"}):
         with pytest.raises(ValueError, match="must be one of"):
             Int8TrainingLinear(8, 8, **options)
+
+
+def test_a_gradient_of_zeros_with_no_memory(device):
+    x = torch.randn(8, 64, device=device, requires_grad=True)
+    SwitchBackLinear(64, 64, device=device)(x).sgn().sum().backward()
+    assert not x.grad.any()

@@ -113,8 +113,33 @@ def test_damage_is_named_and_changes_nothing(damage, message):
 def test_state_of_another_rule_is_refused(library, name):
     adam = library.optim.Adam(start())
     drive(adam, 1)
-    with pytest.raises(ValueError, match=r"another kind|betas"):
+    with pytest.raises(kbit.CheckpointError, match=r"another kind|betas"):
         build(name, start()).load_state_dict(adam.state_dict())
+
+
+@pytest.mark.parametrize("source", ["SGD", "RMSprop", "Adagrad", "Lion"])
+def test_the_peers_rules_with_like_state_are_told_apart(bnb, source):
+    theirs = build(source, start(), bnb)
+    drive(theirs, 1)
+    for name in {"SGD", "RMSprop", "Adagrad", "Lion"} - {source}:
+        with pytest.raises(kbit.CheckpointError, match="another kind"):
+            build(name, start()).load_state_dict(theirs.state_dict())
+
+
+@pytest.mark.parametrize(("saved_from", "own_from"), [(10**6, 0), (0, 10**6)])
+def test_min_8bit_size_is_the_loading_optimizers(saved_from, own_from):
+    first, second = (Adam8bit(start(), min_8bit_size=size) for size in (saved_from, own_from))
+    drive(first, 1)
+    second.load_state_dict(first.state_dict())
+    assert ("absmax1" in second.state[drive(second, 1)[0]]) == (own_from == 0)
+
+
+def test_a_wrappers_own_state_is_kept():
+    optimizer = Adam8bit(start())
+    param = drive(optimizer, 1)[0]
+    optimizer.state[param]["slow"] = param.detach().clone()
+    optimizer.load_state_dict(through_disk(optimizer.state_dict()))
+    assert_equal(optimizer.state[param]["slow"], param)
 
 
 def test_kbits_rules_with_like_state_are_told_apart():

@@ -83,6 +83,24 @@ def test_clipping_survives_a_first_gradient_of_zero(device):
     assert moved(drive(optimizer, [1])).all()
 
 
+def test_zero_gradients_do_not_turn_clipping_off(device):
+    optimizer = SGD(start(device), 1.0, percentile_clipping=5)
+    for step in range(30):
+        before = moved(drive(optimizer, [step], scale=step % 2))
+    assert (moved(drive(optimizer, [30], scale=1e6)) - before).std() < 2
+
+
+def test_gradients_whose_memory_is_not_their_value(device):
+    large, single = start(device, shapes=[(5000,), (1,)])
+    optimizer, before = SGD([large, single], 1.0), [large.detach().clone(), single.detach() + 1]
+    drive(optimizer, 1, scale=0)
+    optimizer.zero_grad()
+    large.sgn().sum().backward()
+    single.grad = torch.tensor([1 + 1j], device=device).conj().imag
+    optimizer.step()
+    assert_equal([large, single], before)
+
+
 def test_stochastic_rounding_keeps_small_updates(device):
     means = []
     for stochastic in (False, True):
@@ -228,7 +246,11 @@ def test_bad_parameters_and_groups():
     optimizer = SGD(start(), 0.1)
     with pytest.raises(ValueError, match="no betas"):
         optimizer.add_param_group({"params": start(), "betas": (0.5, 0)})
+    with pytest.raises(ValueError, match="skip_zeros"):
+        optimizer.add_param_group({"params": start(), "skip_zeros": True})
     assert len(optimizer.param_groups) == 1
+    with pytest.raises(ValueError, match="expanded"):
+        drive(Adam8bit([torch.ones(1).expand(4).requires_grad_()]), 1)
 
 
 @pytest.mark.parametrize("kind", [kbit.nn.Linear8bitLt, kbit.nn.SwitchBackLinear])

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+_PLAIN = Tensor, torch.nn.Parameter
+
 
 def autocast(x: Tensor) -> Tensor:
     """Autocast does not reach custom operators, so apply the rule that it has for `linear`."""
@@ -14,12 +16,18 @@ def autocast(x: Tensor) -> Tensor:
     )
 
 
+def is_lazy(x: Tensor) -> bool:
+    """Whether its values are not what its memory holds. Autograd makes zeros that have none."""
+    return x._is_zerotensor() or x.is_neg()
+
+
 def is_observed(x: Tensor) -> bool:
     """Whether a tracer, mode or transform must see this call, which rules out the shortcut."""
     return bool(
         torch.compiler.is_compiling()
-        or type(x) is not Tensor
+        or type(x) not in _PLAIN
         or x.is_meta
+        or is_lazy(x)
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()

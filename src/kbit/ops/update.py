@@ -13,6 +13,7 @@ from kbit.kernels import dispatch
 from kbit.kernels.updates import Batch, Row, Rule, row_of
 from kbit.ops import rules
 from kbit.ops.clipping import HISTORY, clip_at_percentile
+from kbit.ops.modes import is_lazy
 
 
 class Work(NamedTuple):
@@ -69,6 +70,8 @@ def _check_operand(name: str, tensor: Tensor) -> None:
 def check_operands(param: Tensor, grad: Tensor) -> None:
     _check_operand("a parameter", param)
     _check_operand("a gradient", grad)
+    if torch._debug_has_internal_overlap(param) == 1:
+        raise ValueError("a parameter is an expanded view, whose values share their memory")
     if grad.shape != param.shape or grad.device != param.device:
         found, wanted = (f"shape {tuple(t.shape)} on {t.device}" for t in (grad, param))
         raise ValueError(f"a gradient has {found}, but its parameter has {wanted}")
@@ -79,7 +82,9 @@ def scale_count(param: Tensor) -> int:
 
 
 def row_for(param: Tensor, grad: Tensor, state: Sequence[Tensor]) -> Row | None:
-    return row_of(param, state) if param.is_contiguous() and grad.is_contiguous() else None
+    """None if a kernel cannot read them where they are."""
+    readable = all(t.is_contiguous() and not is_lazy(t) for t in (param, grad))
+    return row_of(param, state) if readable else None
 
 
 def alone(param: Tensor, grad: Tensor, state: Sequence[Tensor], position: int = 0) -> Work:
@@ -125,8 +130,11 @@ def _step_strided(
     norms = None
     for index, (param, grad) in enumerate(zip(work.params, work.grads, strict=True)):
         if work.rows[index] is None:
-            copy = param.contiguous()
-            norms = step(rule, codes, work.select([index]).on(copy, grad.contiguous()), count, how)
+            copy, grad = (
+                t.new_empty(t.shape).copy_(t) if is_lazy(t) else t.contiguous()
+                for t in (param, grad)
+            )
+            norms = step(rule, codes, work.select([index]).on(copy, grad), count, how)
             param.copy_(copy)
     if plain := [index for index, row in enumerate(work.rows) if row]:
         step(rule, codes, work.select(plain), count, how)
@@ -137,10 +145,11 @@ def _clip(batch: Batch, histories: Sequence[Tensor], count: int, percentile: int
     rows = [row_of(param, ()) for param in batch.params]
     stateless = Batch(batch.params, batch.grads, [()] * len(rows), rows, ())
     norms, history = dispatch.measure(rules.sgd(count, 0), stateless)[0], torch.stack([*histories])
-    clip, factors = clip_at_percentile(norms, history, count, percentile)
-    torch._foreach_copy_([*histories], history.unbind())
-    # A zero in the history, as from LoRA's first step, must not stop training for 95 steps.
-    return factors.masked_fill(clip == 0, 1)
+    updated = history.clone()
+    factors = clip_at_percentile(norms, updated, count, percentile)[1]
+    # Zeros, as from LoRA's first step or an idle expert, would clip all later gradients to zero.
+    torch._foreach_copy_([*histories], updated.where(norms[:, None] != 0, history).unbind())
+    return factors
 
 
 def _trust(param_norms: Tensor, direction_norms: Tensor, how: Modifiers) -> Tensor:

@@ -35,7 +35,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, options: Options, **hyperparameters: Any) -> None:
         self._checker = Checker()
-        self._carried: dict[Tensor, dict[str, Any]] = {}  # overrides that came with the state
+        self._carried: dict[Tensor, dict[str, Any]] = {}  # the overrides of a copy's original
+        self._kept_wide: set[Tensor] = set()  # 32-bit by an override in the run that was loaded
         super().__init__(params, settings.with_options(hyperparameters, self._presets, options))
 
     @property
@@ -91,11 +92,11 @@ class Optimizer(torch.optim.Optimizer):
         self._checker.storage.begin(stepping=True)
         for group in self.param_groups:
             everyone, gradients = group["params"], [param.grad for param in group["params"]]
-            active = [
-                i for i, grad in enumerate(gradients) if grad is not None and everyone[i].numel()
-            ]
-            for override, indices in by_override(everyone, active, overrides):
+            for override, indices in by_override(everyone, overrides):
                 own, policy = self._plan(group, override)
+                for i in indices if policy.paged else ():
+                    self._checker.storage.settle(everyone[i], self.state.get(everyone[i], {}))
+                indices = [i for i in indices if gradients[i] is not None and everyone[i].numel()]
                 params, grads = ([column[i] for i in indices] for column in (everyone, gradients))
                 self._check_params(params, own)
                 entries, positions = (
@@ -129,9 +130,10 @@ class Optimizer(torch.optim.Optimizer):
             group["stochastic_rounding"],
         )
 
-    def _overrides(self) -> _Overrides:
+    def _overrides(self, loaded: bool = True) -> _Overrides:
         found = current_overrides()
-        for param, config in self._carried.items():
+        wide = [(param, {"optim_bits": 32}) for param in self._kept_wide if loaded]
+        for param, config in (*self._carried.items(), *wide):
             found[id(param)] = config | found.get(id(param), {})
         return found
 
@@ -163,7 +165,7 @@ class Optimizer(torch.optim.Optimizer):
             return {"state": {}, "param_groups": groups}
 
         def put_back(_: Any) -> None:
-            state, self._carried = loaded
+            state, self._kept_wide = loaded
             self.state.update(state)
 
         with (
@@ -173,52 +175,44 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     @torch.no_grad()
-    def _import(self, saved: dict[str, Any]) -> tuple[list[Any], dict[Any, Entry], dict[Any, Any]]:
+    def _import(self, saved: dict[str, Any]) -> tuple[list[Any], dict[Any, Entry], set[Tensor]]:
         pairs, entries = loading.paired_groups(self.param_groups, saved), dict(saved["state"])
-        groups, state, carried, overrides = [], {}, {}, self._overrides()
-        self._checker.storage.begin(stepping=False)
-        narrowest = min(
-            (loading.stored_bits(e) for e in entries.values() if isinstance(e, dict)), default=32
+        overrides, any_coded = (
+            self._overrides(loaded=False),
+            any(map(loading.is_coded, entries.values())),
         )
+        groups, state, kept_wide = [], {}, set()
+        self._checker.storage.begin(stepping=False)
         for own, other in pairs:
             groups.append(
                 group := loading.import_group(own, other, self._hallmark, self._first_beta)
             )
-            self._check(group)
+            try:
+                self._check(group)
+            except ValueError as error:
+                raise CheckpointError(f"a saved group does not fit: {error}") from None
             for param, index in zip(own["params"], other["params"], strict=True):
-                override = overrides.get(id(param), {})
-                if param in self._carried:
-                    carried[param] = self._carried[param]
                 if not (found := entries.pop(index, None)):
                     continue
-                layout = self._plan(group, override)[1].layout(param)
-                # Within a run of the same width, an exception was an override. It stays one.
-                bits, same = (
-                    loading.stored_bits(found),
-                    other.get("optim_bits", narrowest) == own["optim_bits"],
-                )
-                if (
-                    same
-                    and layout.slots
-                    and layout.coded != (bits == 8)
-                    and "optim_bits" not in override
-                ):
-                    carried[param] = carried.get(param, {}) | {
-                        "optim_bits": bits,
-                        "min_8bit_size": 0,
-                    }
-                    layout = layout._replace(coded=bits == 8)
+                override = overrides.get(id(param), {})
+                if loading.was_kept_wide(param, found, other, any_coded) and len(found) > 1:
+                    kept_wide.add(param)
+                    override = {"optim_bits": 32} | override
                 try:
-                    state[param] = entry = loading.import_entry(param, found, self._slots)
-                    held = tuple(s for s in self._slots if s in layout.slots or s.keys[0] in entry)
-                    self._checker.storage.conform(
-                        param, entry, layout._replace(slots=held), loading=True
-                    )
+                    state[param] = self._import_entry(param, found, self._plan(group, override)[1])
                 except CheckpointError as error:
                     raise CheckpointError(
                         f"optimizer state of parameter {index}: {error}"
                     ) from None
-        return groups, state | entries, carried
+        return groups, state | entries, kept_wide
+
+    def _import_entry(self, param: Tensor, saved: Entry, policy: Policy) -> Entry:
+        entry = loading.import_entry(param, saved, self._slots)
+        held = tuple(slot for slot in self._slots if slot in policy.slots or slot.keys[0] in entry)
+        self._checker.storage.conform(
+            param, entry, policy._replace(slots=held).layout(param), loading=True
+        )
+        return entry
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has new parameters, which the overrides by identity would miss.
@@ -230,4 +224,4 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_checker" not in vars(self):
-            self._checker = Checker()
+            self._checker, self._kept_wide = Checker(), set()

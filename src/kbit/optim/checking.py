@@ -70,10 +70,7 @@ class Checker:
         entries: Sequence[Entry],
         policy: Policy,
     ) -> Roster:
-        """State is created, converted or moved where it needs to be."""
-        if policy.paged:
-            for param, entry in zip(params, entries, strict=True):
-                self.storage.settle(param, entry)
+        """State is created or converted where it needs to be."""
         ids = [*map(id, params)]
         before = [*map(self._signatures.get, ids)]
         try:
@@ -115,7 +112,7 @@ def _survey(
         [type(entry.get("step")) for entry in entries],
         *(map(read, params) for read in (_dtype, _size, Tensor.is_contiguous, Tensor.data_ptr)),
         *(map(read, grads) for read in (_dtype, _size, Tensor.is_contiguous, Tensor.get_device)),
-        map(type, grads),
+        *(map(read, grads) for read in (type, Tensor._is_zerotensor, Tensor.is_neg)),
         *(map(read, each) for each in state.values() for read in (_size, Tensor.data_ptr)),
         strict=False,
     )

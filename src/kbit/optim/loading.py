@@ -9,12 +9,15 @@ from torch import Tensor
 
 from kbit.formats.serialization import CheckpointError
 from kbit.ops.update import scale_count
-from kbit.optim.settings import STORAGE, Settings
+from kbit.optim.settings import DEFAULTS, STORAGE, Settings
 from kbit.optim.storage import HISTORY_KEY, Entry, Slot
 
 _WRAPPER = "__bnb_optimizer_quant_state__"
 _SCRATCH = ("unorm_vec", "new_max1", "new_max2")  # bitsandbytes recomputes these in each step
-_MOMENT_KEY = re.compile(r"(state|absmax|qmap)\d")
+_MOMENT_KEY = re.compile(
+    r"(state|absmax|qmap)\d|(max_)?exp_avg(_sq)?|(square|grad)_avg|sum|momentum_buffer"
+)
+_HALLMARKS = {"betas", "dampening", "centered", "lr_decay", "ns_steps"}
 
 
 def paired_groups(
@@ -36,13 +39,14 @@ def import_group(
 ) -> dict[str, Any]:
     """`saved`, with what it lacks from `group`. bitsandbytes calls `first_beta` `betas[0]`."""
     merged = {**group, **saved, **{name: group[name] for name in STORAGE}}
-    if "optim_bits" in saved and hallmark not in saved:  # kbit saves all of its settings
-        raise CheckpointError(f"the state is of another kind of optimizer, with no {hallmark}")
-    if "betas" not in group and "betas" in merged:
-        if merged["betas"][1]:
-            raise CheckpointError("the state is of another kind of optimizer, with betas")
+    hallmarks = saved.keys() & _HALLMARKS
+    is_peers = hallmarks == {"betas"} and not saved.keys() & {"optim_bits", "amsgrad", "t_alpha"}
+    if is_peers and not saved["betas"][1]:  # its SGD, RMSprop or Adagrad
         beta = merged.pop("betas")[0]
+        hallmarks = {("centered" if beta else "lr_decay") if saved.get("eps") else "dampening"}
         merged |= {first_beta: beta} if first_beta else {}
+    if hallmarks and hallmark not in hallmarks:
+        raise CheckpointError(f"the state is of another kind of optimizer, with no {hallmark}")
     return merged
 
 
@@ -64,13 +68,20 @@ def import_entry(param: Tensor, saved: Mapping[str, Any], slots: Sequence[Slot])
             entry[slot.keys[1]] = whole.repeat(scale_count(param))
     known = {"step", HISTORY_KEY, *(key for slot in slots for key in slot.keys)}
     for key in entry.keys() - known:
-        if _MOMENT_KEY.fullmatch(str(key)) or getattr(entry[key], "shape", None) == param.shape:
+        if _MOMENT_KEY.fullmatch(str(key)):
             raise CheckpointError(f"{key} is the state of another kind of optimizer")
     if "step" not in entry and "state1" in entry:
         raise CheckpointError("step is missing")
     return entry
 
 
-def stored_bits(entry: Mapping[str, Any]) -> int:
-    values = {**entry, **entry.get(_WRAPPER, {})}.get("state1")
-    return 8 if getattr(values, "dtype", None) == torch.uint8 else 32
+def is_coded(entry: object) -> bool:
+    values = {**entry, **entry.get(_WRAPPER, {})}.get("state1") if isinstance(entry, dict) else None
+    return getattr(values, "dtype", None) == torch.uint8
+
+
+def was_kept_wide(param: Tensor, entry: Entry, saved: Settings, any_coded: bool) -> bool:
+    """Whether only an override can explain that it is 32-bit. bitsandbytes saves no width."""
+    narrow = saved.get("optim_bits", 8 if any_coded else 32) == 8
+    large = param.numel() >= saved.get("min_8bit_size", DEFAULTS["min_8bit_size"])
+    return bool(narrow and large and not is_coded(entry))

@@ -77,14 +77,14 @@ def current_overrides() -> dict[int, dict[str, Any]]:
 
 
 def by_override(
-    params: Sequence[Tensor], indices: list[int], overrides: Mapping[int, dict[str, Any]]
+    params: Sequence[Tensor], overrides: Mapping[int, dict[str, Any]]
 ) -> Iterable[tuple[dict[str, Any], list[int]]]:
-    """`indices` into `params`, split among the overrides that they have, or the empty one."""
+    """The indices of `params`, split among the overrides that they have, or the empty one."""
     if overrides.keys().isdisjoint(map(id, params)):
-        return [({}, indices)]
+        return [({}, [*range(len(params))])]
     split: dict[tuple[Any, ...], tuple[dict[str, Any], list[int]]] = {}
-    for index in indices:
-        config = overrides.get(id(params[index]))
+    for index, param in enumerate(params):
+        config = overrides.get(id(param))
         key = (*config, *map(id, config.values())) if config else ()
         if key not in split:
             split[key] = config or {}, []

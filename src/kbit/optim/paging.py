@@ -38,10 +38,12 @@ class Pager:
         resident = sum(self._sizes.values())
         # An unchanged peak may include state that has left since.
         seen = allocated["current" if allocated["peak"] == self._peak else "peak"]
-        self._peak, self._needed = allocated["peak"], max(self._needed, seen - resident)
-        self._room = int(_USABLE * min(cap, free + reserved["current"])) - self._needed - resident
+        needed = max(self._needed, seen - resident)
+        self._room = int(_USABLE * min(cap, free + reserved["current"])) - needed - resident
         self._host_in_use = False
-        if not stepping:
+        if stepping:
+            self._peak, self._needed = allocated["peak"], needed
+        else:
             self._room = int(self._room * _BEFORE_A_STEP)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -79,6 +79,9 @@ def check(settings: Settings, defaults: Settings, beta_count: int) -> None:
     fits = hasattr(betas, "__len__") and len(betas) == beta_count
     if not (fits and all(_is_number(beta) and 0 <= beta < 1 for beta in betas)):
         raise ValueError(f"betas must be {beta_count} numbers from 0 to below 1, not {betas!r}")
+    for name in {"skip_zeros", "max_unorm"} - defaults.keys():
+        if settings.get(name):
+            raise ValueError(f"this optimizer does not support {name}")
     if (bits := settings["optim_bits"]) not in (8, 32):
         raise ValueError(f"optim_bits must be 8 or 32, not {bits!r}")
     if (percentile := settings["percentile_clipping"]) not in range(HISTORY + 1):
