@@ -8,10 +8,10 @@ import sys
 import torch
 
 import kbit
-from kbit.formats import codebooks
+from kbit.formats import codebooks, grid
 from kbit.formats.encoder import encoder_for
 from kbit.formats.moments import dynamic_code
-from kbit.kernels.interface import Scaling
+from kbit.kernels.interface import Rounding, Scaling
 from kbit.kernels.updates import Batch
 from kbit.ops import rules
 
@@ -28,6 +28,7 @@ def main(arch):
         linear,
         measure,
         quantize_rows,
+        rounding,
         update,
     )
 
@@ -57,6 +58,13 @@ def main(arch):
         codec.plan_dequantize(weight, dtype)(parts)
         x = values[:rows]
         linear.plan_linear(x, weight)(x, parts, values[0, :8])
+        for name in ("binary", "affine3"):
+            own = kbit.quantize_tensor(values, name)
+            codec.plan_dequantize(own, dtype)(kbit.formats.tensor.parts_of(own))
+            linear.plan_linear(x, own)(x, kbit.formats.tensor.parts_of(own), None)
+        rounding.fake_quantize(values, Rounding(grid.SIGNS, values.numel()))
+        how = Rounding(grid.integers(4), 576, torch.ones(8), torch.zeros(8))
+        rounding.fake_quantize_backward(values, values, how, True)
         codes, scales, outliers = quantize_rows(values, None, 6.0)
         quantize_rows(values.T, None, 0.0)
         scaling = Scaling(dtype, scales, scales, values[0, :8], values, outliers)

@@ -17,6 +17,11 @@ import kbit
 from kbit import Format
 from kbit.formats import packing
 from kbit.formats.format import BLOCK_SIZES
+from kbit.formats.grid import Grid
+from kbit.formats.tensor import layout_of, parts_of
+from kbit.kernels.interface import Rounding
+from kbit.kernels.reference import rounding as reference_rounding
+from kbit.ops.matmul import linear_on_parts
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumPy meets a NaN
 
@@ -135,6 +140,33 @@ def test_linear_blocks_that_span_rows(backend_device, block_size):
     check_linear(backend_device, [1, 4], (21, 576), Format("nf4", block_size))
 
 
+OWN = ["binary", "ternary", "int2", "int3", "int4", "sint8", "affine3", "affine8", "normal4"]
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_own_formats_decode(backend_device, name):
+    for count, block_size, dtype in [(1, 64, 0), (1001, 27, 0), (5000, 64, 1), (4999, 10**9, 0)]:
+        values = (torch.randn(count) + 0.3).to(DTYPES[dtype])
+        with kbit.use_backend("reference"):
+            weight = kbit.quantize_tensor(values, Format(name, block_size))
+            dense = weight.dequantize()
+        assert_equal(weight.to(backend_device).dequantize(), dense)
+
+
+@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize(
+    ("width", "block_size"), [(576, 576), (256, 64), (96, 32), (1048, 1048), (64, 48)]
+)
+def test_own_formats_multiply(backend_device, name, width, block_size):
+    check_linear(backend_device, [1, 4], (35, width), Format(name, block_size))
+
+
+@pytest.mark.parametrize("name", OWN[:4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_own_formats_row_counts(backend_device, name, dtype):
+    check_linear(backend_device, [1, 20, 70], (150, 2304), Format(name), dtype)
+
+
 def test_stored_codebook_and_negative_scales_are_used(backend_device):
     with kbit.use_backend("reference"):
         weight = kbit.quantize_tensor(torch.randn(16, 128))
@@ -144,11 +176,26 @@ def test_stored_codebook_and_negative_scales_are_used(backend_device):
 
 
 @pytest.mark.parametrize("size", [1e-35, 1e-17, 1e35])
-def test_one_row_keeps_its_range_beside_an_outlier(backend_device, size):
+@pytest.mark.parametrize("name", ["nf4", "int4", "ternary", "binary"])
+def test_one_row_keeps_its_range_beside_an_outlier(backend_device, size, name):
     values, x = torch.randn(64, 128), torch.randn(1, 128, device=backend_device) * size / 1000
     x[0, 5] *= 1000
-    weight = kbit.quantize_tensor(values.to(backend_device))
+    weight = kbit.quantize_tensor(values.to(backend_device), name, block_size=128)
     assert_close(kbit.linear(x, weight), exact_linear(x, weight), matmul_tolerance(x))
+
+
+@pytest.mark.parametrize("name", ["int4", "int2", "binary", "sint8"])
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("grid", [Grid(0, 15, scale=0.2), Grid(-1, 1, "signs", 0.7)])
+def test_input_is_rounded_within_the_matmul(backend_device, name, rows, grid):
+    weight = kbit.quantize_tensor(torch.randn(9, 264).to(backend_device), name, block_size=264)
+    for dtype in DTYPES[:2]:
+        x = torch.randn(rows, 264).to(backend_device, dtype)
+        rounded = reference_rounding.fake_quantize(x, Rounding(grid, x.numel()))
+        y = linear_on_parts(x, layout_of(weight), parts_of(weight), None, grid)
+        assert_close(y, exact_linear(rounded, weight), matmul_tolerance(x))
+        x[0, 3] = torch.nan
+        assert linear_on_parts(x, layout_of(weight), parts_of(weight), None, grid)[0].isnan().all()
 
 
 def test_nan_stays_in_its_row_and_column(backend_device):

@@ -33,6 +33,7 @@ def test_triton_compiles(arch):
         "gather_kernel",
         "int8_matmul_kernel",
         "update_kernel",
+        "rounding_kernel",
     }
 
 
@@ -44,11 +45,14 @@ def test_triton_compiles(arch):
         (8, (4096, 14336), Format("int8"), torch.bfloat16),
         (40, (1536, 576), Format("int8"), torch.float16),
         (16, (1536, 576), Format("nf4", 32, True), torch.float16),
+        (1, (14336, 4096), Format("binary"), torch.bfloat16),
+        (9, (1536, 576), Format("int3", 576), torch.float16),
+        (2, (4096, 4096), Format("ternary"), torch.float16),
         (100, (4096, 11008), Format("nf4", 256, True), torch.bfloat16),
     ],
 )
 def test_cuda_compiles(arch, rows, shape, format, dtype):
-    tiling = linear.choose_tiling(rows, shape, format.block_size, 108, 163 * 1024)
+    tiling = linear.choose_tiling(rows, shape, format, 108, 163 * 1024)
     cubin = compiler.compile_cubin(
         "linear.cu", linear.defines(tiling, shape[1], format, dtype), arch
     )
@@ -57,9 +61,9 @@ def test_cuda_compiles(arch, rows, shape, format, dtype):
 
 def test_tiling_fits_a_small_gpu_or_declines():
     limit = 99 * 1024
-    tiling = linear.choose_tiling(1, (8192, 28672), 64, 82, limit)
-    assert linear.shared_bytes(tiling, 28672, 64) <= limit
-    assert linear.choose_tiling(1, (16, 2**20), 64, 82, limit) is None
+    tiling = linear.choose_tiling(1, (8192, 28672), Format("nf4"), 82, limit)
+    assert linear.shared_bytes(tiling, 28672, Format("nf4")) <= limit
+    assert linear.choose_tiling(1, (16, 2**20), Format("nf4"), 82, limit) is None
 
 
 def test_cache_is_used_and_repaired(tmp_path, monkeypatch):

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kbit.formats import codebooks
+from kbit.formats import codebooks, grid
 from kbit.formats.codebooks import Codebook
+from kbit.formats.grid import Grid
 
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 SCALES_PER_OUTER = 256  # nested scales are themselves quantized, in blocks of this size
@@ -14,9 +15,18 @@ INT8_MAX = 127
 
 class _Row(NamedTuple):
     bits: int
-    codebook: Callable[[], Codebook] | None  # None: a code is a signed integer, over INT8_MAX
+    codebook: Callable[[], Codebook] | None  # None: a code is a signed byte
     block_size: int | None  # None: one scale per row
     in_checkpoints: bool = True
+    grid: Grid | None = None  # set for kbit's own formats, which take any block size
+    zeros: bool = False
+
+
+def _integers(bits: int, zeros: bool) -> _Row:
+    levels = grid.integers(bits)
+    table = tuple(float(levels.lowest + code) for code in range(2**bits))
+    codebook = None if bits == 8 else lambda: table
+    return _Row(bits, codebook, 128 if bits == 2 else 64, grid=levels, zeros=zeros)
 
 
 FORMATS = {
@@ -24,8 +34,14 @@ FORMATS = {
     "fp4": _Row(bits=4, codebook=lambda: codebooks.FP4, block_size=64),
     "int8": _Row(bits=8, codebook=None, block_size=None),
     "dynamic8": _Row(bits=8, codebook=codebooks.dynamic, block_size=4096, in_checkpoints=False),
+    "binary": _Row(bits=1, codebook=lambda: (-1.0, 1.0), block_size=128, grid=grid.SIGNS),
+    "ternary": _integers(2, zeros=False)._replace(grid=grid.TERNARY),  # int2 without its -2
+    **{f"int{bits}": _integers(bits, zeros=False) for bits in (2, 3, 4)},
+    "sint8": _integers(8, zeros=False),
+    **{f"affine{bits}": _integers(bits, zeros=True) for bits in (2, 3, 4, 8)},
+    "normal4": _Row(bits=4, codebook=lambda: codebooks.NF4, block_size=64, grid=grid.NORMAL),
 }
-FOUR_BIT_NAMES = tuple(name for name, row in FORMATS.items() if row.bits == 4)
+FOUR_BIT_NAMES = ("nf4", "fp4")  # of bitsandbytes
 
 
 @dataclass(frozen=True, init=False)
@@ -33,9 +49,10 @@ class Format:
     """How a tensor is stored: `value = codebook[code] * scale[block]`.
 
     Args:
-        name: `"nf4"`, `"fp4"`, `"int8"`, or for tensors but not layers, `"dynamic8"`.
-        block_size: Consecutive values that share a scale, a power of two from 32 to 4096.
-            The default is the format's own. int8 has one scale per row, and None here.
+        name: `"nf4"`, `"fp4"` or `"int8"`, as in bitsandbytes; `"int2"` to `"int4"`, `"ternary"`,
+            `"binary"` or another of kbit's own; or for tensors but not layers, `"dynamic8"`.
+        block_size: Consecutive values that share a scale: any number in kbit's own formats, and
+            else a power of two from 32 to 4096. int8 has one scale per row, and None here.
         nested: Store each scale in 8 bits and not in 32.
 
     >>> Format("nf4").bits_per_weight
@@ -53,12 +70,17 @@ class Format:
             raise ValueError(f"{name} has one plain scale per row: no block size, and no nesting")
         if block_size is None:
             block_size = FORMATS[name].block_size
+        elif FORMATS[name].grid:
+            if type(block_size) is not int or not 0 < block_size < 2**62:
+                raise ValueError(f"block size must be a positive whole number, not {block_size!r}")
         elif not isinstance(block_size, int) or block_size not in BLOCK_SIZES:
             raise ValueError(
                 f"block size must be a power of two from 32 to 4096, not {block_size!r}"
             )
         if not isinstance(nested, bool):
             raise TypeError(f"nested must be True or False, not {nested!r}")
+        if nested and FORMATS[name].grid:
+            raise ValueError(f"{name} has no nested scales")
         object.__setattr__(self, "name", name)
         object.__setattr__(self, "block_size", block_size)
         object.__setattr__(self, "nested", nested)
@@ -70,20 +92,40 @@ class Format:
 
     @property
     def codebook(self) -> Codebook | None:
-        """The value of each code, before scaling. int8 has none: its values are `code / 127`."""
+        """The value of each code, before scaling. Signed bytes have none."""
         make = FORMATS[self.name].codebook
         return make() if make else None
 
     @property
     def bits_per_weight(self) -> float:
         """Storage for one value of a large tensor, scales included."""
-        scale_bits = 8 + 32 / SCALES_PER_OUTER if self.nested else 32
+        scale_bits = 8 + 32 / SCALES_PER_OUTER if self.nested else 32 + 32 * has_zeros(self)
         return self.bits + (scale_bits / self.block_size if self.block_size else 0)
 
     def __str__(self) -> str:
         if self.block_size is None:
             return self.name
         return f"{self.name}, blocks of {self.block_size}{', nested' if self.nested else ''}"
+
+
+def is_own(format: Format) -> bool:
+    """Whether it is one that bitsandbytes does not have."""
+    return FORMATS[format.name].grid is not None
+
+
+def grid_of(format: Format) -> Grid:
+    levels = FORMATS[format.name].grid
+    assert levels is not None
+    return levels
+
+
+def has_zeros(format: Format) -> bool:
+    return FORMATS[format.name].zeros
+
+
+def unit_of(format: Format) -> float:
+    """What a signed byte is multiplied by, after its scale."""
+    return 1 / INT8_MAX if format.block_size is None else 1.0
 
 
 def check_for_layers(format: Format) -> None:

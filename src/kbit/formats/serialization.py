@@ -1,13 +1,15 @@
-"""A quantized tensor as checkpoint entries, under the keys and in the bytes of bitsandbytes."""
+"""A quantized tensor as checkpoint entries, as bitsandbytes has them where it can."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kbit.formats.format import FOUR_BIT_NAMES, SCALES_PER_OUTER, four_bit_format
+from kbit.formats.format import FOUR_BIT_NAMES, SCALES_PER_OUTER, Format, four_bit_format, is_own
+from kbit.formats.grid import Grid
 from kbit.formats.tensor import (
     FLOAT_TYPES,
     Layout,
@@ -17,6 +19,7 @@ from kbit.formats.tensor import (
     int8_codes,
     int8_layout,
     layout_of,
+    part_names,
     parts_of,
 )
 
@@ -28,6 +31,9 @@ STATE_KEYS = {
     "scale_codebook": "nested_quant_map",
 }
 HEADER_KEY = "quant_state.bitsandbytes__"
+# kbit's own formats have this header, and their parts under their own names.
+_OWN_HEADER, _OWN_PARTS, VERSION = "quant_state.kbit", ("scales", "codebook", "zeros"), 1
+INPUT_GRID = "input_grid"  # how a layer rounds its input, if it does
 # int8 has these beside the weight's key, not under it.
 _INT8_SCALES, _INT8_ORDER = "SCB", "weight_format"
 
@@ -67,11 +73,12 @@ def make_header(layout: Layout, dtype: torch.dtype, offset: Tensor | None) -> di
 def write_state(layout: Layout, dtype: torch.dtype, state: list[Tensor]) -> dict[str, Tensor]:
     """Entries, keyed relative to the weight, for all parts but the codes."""
     entries = dict(zip(STATE_KEYS.values(), state, strict=False))
-    text = json.dumps(make_header(layout, dtype, state[-1] if layout.nested else None))
-    entries[HEADER_KEY + layout.format_name] = torch.tensor(
-        list(text.encode()), dtype=torch.uint8, device="cpu"
-    )
-    return entries
+    header = make_header(layout, dtype, state[-1] if layout.nested else None)
+    return entries | {HEADER_KEY + layout.format_name: _encode_json(header)}
+
+
+def _encode_json(header: dict[str, Any]) -> Tensor:
+    return torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8, device="cpu")
 
 
 def write_tensor(tensor: QuantizedTensor, key: str) -> dict[str, Tensor]:
@@ -81,7 +88,12 @@ def write_tensor(tensor: QuantizedTensor, key: str) -> dict[str, Tensor]:
         row_major = torch.tensor(0, dtype=torch.uint8, device="cpu")
         return {key: int8_codes(tensor).detach(), scales: tensor.scales.detach(), order: row_major}
     codes, *state = (part.detach() for part in parts_of(tensor))
-    entries = write_state(layout_of(tensor), tensor.dtype, state)
+    if is_own(tensor.format):
+        header = {"version": VERSION} | make_header(layout_of(tensor), tensor.dtype, None)
+        entries = dict(zip(part_names(tensor.format)[1:], state, strict=True))
+        entries[_OWN_HEADER] = _encode_json(header)
+    else:
+        entries = write_state(layout_of(tensor), tensor.dtype, state)
     return {key: codes.view(-1, 1)} | {f"{key}.{name}": part for name, part in entries.items()}
 
 
@@ -105,7 +117,8 @@ def quantized_keys(entries: Mapping[str, object]) -> list[str]:
 
 def state_keys(entries: Mapping[str, object], key: str) -> list[str]:
     """The keys among `entries` that hold the state of the weight at `key`."""
-    names = (*STATE_KEYS.values(), *(HEADER_KEY + name for name in FOUR_BIT_NAMES))
+    headers = (_OWN_HEADER, *(HEADER_KEY + name for name in FOUR_BIT_NAMES))
+    names = (*STATE_KEYS.values(), *_OWN_PARTS, *headers, INPUT_GRID)
     keys = (*(f"{key}.{name}" for name in names), *_int8_keys(key))
     return [name for name in keys if name in entries]
 
@@ -138,15 +151,64 @@ def read_tensor(entries: Mapping[str, Any], key: str) -> QuantizedTensor:
     """Invert `write_tensor`. An error names the key that is wrong."""
     if any(name in entries for name in _int8_keys(key)):
         return _read_int8(entries, key)
-    layout, dtype, state = read_state(entries, key + ".")
+    own = f"{key}.{_OWN_HEADER}" in entries
+    layout, dtype, state = (_read_own_state if own else read_state)(entries, key + ".")
     codes = entries.get(key)
     if not isinstance(codes, Tensor):
         raise CheckpointError(f"{key} is missing")
     try:
         return assemble(layout, [codes, *(part.to(codes.device) for part in state)], dtype)
     except PartError as error:
-        where = f"{key}.{STATE_KEYS[error.part]}" if error.part in STATE_KEYS else key
+        name = error.part if own else STATE_KEYS.get(error.part)
+        where = f"{key}.{name}" if name and name != "codes" else key
         raise CheckpointError(f"{where} {error.problem}") from None
+
+
+def _read_own_state(
+    entries: Mapping[str, Any], prefix: str
+) -> tuple[Layout, torch.dtype, list[Tensor]]:
+    try:
+        header = _decode_json(entries[prefix + _OWN_HEADER])
+        check_version(header.pop("version", None))
+        _check_header(header, own=True)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{prefix}{_OWN_HEADER} is not valid: {error}") from None
+    layout = Layout(header["quant_type"], header["blocksize"], False, tuple(header["shape"]))
+    names = part_names(layout.format)[1:]
+    for name in _OWN_PARTS:
+        part = entries.get(prefix + name)
+        if name in names and getattr(part, "dtype", None) != torch.float32:
+            raise CheckpointError(f"{prefix}{name} is missing, or is not float32")
+        if name not in names and part is not None:
+            raise CheckpointError(f"{prefix}{name} is there, but {layout.format_name} has none")
+    return layout, DTYPES_BY_NAME[header["dtype"]], [entries[prefix + name] for name in names]
+
+
+def check_version(version: object) -> None:
+    if type(version) is not int or not 1 <= version <= VERSION:
+        raise CheckpointError(f"its format version is {version!r}; this kbit reads up to {VERSION}")
+
+
+def write_input_grid(grid: Grid | None, key: str) -> dict[str, Tensor]:
+    if grid is None:
+        return {}
+    numbers = [grid.scale, grid.lowest, grid.highest, grid.kind == "signs"]
+    return {f"{key}.{INPUT_GRID}": torch.tensor(numbers, dtype=torch.float32, device="cpu")}
+
+
+def read_input_grid(entries: Mapping[str, Any], key: str) -> Grid | None:
+    if (stored := entries.get(name := f"{key}.{INPUT_GRID}")) is None:
+        return None
+    if isinstance(stored, Tensor) and (stored.dtype, stored.shape) == (torch.float32, (4,)):
+        scale, lowest, highest, signs = stored.tolist()
+        whole = lowest % 1 == highest % 1 == 0 and -256 <= lowest <= 0 <= highest <= 256
+        if (
+            whole
+            and 0 < scale < math.inf
+            and (signs == 0 or (-lowest, highest, signs) == (1, 1, 1))
+        ):
+            return Grid(lowest, highest, "signs" if signs else "integers", scale)
+    raise CheckpointError(f"{name} is not a float32 scale, two levels and a flag")
 
 
 def _read_int8(entries: Mapping[str, Any], key: str) -> QuantizedTensor:
@@ -201,15 +263,18 @@ def _decode_json(blob: object) -> dict[str, Any]:
     return header
 
 
-def _check_header(header: dict[str, Any]) -> None:
-    nested = any(name in header for name in _NESTED_FIELDS)
+def _check_header(header: dict[str, Any], own: bool = False) -> None:
+    nested = not own and any(name in header for name in _NESTED_FIELDS)
     fields: dict[str, Any] = _FIELDS | _NESTED_FIELDS if nested else _FIELDS
     if odd := header.keys() ^ fields.keys():
         raise ValueError(f"missing or unknown fields {sorted(odd)}")
     for name, kind in fields.items():
         if not isinstance(header[name], kind):
             raise ValueError(f"{name} is {header[name]!r}")
-    four_bit_format(header["quant_type"], header["blocksize"])
+    if not own:
+        four_bit_format(header["quant_type"], header["blocksize"])
+    elif not is_own(Format(header["quant_type"], header["blocksize"])):
+        raise ValueError(f"{header['quant_type']} is not stored this way")
     if header["dtype"] not in DTYPES_BY_NAME:
         raise ValueError(f"dtype is {header['dtype']!r}")
     if not all(type(size) is int and 0 <= size < 2**63 for size in header["shape"]):

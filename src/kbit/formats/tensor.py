@@ -9,11 +9,19 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from kbit.formats.format import SCALES_PER_OUTER, Format
+from kbit.formats.format import SCALES_PER_OUTER, Format, has_zeros
 from kbit.formats.packing import ceil_div, packed_size
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-PART_NAMES = ("codes", "scales", "codebook", "outer_scales", "scale_codebook", "scale_offset")
+PART_NAMES = (
+    "codes",
+    "scales",
+    "codebook",
+    "outer_scales",
+    "scale_codebook",
+    "scale_offset",
+    "zeros",
+)
 
 
 class Layout(NamedTuple):
@@ -40,20 +48,30 @@ class PartError(ValueError):
         return f"{self.part} {self.problem}"
 
 
-def part_specs(format: Format, shape: Sequence[int]) -> list[tuple[torch.dtype, int]]:
-    """The dtype and length of each part, in the order of `PART_NAMES`."""
+def part_specs(format: Format, shape: Sequence[int]) -> dict[str, tuple[torch.dtype, int]]:
+    """The dtype and length of each part that the format has, in the order of `PART_NAMES`."""
     count = math.prod(shape)
-    if format.block_size is None:
-        return [(torch.uint8, count), (torch.float32, math.prod(shape[:-1]))]
-    blocks = ceil_div(count, format.block_size)
-    specs = [
-        (torch.uint8, packed_size(count, format.bits)),
-        (torch.uint8 if format.nested else torch.float32, blocks),
-        (torch.float32, 2**format.bits),
-    ]
+    blocks = ceil_div(count, format.block_size) if format.block_size else math.prod(shape[:-1])
+    specs = {
+        "codes": (torch.uint8, packed_size(count, format.bits)),
+        "scales": (torch.uint8 if format.nested else torch.float32, blocks),
+    }
+    floats = {"codebook": 2**format.bits} if format.codebook else {}
     if format.nested:
-        specs += [(torch.float32, n) for n in (ceil_div(blocks, SCALES_PER_OUTER), 256, 1)]
-    return specs
+        outer = ceil_div(blocks, SCALES_PER_OUTER)
+        floats |= {"outer_scales": outer, "scale_codebook": 256, "scale_offset": 1}
+    if has_zeros(format):
+        floats["zeros"] = blocks
+    return specs | {name: (torch.float32, length) for name, length in floats.items()}
+
+
+def part_names(format: Format) -> tuple[str, ...]:
+    return tuple(part_specs(format, ()))
+
+
+def block_length(tensor: "QuantizedTensor") -> int:
+    """The values that share a scale."""
+    return tensor.format.block_size or math.prod(tensor.shape[-1:])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,7 +80,8 @@ class QuantizedTensor:
 
     In row-major order, value `i` is `codebook[code i] * scale[i // block_size]`. With nested
     scales, scale `j` is `scale_codebook[scales[j]] * outer_scales[j // 256] + scale_offset`.
-    In int8 it is `code i * scale[row] / 127`, with the byte read as signed.
+    In int8 it is `code i * scale[row] / 127`, with the byte read as signed. With zero points,
+    `zeros[i // block_size]` is subtracted before scaling.
     All parts are flat and contiguous, and the constructor checks that they fit together.
     """
 
@@ -76,16 +95,17 @@ class QuantizedTensor:
     outer_scales: Tensor | None = None
     scale_codebook: Tensor | None = None
     scale_offset: Tensor | None = None
+    zeros: Tensor | None = None
 
     def __post_init__(self) -> None:
         check_float_type(self.dtype)
         if any(size < 0 for size in self.shape):
             raise ValueError(f"shape {tuple(self.shape)} has a negative size")
         specs = part_specs(self.format, self.shape)
-        for index, name in enumerate(PART_NAMES):
+        for name in PART_NAMES:
             part = getattr(self, name)
-            if index < len(specs):
-                self._check_part(name, part, *specs[index])
+            if name in specs:
+                self._check_part(name, part, *specs[name])
             elif part is not None:
                 raise PartError(name, f"is given, but {self.format} has none")
 
@@ -127,7 +147,7 @@ class QuantizedTensor:
         if isinstance(device, torch.dtype):
             raise TypeError("a QuantizedTensor cannot be cast; use dequantize(dtype)")
         moved = [part.to(device, copy=copy) for part in parts_of(self)]
-        return QuantizedTensor(self.format, self.shape, self.dtype, *moved)
+        return assemble(layout_of(self), moved, self.dtype)
 
     def __repr__(self) -> str:
         return (
@@ -166,8 +186,11 @@ def assemble(layout: Layout, parts: Sequence[Tensor], dtype: torch.dtype) -> Qua
     Codes may be held in any dtype, as bitsandbytes' `quant_storage` has it, and float parts as
     int32 bit patterns, which no cast touches. Only a strided part is copied.
     """
-    viewed = []
-    for name, part in zip(PART_NAMES, parts, strict=False):
+    format, viewed = layout.format, {}
+    names = part_names(format)
+    if len(parts) > len(names):
+        raise ValueError(f"{format} has {len(names)} parts, not {len(parts)}")
+    for name, part in zip(names, parts, strict=False):
         if not isinstance(part, Tensor):
             raise PartError(name, "is missing")
         if part.dim() != 1 or part.stride(0) != 1:
@@ -176,5 +199,5 @@ def assemble(layout: Layout, parts: Sequence[Tensor], dtype: torch.dtype) -> Qua
             part = part.view(torch.uint8)
         elif part.dtype == torch.int32:
             part = part.view(torch.float32)
-        viewed.append(part)
-    return QuantizedTensor(layout.format, torch.Size(layout.shape), dtype, *viewed)
+        viewed[name] = part
+    return QuantizedTensor(format, torch.Size(layout.shape), dtype, **viewed)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.encoder import Encoder
+from kbit.formats.grid import Grid
 from kbit.kernels.interface import (
     KERNEL_TYPES,
     Backend,
@@ -20,6 +21,7 @@ from kbit.kernels.interface import (
     Codes,
     DequantizeKernel,
     LinearKernel,
+    Rounding,
     Scaling,
     codes_of,
 )
@@ -143,6 +145,15 @@ def _int8_backend(operation: str, x: Tensor) -> Backend:
     return pick(operation, x.device, "int8")[1] if usable else _require("reference")
 
 
+def rounding_backend(x: Tensor, grid: Grid) -> Backend:
+    key = x.device, x.dtype, grid.kind
+    if (backend := plans.get(key)) is None:
+        usable = x.dtype in KERNEL_TYPES and grid.kind != "nf4"
+        backend = pick("fake_quantize", x.device, "int8")[1] if usable else _require("reference")
+        plans[key] = backend
+    return cast(Backend, backend)
+
+
 def update(rule: Rule, batch: Batch) -> None:
     _update_backend(batch).update(rule, batch)
 
@@ -173,6 +184,18 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
 def dense_dtype(x: Tensor) -> torch.dtype:
     """The dtype for a dense matmul with `x`. On AVX2, 16-bit ones are six times slower."""
     return torch.promote_types(x.dtype, torch.float32) if x.device.type == "cpu" else x.dtype
+
+
+def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> LinearKernel:
+    if x.dtype in KERNEL_TYPES and x.numel() and weight.numel():
+        for _, backend in candidates("plan_rounded_linear", x.device, codes_of(weight.format)):
+            if kernel := backend.plan_rounded_linear(x, weight, grid):
+                return kernel
+    multiply, how = plan_linear(x, weight).kernel, Rounding(grid, x.numel())
+    if not x.numel():
+        return multiply
+    fake_quantize = rounding_backend(x, grid).fake_quantize
+    return lambda x, parts, bias: multiply(fake_quantize(x, how), parts, bias)
 
 
 def plan_linear(x: Tensor, weight: QuantizedTensor) -> Plan:

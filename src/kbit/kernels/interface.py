@@ -9,7 +9,9 @@ from torch import Tensor
 
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.encoder import Encoder
-from kbit.formats.tensor import PART_NAMES, parts_of
+from kbit.formats.format import unit_of
+from kbit.formats.grid import Grid
+from kbit.formats.tensor import PART_NAMES, block_length, part_names
 from kbit.kernels.updates import Batch, Rule
 
 Codes = int | Literal["int8"]
@@ -45,12 +47,24 @@ class Scaling(NamedTuple):
     outliers: Tensor | None
 
 
+class Rounding(NamedTuple):
+    """In each block of a flat tensor, `x` becomes `level(x / scale) * scale`.
+
+    The levels are the grid's, less the block's zero point. Scales and zero points are float32.
+    """
+
+    grid: Grid
+    block_size: int
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+
+
 class BackendUnavailableError(RuntimeError):
     """A backend cannot run here. The message says why."""
 
 
 def codes_of(format: Format) -> Codes:
-    return "int8" if format.block_size is None else format.bits
+    return "int8" if format.codebook is None else format.bits
 
 
 def require_gpu() -> None:
@@ -81,6 +95,11 @@ class Backend(Protocol):
     def plan_linear(self, x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         """A fused kernel, or None where dequantizing for a dense matmul is the better way."""
 
+    def plan_rounded_linear(
+        self, x: Tensor, weight: QuantizedTensor, grid: Grid
+    ) -> LinearKernel | None:
+        """The same, for `x` rounded to a grid with a scale of its own."""
+
     def quantize_rows(
         self, x: Tensor, scales: Tensor | None, threshold: float
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -92,6 +111,14 @@ class Backend(Protocol):
 
     def int8_matmul(self, a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
         """`a @ b.T` for int8 matrices: exact in int32, or scaled."""
+
+    def fake_quantize(self, x: Tensor, how: Rounding) -> Tensor:
+        """A backend with it has the next one too. Only the reference has NF4's grid."""
+
+    def fake_quantize_backward(
+        self, grad: Tensor, x: Tensor, how: Rounding, mask: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of `x`, with `mask` zero where it is clipped, and of the scales' logs."""
 
     def update(self, rule: Rule, batch: Batch) -> None:
         """Step the parameters and their state in place. A backend with it has `measure` too."""
@@ -109,12 +136,26 @@ def weight_args(weight: QuantizedTensor, tensors: int) -> tuple[Callable[..., by
 
     The function packs the addresses of some tensors and the weight's parts. The bytes follow them.
     """
-    parts = len(parts_of(weight))
-    addresses = struct.Struct(f"{tensors + parts}Q{8 * (len(PART_NAMES) - parts)}x")
-    return addresses.pack, struct.pack("q", (weight.format.block_size or 1).bit_length() - 1)
+    names = part_names(weight.format)
+    slots = "".join("Q" if name in names else "8x" for name in PART_NAMES)
+    size = block_length(weight)
+    shift = size.bit_length() - 1 if size.bit_count() == 1 else -1
+    sizes = struct.pack("3qd", weight.format.bits, size, shift, unit_of(weight.format))
+    return struct.Struct(f"{tensors}Q{slots}").pack, sizes
+
+
+def has_row_scales(weight: QuantizedTensor) -> bool:
+    return block_length(weight) == weight.shape[1]
+
+
+def has_whole_runs(weight: QuantizedTensor) -> bool:
+    """Whether a matrix splits into the runs of 32 values with one scale that fused kernels take."""
+    size = block_length(weight)
+    in_blocks = weight.codebook is not None and size >= 32 and size.bit_count() == 1
+    return weight.shape[1] % 32 == 0 and (in_blocks or has_row_scales(weight))
 
 
 def linear_args(weight: QuantizedTensor, rows: int) -> tuple[Callable[..., bytes], bytes]:
     """`weight_args` for a matmul, whose tensors are x, bias and y."""
-    pack, block_shift = weight_args(weight, 3)
-    return pack, block_shift + struct.pack("3q", rows, *weight.shape)
+    pack, sizes = weight_args(weight, 3)
+    return pack, sizes + struct.pack("3q", rows, *weight.shape)

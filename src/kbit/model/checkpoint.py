@@ -8,7 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from kbit.formats.serialization import CheckpointError, quantized_keys, read_tensor, state_keys
+from kbit.formats.serialization import (
+    CheckpointError,
+    quantized_keys,
+    read_input_grid,
+    read_tensor,
+    state_keys,
+)
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.model import atomic, files, hub, layers
 from kbit.model.pretrained import checked_threshold, load_pretrained, save_pretrained
@@ -76,19 +82,17 @@ def load(
     if model is None:  # a given model copies what it needs
         entries = files.private_copies(entries)
     packed = {key: read_tensor(entries, key) for key in quantized_keys(entries)}
-    for key, weight in packed.items():
-        if len(weight.shape) != 2:
-            raise CheckpointError(f"{key} has shape {tuple(weight.shape)}, which is not a matrix")
+    grids = {key: read_input_grid(entries, key) for key in packed}
     taken = {name for key in packed for name in (key, *state_keys(entries, key))}
     dense = {key: tensor for key, tensor in entries.items() if key not in taken}
     if model is not None:
-        load_into(getattr(model, "_orig_mod", model), dense, packed, thresholds)
+        load_into(getattr(model, "_orig_mod", model), dense, packed, thresholds, grids)
         return model.to(device, dtype)
     if not (location / hub.CONFIG).is_file():
         raise CheckpointError(
             f"{path} has no {hub.CONFIG}; pass the module: kbit.load(path, model)"
         )
-    return load_pretrained(location, dense, packed, dtype).to(device)
+    return load_pretrained(location, dense, packed, grids, dtype).to(device)
 
 
 def _with_thresholds(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from kbit.formats import Format
-from kbit.formats.format import as_format, check_for_layers
+from kbit.formats.format import as_format, check_for_layers, is_own
 from kbit.kernels import dispatch
 from kbit.kernels.interface import codes_of
 from kbit.model import layers
@@ -53,23 +53,23 @@ def quantize(
     """
     format = as_format(format, block_size, nested)
     threshold = check_options(format, method, threshold)
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
+    check_model(model)
     if layers.is_linear(model):
         raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_linear")
     groups, skipped = select(model, [skip] if isinstance(skip, str) else list(skip))
 
-    operation = "quantize" if format.block_size else "quantize_rows"
+    operation = "quantize" if format.codebook else "quantize_rows"
     bytes_before, quantized, backends = model_bytes(model), [], set()
     for done, names in enumerate(groups, 1):
         dense = layers.dense_weight(model.get_submodule(names[0])).detach()
         home, dense = dense.device, dense.to(compute_device)
-        if _is_finite(dense):
+        if is_finite(dense):
             weight = quantize_tensor(dense, format, method=method).to(home)
             layers.replace(model, names, weight, threshold)
             shape = weight.shape[0], weight.shape[1]
             quantized.append(QuantizedLayer(names[0], shape, dense.nbytes, weight.nbytes))
-            backends.add(dispatch.pick(operation, dense.device, codes_of(format))[0])
+            backend = dispatch.pick(operation, dense.device, codes_of(format))[0]
+            backends.add("reference" if is_own(format) else backend)
         else:
             skipped.append(SkippedLayer(names[0], "it has a NaN or an infinity", dense.nbytes))
         if progress:
@@ -91,7 +91,12 @@ def check_options(format: Format, method: str, threshold: float | None) -> float
     return threshold
 
 
-def _is_finite(weight: Tensor) -> bool:
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
+
+
+def is_finite(weight: Tensor) -> bool:
     if weight.is_meta or not weight.numel():
         return True
     return bool(torch.stack(weight.aminmax()).float().isfinite().all())

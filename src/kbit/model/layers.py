@@ -1,4 +1,4 @@
-"""Recognise dense linear layers, and swap quantized ones in for them."""
+"""Recognise dense layers, and swap quantized ones in for them."""
 
 import sys
 from collections import defaultdict
@@ -8,7 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from kbit.formats import QuantizedTensor
+from kbit.formats.grid import Grid
+from kbit.formats.serialization import CheckpointError
 from kbit.nn import Linear8bitLt, QuantEmbedding, QuantLinear
+from kbit.nn.conv import CONVOLUTIONS
+from kbit.nn.linear import DEFAULT_THRESHOLD
 from kbit.nn.stored import StoredWeightLayer
 
 
@@ -22,9 +26,14 @@ def is_pretrained(model: nn.Module) -> bool:
     return _is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
 
 
+class TransposedWeight(nn.Module):
+    """Marks a layer that stands in for GPT-2's `Conv1D`."""
+
+
 def is_transposed(layer: nn.Module) -> bool:
     """GPT-2's `Conv1D` is a linear layer that stores its weight as (in, out)."""
-    return _is_instance(layer, "transformers.pytorch_utils", "Conv1D")
+    stands_in = isinstance(layer, TransposedWeight)
+    return stands_in or _is_instance(layer, "transformers.pytorch_utils", "Conv1D")
 
 
 def is_linear(layer: nn.Module) -> bool:
@@ -37,7 +46,9 @@ def is_plain_linear(layer: nn.Module) -> bool:
 
 
 def is_replaceable(layer: nn.Module) -> bool:
-    return is_plain_linear(layer) or (type(layer) is nn.Embedding and layer.max_norm is None)
+    is_embedding = type(layer) is nn.Embedding and layer.max_norm is None
+    is_convolution = any(type(layer) is kind._twin for kind in CONVOLUTIONS)
+    return is_plain_linear(layer) or is_embedding or is_convolution
 
 
 def dense_weight(layer: Any) -> Tensor:
@@ -55,7 +66,10 @@ def module_names(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 
 def replace(
-    model: nn.Module, names: Sequence[str], weight: QuantizedTensor, threshold: float
+    model: nn.Module,
+    names: Sequence[str],
+    weight: QuantizedTensor,
+    threshold: float = DEFAULT_THRESHOLD,
 ) -> None:
     """Put quantized layers that share `weight` in the place of the named ones."""
     replacements: dict[nn.Module, nn.Module] = {}
@@ -64,6 +78,8 @@ def replace(
             new: nn.Module
             if isinstance(old, nn.Embedding):
                 new = QuantEmbedding.from_quantized(weight)
+            elif kinds := [kind for kind in CONVOLUTIONS if isinstance(old, kind._twin)]:
+                new = kinds[0].from_conv(old, weight)
             else:
                 bias: Any = old.bias
                 new = QuantLinear.from_quantized(weight, bias, threshold=threshold)
@@ -71,9 +87,17 @@ def replace(
             # The same dicts, so that the handles which remove hooks still work.
             vars(new).update({key: hooks for key, hooks in vars(old).items() if _is_hooks(key)})
             replacements[old] = new
-        parent, _, child = name.rpartition(".")
-        setattr(model.get_submodule(parent), child, replacements[old])
+        if name:
+            model.set_submodule(name, replacements[old])
+        else:  # a lone layer has no parent, so it turns into its replacement
+            model.__class__, model.__dict__ = type(replacements[old]), vars(replacements[old])
     tie(list(replacements.values()))
+
+
+def set_input_grid(layer: Any, grid: Grid | None) -> None:
+    if grid and not layer._rounds_input:
+        raise CheckpointError(f"a {type(layer).__name__} cannot round its input")
+    layer._input_grid = grid
 
 
 def tie(sharers: Sequence[nn.Module]) -> None:

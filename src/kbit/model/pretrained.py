@@ -1,4 +1,4 @@
-"""Save and load transformers models as bitsandbytes checkpoints, without bitsandbytes."""
+"""Save and load transformers models as bitsandbytes checkpoints, wherever those can hold them."""
 
 import copy
 import dataclasses
@@ -13,7 +13,17 @@ import torch
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.serialization import CheckpointError, dtype_name, quantized_keys, read_tensor
+from kbit.formats.format import is_own
+from kbit.formats.grid import Grid
+from kbit.formats.serialization import (
+    INPUT_GRID,
+    VERSION,
+    CheckpointError,
+    check_version,
+    dtype_name,
+    quantized_keys,
+    read_tensor,
+)
 from kbit.model import hub, layers
 from kbit.model.files import read_json
 from kbit.nn.linear import DEFAULT_THRESHOLD
@@ -33,6 +43,10 @@ def _describe(model: Any, state: dict[str, Tensor], keys: list[str]) -> dict[str
     """The `quantization_config` from which transformers rebuilds the same layers."""
     formats = [read_tensor(state, key).format for key in keys]
     thresholds = set(layers.thresholds(model).values()) or {DEFAULT_THRESHOLD}
+    owners = [model.get_submodule(key.rpartition(".")[0]) for key in keys]
+    foreign = any(f"{key}.{INPUT_GRID}" in state for key in keys) or any(map(is_own, formats))
+    if len(thresholds) == 1 and (foreign or not all(hasattr(o, "in_features") for o in owners)):
+        return {"quant_method": "kbit", "version": VERSION, "llm_int8_threshold": thresholds.pop()}
     if len({format.bits for format in formats}) > 1 or len(thresholds) > 1:
         raise ValueError(
             "a bitsandbytes checkpoint has one bit width and one outlier threshold; "
@@ -68,6 +82,7 @@ def load_pretrained(
     folder: Path,
     dense: dict[str, Tensor],
     packed: dict[str, QuantizedTensor],
+    grids: dict[str, Grid | None],
     dtype: torch.dtype | None,
 ) -> Any:
     """Build the model in `folder` from its tensors. `packed` weights never become dense.
@@ -107,7 +122,10 @@ def load_pretrained(
         if placeholders[key].data_ptr() not in places:
             raise CheckpointError(f"{key} is quantized, but is no replaceable layer's weight")
         weight = dataclasses.replace(weight, dtype=dtype)
-        layers.replace(model, places[placeholders[key].data_ptr()], weight, threshold)
+        names = places[placeholders[key].data_ptr()]
+        layers.replace(model, names, weight, threshold)
+        for name in names:
+            layers.set_input_grid(model.get_submodule(name), grids[key])
 
     if model.can_generate() and (folder / "generation_config.json").is_file():
         read_json(folder / "generation_config.json")
@@ -142,9 +160,13 @@ def _take_quantization_config(config: Any, has_packed: bool) -> float:
         return DEFAULT_THRESHOLD
     if not isinstance(description, dict):
         raise CheckpointError(f"quantization_config in {hub.CONFIG} is not a JSON object")
-    if not (description.get("load_in_4bit") or description.get("load_in_8bit")):
+    if description.get("quant_method") == "kbit":
+        check_version(description.get("version"))
+    elif not (description.get("load_in_4bit") or description.get("load_in_8bit")):
         kind = description.get("quant_method")
-        raise CheckpointError(f"this checkpoint is quantized as {kind}; kbit reads bitsandbytes'")
+        raise CheckpointError(
+            f"this checkpoint is quantized as {kind}; kbit reads its own and bitsandbytes'"
+        )
     if not has_packed and not description.get("llm_int8_has_fp16_weight"):
         raise CheckpointError(f"{hub.CONFIG} says quantized, but no weight has quantization state")
     return checked_threshold(description.get("llm_int8_threshold", DEFAULT_THRESHOLD))

@@ -1,6 +1,7 @@
 """What `kbit.quantize` did, and what it left alone."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -46,13 +47,19 @@ class Report:
             f"({self.method}, {self.backend} backend): "
             f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         ]
-        by_reason = defaultdict(list)
-        for layer in self.skipped:
-            by_reason[layer.reason].append(layer.name or "(the model itself)")
-        for reason, names in by_reason.items():
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            lines.append(f"Skipped {', '.join(names[:3])}{more}: {reason}")
-        return "\n".join(lines)
+        return "\n".join(lines + skipped_lines(self.skipped))
+
+
+def some_names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(name or "(the model itself)" for name in names[:3]) + more
+
+
+def skipped_lines(skipped: Sequence[SkippedLayer]) -> list[str]:
+    by_reason = defaultdict(list)
+    for layer in skipped:
+        by_reason[layer.reason].append(layer.name)
+    return [f"Skipped {some_names(names)}: {reason}" for reason, names in by_reason.items()]
 
 
 def format_bytes(count: int) -> str:

@@ -5,11 +5,14 @@ from collections import defaultdict
 from torch import Tensor, nn
 
 from kbit.formats import QuantizedTensor
+from kbit.formats.format import FOUR_BIT_NAMES
+from kbit.formats.grid import Grid
 from kbit.formats.serialization import (
     CheckpointError,
     quantized_keys,
     read_tensor,
     state_keys,
+    write_input_grid,
     write_tensor,
 )
 from kbit.model import layers
@@ -17,7 +20,6 @@ from kbit.model.report import memory_key
 from kbit.nn import Linear8bitLt, QuantLinear
 from kbit.nn.base import PackedLayer
 from kbit.nn.int8params import Int8Layer
-from kbit.nn.linear import DEFAULT_THRESHOLD
 from kbit.nn.params4bit import FourBitLayer
 
 
@@ -26,6 +28,7 @@ def load_into(
     dense: dict[str, Tensor],
     packed: dict[str, QuantizedTensor],
     thresholds: dict[str, float],
+    grids: dict[str, Grid | None],
 ) -> None:
     """Check everything first, and then fill `model`. Its own ties are kept, and no others made."""
     ties = defaultdict(list)
@@ -35,6 +38,10 @@ def load_into(
         for stored in [name for name in names if name in dense]:
             dense = dict.fromkeys(set(names) - packed.keys(), dense[stored]) | dense
     _check_fit(model, dense, packed)
+    for key, grid in grids.items():
+        owner = _owner(model, key)
+        if grid and not getattr(owner, "_rounds_input", not isinstance(owner, nn.Embedding)):
+            raise CheckpointError(f"{key} comes with a rounded input, which that layer cannot have")
 
     sharers = defaultdict(list)
     for key, weight in packed.items():
@@ -44,13 +51,13 @@ def load_into(
         if not isinstance(_owner(model, keys[0]), PackedLayer):
             weight = packed[keys[0]].to("cpu" if held.is_meta else held.device, copy=True)
             names = [key.removesuffix(".weight") for key in keys]
-            layers.replace(model, names, weight, DEFAULT_THRESHOLD)
+            layers.replace(model, names, weight)
 
     # Assigning fills meta tensors, but gives each name a parameter of its own.
     on_meta = any(parameter.is_meta for parameter in ties)
     entries = dict(dense)
     for key, weight in packed.items():
-        entries |= write_tensor(weight, key)
+        entries |= write_tensor(weight, key) | write_input_grid(grids[key], key)
     model.load_state_dict(
         {k: v.clone() for k, v in entries.items()} if on_meta else entries, assign=on_meta
     )
@@ -95,7 +102,8 @@ def _check_fit(
             replaceable = layers.is_replaceable(owner) and owner is not model
             if not replaceable and not isinstance(owner, PackedLayer):
                 raise CheckpointError(f"{key} is quantized, but that layer cannot be replaced")
-            if isinstance(owner, Int8Layer if packed[key].format.bits == 4 else FourBitLayer):
+            held = FOUR_BIT_NAMES if isinstance(owner, FourBitLayer) else ("int8",)
+            if isinstance(owner, Int8Layer | FourBitLayer) and packed[key].format.name not in held:
                 raise CheckpointError(
                     f"{key} is {packed[key].format.name}, which that layer cannot hold"
                 )

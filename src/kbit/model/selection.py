@@ -1,7 +1,7 @@
 """Decide which layers of a model to quantize, and give the reason for each one left out."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -16,7 +16,21 @@ from kbit.nn.base import PackedLayer
 _USED_DIRECTLY = {"": ("dt_proj",), "rwkv": ("attention.output", "feed_forward.value")}
 
 
-def select(model: nn.Module, skip: Sequence[str]) -> tuple[list[list[str]], list[SkippedLayer]]:
+Objection = Callable[[nn.Module], str | None]
+
+
+def _not_linear(layer: nn.Module) -> str | None:
+    kind = type(layer).__name__
+    if not layers.is_linear(layer):
+        return f"{kind} is not a linear layer"
+    if not layers.is_plain_linear(layer):
+        return f"{kind} is a subclass, which may use its weight in other ways"
+    return None
+
+
+def select(
+    model: nn.Module, skip: Sequence[str], unsuited: Objection = _not_linear
+) -> tuple[list[list[str]], list[SkippedLayer]]:
     """The names of the layers to quantize, grouped by the weight they share, and the rest."""
     names = layers.module_names(model)
     for pattern in skip:
@@ -25,7 +39,7 @@ def select(model: nn.Module, skip: Sequence[str]) -> tuple[list[list[str]], list
     pretrained = [module for module in names if layers.is_pretrained(module)]
     protected = {layer: why for part in pretrained for layer, why in _protected(part).items()}
     reasons = {
-        module: _reason(module, aliases, skip) or protected.get(module)
+        module: _reason(module, aliases, skip, unsuited) or protected.get(module)
         for module, aliases in names.items()
         if isinstance(module, PackedLayer) or layers.is_linear(module) or _matrices(module)
     }
@@ -63,18 +77,15 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f"..{name}.", f"*.{pattern}.*")
 
 
-def _reason(module: Any, names: list[str], skip: Sequence[str]) -> str | None:
-    kind = type(module).__name__
+def _reason(module: Any, names: list[str], skip: Sequence[str], unsuited: Objection) -> str | None:
     if any(_matches(name, pattern) for name in names for pattern in skip):
         return "it matches skip"
     if isinstance(module, PackedLayer):
-        return f"it is a {kind} already"
+        return f"it is a {type(module).__name__} already"
     if any(_matches(name, "lora_*") for name in names):
         return "it is an adapter"
-    if not layers.is_linear(module):
-        return f"{kind} is not a linear layer"
-    if not layers.is_plain_linear(module):
-        return f"{kind} is a subclass, which may use its weight in other ways"
+    if objection := unsuited(module):
+        return objection
     if "forward" in vars(module):
         return "its forward method has been replaced"
     if type(module.weight) is not nn.Parameter:

@@ -20,7 +20,7 @@ def open_float_model(folder: Path) -> Any:
     entries = files.read_tensors(folder)
     if quantized_keys(entries):
         raise CheckpointError(f"{folder} is quantized already; start from the float model")
-    return load_pretrained(folder, entries, {}, None)
+    return load_pretrained(folder, entries, {}, {}, None)
 
 
 def quantize_and_release(model: Any, progress: Progress, **options: Any) -> Report:

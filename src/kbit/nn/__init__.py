@@ -2,6 +2,7 @@
 
 from kbit.nn import modules as modules
 from kbit.nn import triton_based_modules as triton_based_modules
+from kbit.nn.conv import QuantConv1d, QuantConv2d, QuantConv3d
 from kbit.nn.embedding import QuantEmbedding
 from kbit.nn.embedding_bits import Embedding4bit, Embedding8bit, EmbeddingFP4, EmbeddingNF4
 from kbit.nn.int8params import Int8Params
@@ -25,6 +26,9 @@ __all__ = [
     "LinearFP4",
     "LinearNF4",
     "Params4bit",
+    "QuantConv1d",
+    "QuantConv2d",
+    "QuantConv3d",
     "QuantEmbedding",
     "QuantLinear",
     "StableEmbedding",

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.serialization import CheckpointError, read_tensor, state_keys
+from kbit.formats.grid import Grid
+from kbit.formats.serialization import CheckpointError, read_input_grid, read_tensor, state_keys
 from kbit.formats.tensor import FLOAT_TYPES, layout_of, parts_of
 
 
 class PackedLayer(nn.Module):
     """Loads quantized and float checkpoints. A bad one is reported, and changes nothing."""
 
-    def _weight_shape(self) -> tuple[int, int]:
+    _rounds_input = False
+    _input_grid: Grid | None = None
+
+    def _weight_shape(self) -> tuple[int, ...]:
         layer: Any = self
         if hasattr(layer, "num_embeddings"):
             return layer.num_embeddings, layer.embedding_dim
@@ -60,7 +64,14 @@ class PackedLayer(nn.Module):
         try:
             self._check_bias(state_dict, prefix + "bias")
             if own_keys:
-                self._load_weight(self._read_weight(state_dict, key), state_dict[key], assign)
+                weight, grid = self._read_weight(state_dict, key), read_input_grid(state_dict, key)
+                if grid and not self._rounds_input:
+                    raise CheckpointError(
+                        f"{key} comes with a rounded input, which {type(self).__name__} has not"
+                    )
+                self._load_weight(weight, state_dict[key], assign)
+                if self._rounds_input and isinstance(weight, QuantizedTensor):
+                    self._input_grid = grid
             else:
                 missing_keys.append(key)
         except ValueError as error:

@@ -51,8 +51,7 @@ class QuantEmbedding(StoredWeightLayer):
         return layer
 
     def _set_up(self, weight: QuantizedTensor) -> None:
-        self._set_weight(weight)
-        self.num_embeddings, self.embedding_dim = weight.shape
+        self.num_embeddings, self.embedding_dim = self._set_matrix(weight)
 
     def forward(self, input: Tensor) -> Tensor:
         return embedding_on_parts(input, self._layout, self._parts(), self._dtype)

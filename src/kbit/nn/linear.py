@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from kbit.formats import Format, QuantizedTensor
-from kbit.nn.stored import StoredWeightLayer
+from kbit.nn.stored import InputRoundingLayer
 from kbit.ops import quantize_tensor
 from kbit.ops.int8 import check_threshold
 from kbit.ops.int8_linear import frozen_int8_linear
@@ -14,7 +14,7 @@ from kbit.ops.matmul import linear_on_parts
 DEFAULT_THRESHOLD = 6.0
 
 
-class QuantLinear(StoredWeightLayer):
+class QuantLinear(InputRoundingLayer):
     """`nn.Linear` with a frozen, quantized weight. It computes in its input's dtype.
 
     The constructor quantizes `nn.Linear`'s random start; `from_linear` takes a trained layer. The
@@ -27,8 +27,6 @@ class QuantLinear(StoredWeightLayer):
     >>> layer(torch.ones(3, 128)).shape
     torch.Size([3, 64])
     """
-
-    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -73,21 +71,17 @@ class QuantLinear(StoredWeightLayer):
 
     def _set_up(self, weight: QuantizedTensor, bias: Tensor | None, threshold: float) -> None:
         check_threshold(threshold)
-        self._set_weight(weight)
-        self.out_features, self.in_features = weight.shape
+        self.out_features, self.in_features = self._set_matrix(weight)
         self.threshold = threshold
-        if bias is not None and bias.shape != weight.shape[:1]:
-            raise ValueError(f"the bias has shape {tuple(bias.shape)}, not ({weight.shape[0]},)")
-        if bias is not None and not isinstance(bias, nn.Parameter):
-            bias = nn.Parameter(bias, bias.requires_grad)
-        self.register_parameter("bias", bias)
+        self._set_bias(bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        layout, parts = self._layout, self._parts()
+        layout, parts, own = self._layout, self._parts(), self._parameters
+        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401, the attribute is slow
         if layout.block_size is None:
-            return frozen_int8_linear(input, layout, parts, self.bias, self.threshold)[0]
-        return linear_on_parts(input, layout, parts, self.bias)
+            return frozen_int8_linear(self._rounded(input), layout, parts, bias, self.threshold)[0]
+        return linear_on_parts(input, layout, parts, bias, self._input_grid)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, format=({self.format})"
+        return f"{sizes}, {self._formats()}"

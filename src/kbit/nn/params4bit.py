@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.format import four_bit_format
+from kbit.formats.format import FOUR_BIT_NAMES, four_bit_format
 from kbit.functional import QuantState, quantize_4bit
 from kbit.functional.quant_state import join, map_state, split
 from kbit.nn.parameter import QuantizingParameter
@@ -130,7 +130,7 @@ class FourBitLayer(ParameterLayer):
         return join(self.weight, state) if state else None
 
     def _wrap(self, weight: QuantizedTensor, storage: torch.dtype) -> Params4bit:
-        if weight.format.bits != 4:
+        if weight.format.name not in FOUR_BIT_NAMES:
             raise ValueError(f"it is {weight.format.name}, which a 4-bit layer cannot hold")
         packed, state = split(weight, storage)
         parameter = Params4bit(packed, module=self)

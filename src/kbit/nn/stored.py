@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.format import check_for_layers
-from kbit.formats.serialization import write_tensor
-from kbit.formats.tensor import PART_NAMES, assemble, layout_of, parts_of
+from kbit.formats.serialization import write_input_grid, write_tensor
+from kbit.formats.tensor import PART_NAMES, assemble, layout_of, part_names, parts_of
+from kbit.kernels.interface import Rounding
 from kbit.nn.base import PackedLayer, overwrite
 from kbit.nn.lazy_weight import LazyWeight
 from kbit.ops import quantize_tensor
+from kbit.ops.rounding import fake_quantize
 
 
 class StoredWeightLayer(PackedLayer):
@@ -42,14 +44,12 @@ class StoredWeightLayer(PackedLayer):
 
     def _set_weight(self, weight: QuantizedTensor) -> None:
         check_for_layers(weight.format)
-        if len(weight.shape) != 2:
-            raise ValueError(f"the weight must have 2 dimensions, not shape {tuple(weight.shape)}")
         parts = parts_of(weight)
         self._layout, self._dtype = layout_of(weight), weight.dtype
-        self._part_names = PART_NAMES[: len(parts)]
-        for name in PART_NAMES[len(parts) :]:
+        self._part_names = part_names(weight.format)
+        for name in set(PART_NAMES) - set(self._part_names):
             self._parameters.pop(name, None)
-        for name, part in zip(PART_NAMES, parts, strict=False):
+        for name, part in zip(self._part_names, parts, strict=True):
             # As integers, scales are safe from `.half()` and from mixed-precision wrappers.
             bits = part.view(torch.int32) if part.is_floating_point() else part
             setattr(self, name, nn.Parameter(bits.detach(), requires_grad=False))
@@ -63,6 +63,15 @@ class StoredWeightLayer(PackedLayer):
         self._dtype = fn(self._parts()[0].new_empty(0, dtype=self._dtype)).dtype
         nn.Module._apply(self, keep_integers, recurse)
         return self
+
+    def _set_matrix(self, weight: QuantizedTensor) -> tuple[int, int]:
+        if len(weight.shape) != 2:
+            raise ValueError(f"the weight must have 2 dimensions, not shape {tuple(weight.shape)}")
+        self._set_weight(weight)
+        return weight.shape[0], weight.shape[1]
+
+    def _weight_shape(self) -> tuple[int, ...]:
+        return tuple(self._layout.shape)
 
     def _weight_parameters(self) -> Sequence[str]:
         return self._part_names
@@ -84,3 +93,30 @@ class StoredWeightLayer(PackedLayer):
             self._dtype = weight.dtype
         else:
             self._set_weight(weight.to(current.device, copy=True))
+
+
+class InputRoundingLayer(StoredWeightLayer):
+    """A layer with a bias, which rounds its input if quantization-aware training did."""
+
+    bias: nn.Parameter | None
+    _rounds_input = True
+
+    def _set_bias(self, bias: Tensor | None) -> None:
+        if bias is not None and bias.shape != (outputs := self._weight_shape()[:1]):
+            raise ValueError(f"the bias has shape {tuple(bias.shape)}, not {outputs}")
+        if bias is not None and not isinstance(bias, nn.Parameter):
+            bias = nn.Parameter(bias, bias.requires_grad)
+        self.register_parameter("bias", bias)
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        grid = self._input_grid
+        return x if grid is None else fake_quantize(x, Rounding(grid, x.numel()))
+
+    def _formats(self) -> str:
+        grid = self._input_grid
+        inputs = f", input levels={grid.lowest:g} to {grid.highest:g}" if grid else ""
+        return f"bias={self.bias is not None}, format=({self.format}){inputs}"
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update(write_input_grid(self._input_grid, prefix + "weight"))

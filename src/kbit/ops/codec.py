@@ -8,14 +8,16 @@ from torch import Tensor
 
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.encoder import Encoder, encoder_for
-from kbit.formats.format import BLOCK_SIZES, as_format
+from kbit.formats.format import BLOCK_SIZES, as_format, grid_of, has_zeros, is_own
 from kbit.formats.packing import ceil_div
-from kbit.formats.tensor import Layout, assemble, check_float_type, part_specs
+from kbit.formats.tensor import Layout, assemble, check_float_type, part_names, part_specs, parts_of
 from kbit.kernels import dispatch
 from kbit.kernels.interface import DequantizeKernel
+from kbit.ops.fitting import by_statistics
 from kbit.ops.nesting import nest_scales
 from kbit.ops.planning import contiguous, describe, remember
 from kbit.ops.registry import implement
+from kbit.ops.rounding import pack_levels
 
 METHODS = ("rtn",)
 
@@ -43,7 +45,8 @@ def quantize_tensor(
         format: A `Format` or its name.
         block_size: Overrides the format's block size.
         nested: Overrides whether the format's scales are nested.
-        method: `"rtn"` scales each block by its largest magnitude and takes the nearest codes.
+        method: `"rtn"` takes the nearest codes, under scales that cover each block's range; on a
+            grid of four levels or fewer, they follow its mean magnitude.
 
     >>> quantize_tensor(torch.tensor([-2.0, 0.0, 2.0]), "nf4").dequantize()
     tensor([-2.,  0.,  2.])
@@ -58,7 +61,8 @@ def quantize_with(tensor: Tensor, format: Format, codebook: Tensor | None) -> Qu
     check_values(tensor)
     options = format.name, format.block_size, format.nested
     parts = torch.ops.kbit.quantize(tensor.detach(), *options, codebook)
-    return QuantizedTensor(format, tensor.shape, tensor.dtype, *parts)
+    named = dict(zip(part_names(format), parts, strict=True))
+    return QuantizedTensor(format, tensor.shape, tensor.dtype, **named)
 
 
 def encode(tensor: Tensor, codebook: Tensor, scale: Tensor) -> Tensor:
@@ -92,6 +96,10 @@ def _quantize(
     codebook: Tensor | None = None,
 ) -> list[Tensor]:
     format = Format(format_name, block_size, nested)
+    if block_size and is_own(format):
+        size = min(block_size, max(values.numel(), 1))
+        how = by_statistics(values, grid_of(format), size, has_zeros(format))
+        return parts_of(pack_levels(values, how, format))
     if block_size is None or format.codebook is None:
         rows = values.reshape(math.prod(values.shape[:-1]), math.prod(values.shape[-1:]))
         codes, scales, _ = dispatch.quantize_rows(rows, None)
@@ -118,7 +126,7 @@ def _fake_quantize(
     codebook: Tensor | None = None,
 ) -> list[Tensor]:
     specs = part_specs(Format(format_name, block_size, nested), values.shape)
-    return [values.new_empty(length, dtype=dtype) for dtype, length in specs]
+    return [values.new_empty(length, dtype=dtype) for dtype, length in specs.values()]
 
 
 def _encode(values: Tensor, codebook: Tensor, scale: Tensor) -> Tensor:

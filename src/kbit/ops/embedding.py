@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kbit.formats.format import BLOCK_SIZES, is_own
 from kbit.formats.scales import block_scales
-from kbit.formats.tensor import Layout, assemble, int8_layout
+from kbit.formats.tensor import Layout, assemble, block_length
 from kbit.ops.registry import implement
 
 
@@ -33,29 +34,36 @@ def _embedding(indices: Tensor, parts: list[Tensor], *description: Any) -> Tenso
     _check(indices, parts)
     (height, width), format, rows = weight.shape, weight.format, indices.reshape(-1).long()
     shape = (*indices.shape, width)
+    if not width:
+        return parts[0].new_empty(shape, dtype=dtype)
 
     def positions(step: int) -> Tensor:
         return (rows[:, None] * width + torch.arange(0, width, step, device=rows.device)).view(-1)
 
-    if format.block_size is None or weight.codebook is None:
-        picked = [
-            weight.codes.view(height, width).index_select(0, rows),
-            block_scales(weight, rows),
-        ]
-        return assemble(int8_layout(shape), picked, dtype).dequantize()
-    run = math.gcd(width, format.block_size)  # values in a row that are sure to share a scale
-    if run >= 32:  # then the rows are a quantized tensor of their own, with blocks of `run`
+    def scales_and_zeros(at: Tensor) -> list[Tensor]:
+        blocks = at // block_length(weight)
+        zeros = [] if weight.zeros is None else [weight.zeros.index_select(0, blocks)]
+        return [block_scales(weight, blocks), *zeros]
+
+    run = math.gcd(width, block_length(weight))  # values in a row that are sure to share a scale
+    on_bytes = width * format.bits % 8 == 0
+    if on_bytes and (format.block_size is None or is_own(format) or run in BLOCK_SIZES):
+        # The rows are a quantized tensor of their own, with blocks of `run`.
         codes = weight.codes.view(height, width * format.bits // 8).index_select(0, rows)
-        picked = [codes, block_scales(weight, positions(run) // format.block_size), weight.codebook]
-        return assemble(Layout(format.name, run, False, shape), picked, dtype).dequantize()
+        scales, *zeros = scales_and_zeros(positions(run))
+        table = [] if weight.codebook is None else [weight.codebook]
+        layout = Layout(format.name, format.block_size and run, False, shape)
+        return assemble(layout, [codes, scales, *table, *zeros], dtype).dequantize()
+    assert weight.codebook is not None
     at = positions(1)
-    packed = weight.codes.index_select(0, at * format.bits // 8)
-    codes = packed >> (8 - format.bits - at * format.bits % 8) & (2**format.bits - 1)
-    return (
-        (weight.codebook[codes] * block_scales(weight, at // format.block_size))
-        .view(shape)
-        .to(dtype)
+    first, last = (
+        weight.codes.index_select(0, (at * format.bits + bit) // 8) for bit in (0, format.bits - 1)
     )
+    codes = (first.long() << 8 | last) >> (16 - format.bits - at * format.bits % 8) & (
+        2**format.bits - 1
+    )
+    scales, *zeros = scales_and_zeros(at)
+    return ((weight.codebook[codes] - sum(zeros)) * scales).view(shape).to(dtype)
 
 
 def _fake_embedding(indices: Tensor, parts: list[Tensor], *description: Any) -> Tensor:

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
+from kbit.formats.grid import Grid
 from kbit.formats.tensor import Layout, assemble, check_float_type, layout_of, parts_of
 from kbit.kernels import dispatch
-from kbit.kernels.interface import LinearKernel
+from kbit.kernels.interface import LinearKernel, Rounding
 from kbit.ops.modes import autocast, is_observed, needs_gradient
 from kbit.ops.planning import contiguous, describe, remember
 from kbit.ops.registry import compose, implement
+from kbit.ops.rounding import fake_quantize
 
 
 class Route(NamedTuple):
@@ -44,19 +46,28 @@ def which_backend(x: Tensor, weight: QuantizedTensor) -> Route:
     return Route(plan.backend, plan.fused)
 
 
-def linear_on_parts(x: Tensor, layout: Layout, parts: list[Tensor], bias: Tensor | None) -> Tensor:
-    """`linear` for layers, which hold a weight as the parts that `assemble` takes."""
-    if torch._C._is_any_autocast_enabled():
+def linear_on_parts(
+    x: Tensor, layout: Layout, parts: list[Tensor], bias: Tensor | None, grid: Grid | None = None
+) -> Tensor:
+    """`linear` for layers, which hold a weight as the parts that `assemble` takes.
+
+    With a `grid`, `x` is first rounded to it.
+    """
+    casts, observed = torch._C._is_any_autocast_enabled(), is_observed(x)
+    tracked = not observed and needs_gradient(x, bias)
+    if grid and (casts or observed or tracked):
+        x, grid = fake_quantize(x, Rounding(grid, x.numel())), None
+    if casts:
         x = autocast(x)
     if bias is not None and bias.dtype != x.dtype:
         check_float_type(x.dtype)
         bias = bias.to(x.dtype)
-    if is_observed(x):
+    if observed:
         y: Tensor = torch.ops.kbit.linear(x, parts, bias, *layout)
-    elif needs_gradient(x, bias):
+    elif tracked:
         y = _with_gradient(x, bias, layout, _run, *parts)
     else:
-        y = _run(x, layout, parts, bias)
+        y = _run(x, layout, parts, bias, grid)
     return y
 
 
@@ -77,8 +88,14 @@ def check_operands(
         )
 
 
-def _run(x: Tensor, layout: Layout, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-    key: tuple[Any, ...] = (layout, x.shape, x.dtype, x.device, *map(describe, parts))
+def _run(
+    x: Tensor,
+    layout: Layout,
+    parts: Sequence[Tensor],
+    bias: Tensor | None,
+    grid: Grid | None = None,
+) -> Tensor:
+    key: tuple[Any, ...] = (layout, grid, x.shape, x.dtype, x.device, *map(describe, parts))
     if bias is not None:
         key += (bias.shape, bias.dtype, bias.device)
         bias = bias.contiguous()
@@ -86,7 +103,8 @@ def _run(x: Tensor, layout: Layout, parts: Sequence[Tensor], bias: Tensor | None
     if kernel is None:
         weight = assemble(layout, parts, torch.float32)
         check_operands(x, weight.shape, weight.device, bias)
-        kernel = remember(key, dispatch.plan_linear(x, weight).kernel)
+        rounds = dispatch.plan_rounded_linear(x, weight, grid) if grid else None
+        kernel = remember(key, rounds or dispatch.plan_linear(x, weight).kernel)
     return kernel(x.contiguous(), contiguous(parts), bias)
 
 

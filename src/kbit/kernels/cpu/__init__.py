@@ -9,13 +9,17 @@ from torch import Tensor
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.encoder import Encoder
+from kbit.formats.grid import Grid
 from kbit.formats.packing import ceil_div, packed_size
 from kbit.kernels.cpu import library
 from kbit.kernels.interface import (
     KERNEL_TYPES,
     DequantizeKernel,
     LinearKernel,
+    Rounding,
     Scaling,
+    has_row_scales,
+    has_whole_runs,
     linear_args,
     weight_args,
 )
@@ -24,14 +28,15 @@ from kbit.kernels.updates import RULES, Batch, Rule, code_tables, table_of, tota
 
 OFFERS = {
     "quantize": (4, 8),
-    "plan_dequantize": (4, 8, "int8"),
-    "plan_linear": (4, "int8"),
-    **dict.fromkeys(("quantize_rows", "int8_matmul"), ("int8",)),
+    "plan_dequantize": (1, 2, 3, 4, 8, "int8"),
+    **dict.fromkeys(("plan_linear", "plan_rounded_linear"), (1, 2, 3, 4, "int8")),
+    **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize"), ("int8",)),
     "update": (8, 32),
 }
 
 # Where PyTorch has wider vectors than the core, its dense matmul wins at many rows.
 _MAX_ROWS_IF_NARROWER = 32
+_ROUNDED_PIECE = 2**15  # of a block, for one thread
 _UPDATE_TILE = 4096  # values that one thread steps at a time
 _address = Tensor.data_ptr
 
@@ -74,10 +79,7 @@ def quantize(
 
 def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:
     shape, (pack, sizes) = weight.shape, weight_args(weight, 1)
-    row_length = shape[-1] if shape else 1
-    sizes += struct.pack(
-        "4q", weight.numel(), weight.format.bits, row_length, KERNEL_TYPES.index(dtype)
-    )
+    sizes += struct.pack("2q", weight.numel(), KERNEL_TYPES.index(dtype))
 
     def kernel(parts: Sequence[Tensor]) -> Tensor:
         out = parts[0].new_empty(shape, dtype=dtype)
@@ -87,19 +89,28 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
     return kernel
 
 
+def _grid_args(grid: Grid) -> bytes:
+    return struct.pack("3fi", grid.lowest, grid.highest, grid.scale, grid.kind == "signs")
+
+
 def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
+    return plan_rounded_linear(x, weight, Grid(0, 0, scale=0))
+
+
+def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> LinearKernel | None:
     height, width = weight.shape
     rows = x.numel() // width
     instruction_set, kernels = _best()
     narrower = instruction_set != torch.backends.cpu.get_cpu_capability().lower()
-    if width % 32 or (narrower and rows > _MAX_ROWS_IF_NARROWER):
+    on_bytes = width % 8 == 0 and has_row_scales(weight)
+    if not (on_bytes or has_whole_runs(weight)) or (narrower and rows > _MAX_ROWS_IF_NARROWER):
         return None
     pack, sizes = linear_args(weight, rows)
-    sizes += struct.pack("q", KERNEL_TYPES.index(x.dtype))
+    sizes += struct.pack("q", KERNEL_TYPES.index(x.dtype)) + _grid_args(grid)
     out_shape, linear = (*x.shape[:-1], height), kernels.linear
 
     def kernel(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        y = x.new_empty(out_shape)
+        y = x.new_empty(*out_shape)  # parsed faster than a tuple
         bias_at = 0 if bias is None else _address(bias)
         _check(linear(pack(_address(x), bias_at, _address(y), *map(_address, parts)) + sizes))
         return y
@@ -133,6 +144,29 @@ def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
     sizes = len(a), *b.shape, KERNEL_TYPES.index(y.dtype) if scaling else 0
     _check(_best()[1].int8_matmul(struct.pack("7Q4q", *addresses, *sizes)))
     return y
+
+
+def fake_quantize(x: Tensor, how: Rounding) -> Tensor:
+    out = torch.empty_like(x)
+    _round(x, how, out, None, None)
+    return out
+
+
+def fake_quantize_backward(
+    grad: Tensor, x: Tensor, how: Rounding, mask: bool
+) -> tuple[Tensor, Tensor]:
+    blocks, pieces = ceil_div(x.numel(), how.block_size), ceil_div(how.block_size, _ROUNDED_PIECE)
+    sums = x.new_empty(blocks * pieces, dtype=torch.float32)
+    out = torch.empty_like(x) if mask else None
+    _round(x, how, out, grad, sums)
+    return grad if out is None else out, sums if pieces == 1 else sums.view(blocks, pieces).sum(1)
+
+
+def _round(x: Tensor, how: Rounding, *others: Tensor | None) -> None:
+    grid, block_size, scales, zeros = how
+    sizes = x.numel(), block_size, _ROUNDED_PIECE, KERNEL_TYPES.index(x.dtype)
+    args = struct.pack("6Q4q", *_addresses(x, *others, scales, zeros), *sizes)
+    _check(_best()[1].round_to_grid(args + _grid_args(grid)))
 
 
 def update(rule: Rule, batch: Batch) -> None:

@@ -19,7 +19,15 @@ class Kernels(ctypes.Structure):
 
     _fields_ = tuple(
         (name, _Entry)
-        for name in ("quantize", "dequantize", "linear", "quantize_rows", "int8_matmul", "update")
+        for name in (
+            "quantize",
+            "dequantize",
+            "linear",
+            "quantize_rows",
+            "int8_matmul",
+            "round_to_grid",
+            "update",
+        )
     )
 
 

@@ -8,7 +8,8 @@
 //
 // Compile-time parameters:
 //   BF16     1 for bfloat16, 0 for float16
-//   BITS     4 for codebook indices with block scales, 8 for signed integers with row scales
+//   BITS     1 to 4 for codebook indices, 8 for signed integers
+//   BY_ROW   1 if there is a scale per row, 0 for blocks whose size is a power of two
 //   NESTED   1 if scales are 8-bit codes
 //   WIDTH    columns of the weight. As a constant it turns most addresses into immediates.
 //   GROUP    32, 64 or 128: a run of columns that never crosses a block
@@ -32,20 +33,25 @@ struct Args {
   const float* outer_scales;
   const float* scale_codebook;
   const float* scale_offset;
-  i64 block_shift, rows, out_features, in_features;
+  const float* zeros;  // always null
+  i64 bits, block_size, block_shift;
+  double unit;
+  i64 rows, out_features, in_features;
 };
 
 constexpr int kThreads = 32 * WARPS;
 constexpr int kTileRows = 16 * TILES;
 constexpr int kChunk = 128;  // columns in one ring slot
 constexpr int kChunkBytes = kChunk * BITS / 8;
-constexpr int kSlotBytes = 16 * kChunkBytes;  // one tile of one chunk
+constexpr int kSlotStride = BITS == 3 ? 64 : kChunkBytes;
+constexpr int kSlotBytes = 16 * kSlotStride;  // one tile of one chunk
 constexpr int kGroups = kChunk / GROUP;
 constexpr int kChunks = (WIDTH + kChunk - 1) / kChunk;
 constexpr int kRowBytes = WIDTH * BITS / 8;
 constexpr int kScaleStride = kChunks * kGroups + 1;  // odd, so that rows fall in different banks
-constexpr int kTableBytes =
-    BITS == 4 ? 256 * 32 * 4 : 0;  // one copy per bank, so that lookups never conflict
+constexpr int kCopyBytes = kRowBytes % 16 ? 4 : 16;
+// Each pair of codes has a copy of its values per bank, so that lookups never conflict.
+constexpr int kTableBytes = BITS == 8 ? 0 : 32 * 4 << 2 * BITS;
 constexpr int kRingBytes = WARPS * DEPTH * kSlotBytes;
 constexpr int kSumStride = kTileRows + 4;  // spreads a fragment's stores over all banks
 
@@ -79,7 +85,7 @@ __device__ inline void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 
 // A slot holds 16 rows by 4 pieces of 32 columns. From each row `quad` and `quad + 8` and each
 // piece, a lane takes 8 consecutive columns: words[piece][half].
-using Words = u32[4][2][BITS / 4];
+using Words = u32[4][2][BITS == 8 ? 2 : 1];
 
 #if BITS == 4
 
@@ -104,6 +110,36 @@ __device__ inline void read_slot(u32 slot, Words& words) {
 __device__ inline u32 decode(const u32 (&word)[1], int index) {
   const u32 offset = __dp4a(word[0], 128u << 8 * index, threadIdx.x % 32 * 4);
   return *reinterpret_cast<const u32*>(shared + offset);
+}
+
+#elif BITS < 4
+
+__device__ inline u32 slot_offset(int row, int index) {
+  return row * kSlotStride + (index ^ row * kSlotStride / 128 % (kSlotStride / 16)) * 16;
+}
+
+// A lane's BITS bytes go to the top of a word, the first one highest.
+__device__ inline void read_slot(u32 slot, Words& words) {
+  const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    const u32 first = i / 2 * 4 * BITS + member * BITS;
+    u32 around[2] = {};
+#pragma unroll
+    for (int end = 0; end < (BITS == 3 ? 2 : 1); end++) {
+      const u32 byte = first + end * (BITS - 1);
+      asm volatile("ld.shared.u32 %0, [%1];"
+                   : "=r"(around[end])
+                   : "r"(slot + slot_offset(quad + i % 2 * 8, byte / 16) + (byte & 12))
+                   : "memory");
+    }
+    words[i / 2][i % 2][0] = __byte_perm(around[0], around[1], 0x0120 + member * BITS % 4 * 0x1110);
+  }
+}
+
+__device__ inline u32 decode(const u32 (&word)[1], int index) {
+  const u32 pair = word[0] >> 25 - 2 * BITS * (index + 1) & kTableBytes - 128;
+  return *reinterpret_cast<const u32*>(shared + (pair | threadIdx.x % 32 * 4));
 }
 
 #else
@@ -205,10 +241,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #if __CUDA_ARCH__ >= 900
   // This kernel may start before the previous one ends. Until the wait it only draws scales into
   // L2, which stays right whatever that kernel still writes. Prefetching codes too was no faster.
-  constexpr int kScaleBytes = BITS == 8 ? 0 : NESTED ? 1 : 4;
+  constexpr int kScaleBytes = NESTED ? 1 : 4;
   const i64 begin = (i64(first_row) * WIDTH >> args.block_shift) * kScaleBytes;
   const i64 end = (i64(first_row + last_row + 1) * WIDTH >> args.block_shift) * kScaleBytes;
-  for (i64 at = begin + threadIdx.x * 128; at < end; at += kThreads * 128) {
+  for (i64 at = begin + threadIdx.x * 128; !BY_ROW && at < end; at += kThreads * 128) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(args.scales) + at));
   }
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -217,31 +253,38 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   // Starts copying the warp's `step`th tile from `chunk` on. Past the end, it copies zeros.
   const auto fetch = [&](int slot, int chunk, int step) {
-    constexpr int kPerRow = kChunkBytes / 16, kRowsAtOnce = 32 / kPerRow;
-    const int lane_row = lane / kPerRow, index = lane % kPerRow;
-    const int byte = (chunk + step / TILES * WARPS) * kChunkBytes + 16 * index;
+    constexpr int kPerRow = kSlotStride / kCopyBytes, kRowsAtOnce = 32 / kPerRow;
+    const int lane_row = lane / kPerRow, within = lane % kPerRow * kCopyBytes;
+    const int byte = (chunk + step / TILES * WARPS) * kChunkBytes + within;
     const u8* source = codes + (lane_row * kRowBytes + byte);
 #pragma unroll
     for (int first = 0; first < 16; first += kRowsAtOnce) {
       const int row = step % TILES * 16 + first;
-      const bool inside = byte < kRowBytes && row + lane_row <= last_row;
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                       ring + slot * kSlotBytes + slot_offset(first + lane_row, index)),
-                   "l"(source + row * kRowBytes), "r"(inside ? 16 : 0)
-                   : "memory");
+      const bool inside = within < kChunkBytes && byte < kRowBytes && row + lane_row <= last_row;
+      const u32 target =
+          ring + slot * kSlotBytes + slot_offset(first + lane_row, within / 16) + within % 16;
+      if (kCopyBytes == 4) {
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(target),
+                     "l"(source + row * kRowBytes), "r"(inside ? 4 : 0)
+                     : "memory");
+      } else if (kRowsAtOnce <= 16 || lane_row < 16) {
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
+                     "l"(source + row * kRowBytes), "r"(inside ? 16 : 0)
+                     : "memory");
+      }
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
 
-  const float entry = BITS == 4 ? args.codebook[lane % 16] : 0;
+  const float entry = BITS < 8 ? args.codebook[lane % (1 << BITS)] : 0;
 #pragma unroll
   for (int slot = 0; slot < DEPTH; slot++) fetch(slot, warp, slot);
-  if (BITS == 4) stage_scales(args, first_row, scales);
+  if (!BY_ROW) stage_scales(args, first_row, scales);
 #pragma unroll
   for (int i = threadIdx.x; i < kTableBytes / 16; i += kThreads) {
-    const int byte = i / 8;
-    const u32 pair =
-        round_pair(__shfl_sync(~0u, entry, byte >> 4), __shfl_sync(~0u, entry, byte & 15));
+    const int both = i / 8;
+    const u32 pair = round_pair(__shfl_sync(~0u, entry, both >> BITS),
+                                __shfl_sync(~0u, entry, both % (1 << BITS)));
     reinterpret_cast<uint4*>(shared)[i] = make_uint4(pair, pair, pair, pair);
   }
   __syncthreads();
@@ -273,8 +316,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
           for (int i = 0; i < 4; i++) a[step][i] = decode(piece[i % 2], step % 2 * 2 + i / 2);
         }
         const float* scale = scales + (16 * tile + quad) * kScaleStride + chunk * kGroups + group;
-        const float row_scale[2] = {BITS == 4 ? scale[0] : 1,
-                                    BITS == 4 ? scale[8 * kScaleStride] : 1};
+        const float row_scale[2] = {BY_ROW ? 1 : scale[0], BY_ROW ? 1 : scale[8 * kScaleStride]};
 #pragma unroll
         for (int b = 0; b < BATCHES; b++) {
           float sum[4] = {};
@@ -290,8 +332,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
   }
 
-  // Add up the warps' totals, a batch at a time, in the memory of the table and the rings.
-  static_assert(WARPS * 8 * kSumStride * 4 <= kTableBytes + kRingBytes);
+  // Add up the warps' totals, a batch at a time, in the same shared memory.
   float* sums = reinterpret_cast<float*>(shared);
   asm volatile("cp.async.wait_all;" ::: "memory");
 #pragma unroll
@@ -312,8 +353,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       float value = 0;
 #pragma unroll
       for (int w = 0; w < WARPS; w++) value += sums[(w * 8 + x_row) * kSumStride + row];
-      if (BITS == 8)
-        value *= static_cast<const float*>(args.scales)[first_row + row] * (1.0f / 127);
+      if (BY_ROW)
+        value *= static_cast<const float*>(args.scales)[first_row + row] * float(args.unit);
       if (args.bias) value += widen(args.bias[first_row + row]);
       args.y[i64(first_x + 8 * b + x_row) * height + first_row + row] = u16(round_pair(value, 0));
     }

@@ -7,10 +7,13 @@ import torch
 
 from kbit.kernels.reference.codec import plan_dequantize, quantize
 from kbit.kernels.reference.int8 import int8_matmul, quantize_rows
+from kbit.kernels.reference.rounding import fake_quantize, fake_quantize_backward
 from kbit.kernels.reference.update import measure, update
 
 __all__ = [
     "OFFERS",
+    "fake_quantize",
+    "fake_quantize_backward",
     "int8_matmul",
     "load",
     "measure",
@@ -24,7 +27,7 @@ __all__ = [
 OFFERS = {
     "quantize": range(1, 9),
     "plan_dequantize": (*range(1, 9), "int8"),
-    **dict.fromkeys(("quantize_rows", "int8_matmul"), ("int8",)),
+    **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize"), ("int8",)),
     "update": (8, 32),
 }
 

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.encoder import Encoder
-from kbit.formats.format import INT8_MAX
-from kbit.formats.packing import pack, packed_size, unpack
+from kbit.formats.format import unit_of
+from kbit.formats.packing import ceil_div, pack, packed_size, unpack
 from kbit.formats.scales import block_scales
-from kbit.formats.tensor import assemble, int8_codes, layout_of
+from kbit.formats.tensor import assemble, block_length, layout_of
 from kbit.kernels.interface import BOOST, DequantizeKernel
 
 CHUNK = 2**20  # values at a time, to bound the temporaries; every block size divides it
@@ -50,21 +50,29 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
 
 
 def _dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
-    bits, block_size = weight.format.bits, weight.format.block_size
-    scales = block_scales(weight)
-    if block_size is None or weight.codebook is None:
-        rows = int8_codes(weight).view(len(scales), -1)
-        return (rows * scales[:, None]).mul_(1 / INT8_MAX).view(weight.shape).to(dtype)
+    bits, size, scales = weight.format.bits, block_length(weight), block_scales(weight)
     out = weight.codes.new_empty(weight.shape, dtype=dtype)
-    for start in range(0, out.numel(), CHUNK):
-        target = out.view(-1)[start : start + CHUNK]
-        packed = weight.codes[packed_size(start, bits) :][: packed_size(len(target), bits)]
-        codes = unpack(packed, bits, len(target)).to(torch.int32)
-        blocks = as_blocks(weight.codebook.index_select(0, codes), block_size)
-        blocks *= scales[start // block_size :][: len(blocks), None]
+    size = min(size, out.numel())
+    step = ceil_div(CHUNK, 8 * size) * 8  # in blocks, and so many that they end on a byte
+    for start in range(0, len(scales), step):
+        target, own = out.view(-1)[start * size : (start + step) * size], slice(start, start + step)
+        packed = weight.codes[packed_size(start * size, bits) :][: packed_size(len(target), bits)]
+        if weight.codebook is None:
+            values = packed.view(torch.int8).float()
+        else:
+            values = weight.codebook.index_select(
+                0, unpack(packed, bits, len(target)).to(torch.int32)
+            )
+        blocks = as_blocks(values, size)
+        if weight.zeros is not None:
+            blocks -= weight.zeros[own, None]
+        blocks.mul_(scales[own, None]).mul_(unit_of(weight.format))
         target.copy_(blocks.view(-1)[: len(target)])
     return out
 
 
 def as_blocks(values: Tensor, block_size: int) -> Tensor:
-    return torch.nn.functional.pad(values, (0, -len(values) % block_size)).view(-1, block_size)
+    padding = -len(values) % block_size
+    return (torch.nn.functional.pad(values, (0, padding)) if padding else values).view(
+        -1, block_size
+    )

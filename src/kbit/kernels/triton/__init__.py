@@ -9,10 +9,13 @@ from kbit.kernels.triton.int8_codec import quantize_rows
 from kbit.kernels.triton.int8_matmul import int8_matmul
 from kbit.kernels.triton.launcher import INTERPRETED
 from kbit.kernels.triton.linear import plan_linear
+from kbit.kernels.triton.rounding import fake_quantize, fake_quantize_backward
 from kbit.kernels.triton.update import measure, update
 
 __all__ = [
     "OFFERS",
+    "fake_quantize",
+    "fake_quantize_backward",
     "int8_matmul",
     "load",
     "measure",
@@ -26,8 +29,8 @@ __all__ = [
 
 OFFERS = {
     "quantize": (4, 8),
-    **dict.fromkeys(("plan_dequantize", "plan_linear"), (4, 8, "int8")),
-    **dict.fromkeys(("quantize_rows", "int8_matmul"), ("int8",)),
+    **dict.fromkeys(("plan_dequantize", "plan_linear"), (1, 2, 3, 4, 8, "int8")),
+    **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize"), ("int8",)),
     "update": (8, 32),
 }
 

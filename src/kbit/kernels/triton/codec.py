@@ -9,9 +9,11 @@ from torch import Tensor
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.encoder import Encoder
+from kbit.formats.format import unit_of
 from kbit.formats.packing import ceil_div, packed_size
+from kbit.formats.tensor import block_length
 from kbit.kernels.interface import BOOST, DequantizeKernel
-from kbit.kernels.triton.decoding import decode, load_scales, part_dtypes
+from kbit.kernels.triton.decoding import decode, load_scales, load_units, part_dtypes, spreader
 from kbit.kernels.triton.launcher import launch, planned
 
 _BOOST = tl.constexpr(BOOST)
@@ -103,25 +105,27 @@ def dequantize_kernel(
     outer_scales: tl.tensor,
     scale_codebook: tl.tensor,
     scale_offset: tl.tensor,
+    zeros: tl.tensor,
     count: tl.tensor,
     size: tl.tensor,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
+    UNIT: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> None:
     # A run is the 8 values that one thread decodes and stores together.
     run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)
-    byte = run[:, None] * BITS + tl.arange(0, BITS)[None, :]
-    packed = tl.load(codes + byte, byte < size, other=0)
+    UNITS: tl.constexpr = 4 if BITS == 3 else BITS
+    packed = load_units(codes, run[:, None] * UNITS + tl.arange(0, UNITS)[None, :], size, BITS)
     index = run[:, None] * 8 + tl.arange(0, 8)[None, :]
     block = tl.minimum(run[:, None] * 8 if BLOCK % 8 == 0 else index, count - 1) // BLOCK
     scale = load_scales(scales, outer_scales, scale_codebook, scale_offset, block)
-    values = decode(packed, codebook, scale, BITS)
+    values = decode(packed, codebook, scale, zeros, block, BITS, UNIT)
     tl.store(out + index, values.to(out.dtype.element_ty), index < count)
 
 
 def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:
-    shape, count = weight.shape, weight.numel()
+    shape, count, spread = weight.shape, weight.numel(), spreader(weight)
     run = planned(
         dequantize_kernel,
         (ceil_div(count, _TILE),),
@@ -129,13 +133,14 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
         count,
         len(weight.codes),
         BITS=weight.format.bits,
-        BLOCK=weight.format.block_size or count // len(weight.scales),
+        BLOCK=block_length(weight),
+        UNIT=unit_of(weight.format),
         RUNS=_TILE // 8,
     )
 
     def kernel(parts: Sequence[Tensor]) -> Tensor:
         out = parts[0].new_empty(shape, dtype=dtype)
-        run(out, *parts)
+        run(out, *spread(parts))
         return out
 
     return kernel

@@ -9,9 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
+from kbit.formats.format import unit_of
 from kbit.formats.packing import ceil_div
+from kbit.formats.tensor import block_length
 from kbit.kernels.interface import LinearKernel
-from kbit.kernels.triton.decoding import decode, load_scales, part_dtypes
+from kbit.kernels.triton.decoding import decode, load_scales, load_units, part_dtypes, spreader
 from kbit.kernels.triton.launcher import planned
 
 
@@ -26,27 +28,29 @@ def linear_kernel(
     outer_scales: tl.tensor,
     scale_codebook: tl.tensor,
     scale_offset: tl.tensor,
+    zeros: tl.tensor,
     height: tl.tensor,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
+    UNIT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:
     RUNS: tl.constexpr = TILE_K // 32  # a run of 32 columns never crosses a block
-    RUN_BYTES: tl.constexpr = 4 * BITS
+    UNITS: tl.constexpr = 16 if BITS == 3 else 4 * BITS  # in a run
     n = tl.program_id(0).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
     first_run = tl.minimum(n, height - 1) * (WIDTH // 32)
     totals = (tl.zeros((TILE_N, TILE_K), tl.float32),) * ROWS
     for start in range(0, WIDTH, TILE_K):
         # Past the end of a row, the last run is read again and meets zeros in x.
         run = first_run[:, None] + tl.minimum(start // 32 + tl.arange(0, RUNS), WIDTH // 32 - 1)
-        packed = tl.load(codes + run[:, :, None] * RUN_BYTES + tl.arange(0, RUN_BYTES))
-        scale = load_scales(
-            scales, outer_scales, scale_codebook, scale_offset, run // (BLOCK // 32)
-        )
-        weight = tl.reshape(decode(packed, codebook, scale[:, :, None], BITS), (TILE_N, TILE_K))
+        packed = load_units(codes, run[:, :, None] * UNITS + tl.arange(0, UNITS), None, BITS)
+        block = run // (BLOCK // 32)
+        scale = load_scales(scales, outer_scales, scale_codebook, scale_offset, block)
+        values = decode(packed, codebook, scale[:, :, None], zeros, block[:, :, None], BITS, UNIT)
+        weight = tl.reshape(values, (TILE_N, TILE_K))
         k = start + tl.arange(0, TILE_K)[None, :]
         updated = ()
         for row in tl.static_range(ROWS):
@@ -73,7 +77,7 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
     height, width = weight.shape
     rows = math.prod(x.shape[:-1])
     tiles = choose_tiles(rows, x.dtype)
-    if tiles is None or width % 32:
+    if tiles is None or width % 32 or block_length(weight) % 32:
         return None
     run = planned(
         linear_kernel,
@@ -81,16 +85,17 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         [x.dtype] * 3 + part_dtypes(weight),
         height,
         BITS=weight.format.bits,
-        BLOCK=weight.format.block_size or width,
+        BLOCK=block_length(weight),
+        UNIT=unit_of(weight.format),
         WIDTH=width,
         ROWS=rows,
         **tiles,
     )
-    out_shape = (*x.shape[:-1], height)
+    out_shape, spread = (*x.shape[:-1], height), spreader(weight)
 
     def kernel(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        y = x.new_empty(out_shape)
-        run(x, bias, y, *parts)
+        y = x.new_empty(*out_shape)
+        run(x, bias, y, *spread(parts))
         return y
 
     return kernel

@@ -10,7 +10,7 @@ namespace kbit {
 enum Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
 
 // Scales are float32, or 8-bit codes if `outer_scales` is set. Without a codebook, the codes are
-// signed bytes and there is one scale per row.
+// signed bytes, and are also multiplied by `unit`.
 struct Weight {
   const uint8_t* codes;
   const void* scales;
@@ -18,7 +18,15 @@ struct Weight {
   const float* outer_scales;
   const float* scale_codebook;
   const float* scale_offset;
-  int64_t block_shift;  // log2 of the block size, 5 or more
+  const float* zeros;  // or null
+  int64_t bits, block_size;
+  int64_t block_shift;  // log2 of the block size, or -1 if that is not whole
+  double unit;
+};
+
+struct Grid {
+  float lowest, highest, scale;
+  int32_t signs;
 };
 
 struct QuantizeArgs {
@@ -35,7 +43,7 @@ struct QuantizeArgs {
 struct DequantizeArgs {
   void* out;
   Weight weight;
-  int64_t count, bits, row_length;
+  int64_t count;
   Dtype dtype;
 };
 
@@ -44,8 +52,10 @@ struct LinearArgs {
   const void* bias;  // or null
   void* y;
   Weight weight;
-  int64_t rows, out_features, in_features;  // `in_features` is a multiple of 32
+  int64_t rows, out_features;
+  int64_t in_features;  // a multiple of 32, or with row scales of 8
   Dtype dtype;
+  Grid input_grid;  // x is rounded to it, unless its scale is 0
 };
 
 struct QuantizeRowsArgs {
@@ -67,6 +77,18 @@ struct Int8MatmulArgs {
   const void* bias;
   int64_t rows, height, width;
   Dtype dtype;
+};
+
+// With `grad`, `out` is its masked copy or null, and `sums` gets a value for each piece of a block.
+struct RoundingArgs {
+  const void* x;
+  void* out;
+  const void* grad;
+  float* sums;
+  const float *scales, *zeros;  // or null
+  int64_t count, block_size, piece;
+  Dtype dtype;
+  Grid grid;
 };
 
 constexpr int kMaxMoments = 3;
@@ -107,6 +129,7 @@ struct Kernels {
   bool (*linear)(const LinearArgs*);
   bool (*quantize_rows)(const QuantizeRowsArgs*);
   bool (*int8_matmul)(const Int8MatmulArgs*);
+  bool (*round_to_grid)(const RoundingArgs*);
   bool (*update)(const UpdateArgs*);
 };
 

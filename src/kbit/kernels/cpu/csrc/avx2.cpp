@@ -19,6 +19,11 @@ inline Vec splat(float value) { return _mm256_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec root(Vec v) { return _mm256_sqrt_ps(v); }
 
+// Each lane is two 16-bit integers, and gets the sum of their products.
+inline Ints multiply_pairs(Ints a, Ints b) {
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+
 // Stops the compiler from loading `v` again for each use, which would saturate the load ports.
 inline Vec in_register(Vec v) {
   asm("" : "+x"(v));
@@ -88,11 +93,68 @@ inline Vec from_decoder_order(Vec v) {
   return _mm256_permutevar8x32_ps(v, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
-// Both 128-bit lanes get a run's 16 bytes: one keeps the even codes, the other the odd ones.
-inline __m256i load_codes(const uint8_t* packed) {
+// A run's codes, a byte each: the even ones in the low 128-bit lane, the odd ones in the high one.
+template <int kBits>
+__m256i load_codes(const uint8_t* packed);
+
+template <>
+inline __m256i load_codes<4>(const uint8_t* packed) {
   const __m256i twice = _mm256_broadcastsi128_si256(load_bytes(packed));
   const __m256i shifted = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(4, 4, 0, 0));
   return _mm256_and_si256(shifted, _mm256_set1_epi8(15));
+}
+
+template <class T>
+T read(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+// 16-bit word j of a lane is to hold codes 4j + lane and 4j + lane + 2. Each is brought to the top
+// of the two bytes around it by a multiplication, and then down to its place.
+template <>
+inline __m256i load_codes<3>(const uint8_t* packed) {
+  struct Tables {
+    constexpr Tables() {
+      for (int i = 0; i < 32; i++) {
+        const int word = i % 16, bit = 3 * (word % 8 * 4 + word / 8 + i / 16 * 2);
+        bytes[i / 16][word] = bit / 8 << 8 | (bit / 8 + 1);
+        factors[i / 16][word] = 1 << bit % 8;
+      }
+    }
+    alignas(32) uint16_t bytes[2][16] = {}, factors[2][16] = {};
+  };
+  static constexpr Tables kTables;
+  const __m256i twice =
+      _mm256_blend_epi32(_mm256_set1_epi64x(read<int64_t>(packed)),
+                         _mm256_set1_epi32(read<int32_t>(packed + 8)), 0b11001100);
+  const auto top = [&](int half) {
+    const __m256i around = _mm256_shuffle_epi8(twice, read<__m256i>(kTables.bytes[half]));
+    return _mm256_mullo_epi16(around, read<__m256i>(kTables.factors[half]));
+  };
+  return _mm256_or_si256(_mm256_srli_epi16(top(0), 13),
+                         _mm256_and_si256(_mm256_srli_epi16(top(1), 5), _mm256_set1_epi16(0x0700)));
+}
+
+// Each byte becomes a word with a copy of its low half on top, and one shift places two codes.
+template <>
+inline __m256i load_codes<2>(const uint8_t* packed) {
+  const __m256i words =
+      _mm256_unpacklo_epi8(_mm256_set1_epi64x(read<int64_t>(packed)), _mm256_setzero_si256());
+  const __m256i copied = _mm256_mullo_epi16(words, _mm256_set1_epi16(0x1001));
+  const __m256i shifted = _mm256_srlv_epi64(copied, _mm256_setr_epi64x(6, 6, 4, 4));
+  return _mm256_and_si256(shifted, _mm256_set1_epi8(3));
+}
+
+template <>
+inline __m256i load_codes<1>(const uint8_t* packed) {
+  constexpr int kEach = 0x01010101, kEven = 0x02082080, kOdd = 0x01041040;
+  const __m256i which =
+      _mm256_setr_epi32(0, kEach, 2 * kEach, 3 * kEach, 0, kEach, 2 * kEach, 3 * kEach);
+  const __m256i bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(read<int32_t>(packed)), which);
+  const __m256i bit = _mm256_setr_epi32(kEven, kEven, kEven, kEven, kOdd, kOdd, kOdd, kOdd);
+  return _mm256_min_epu8(_mm256_and_si256(bytes, bit), _mm256_set1_epi8(1));
 }
 
 // One byte of each of 16 entries, as a table for _mm256_shuffle_epi8.
@@ -111,8 +173,9 @@ class Decoder {
     for (int byte = 0; byte < 4; byte++) planes_[byte] = byte_plane(bits, byte);
   }
 
+  template <int kBits>
   void decode(const uint8_t* packed, Vec (&values)[kVecs]) const {
-    const __m256i codes = load_codes(packed);
+    const __m256i codes = load_codes<kBits>(packed);
     __m256i b[4];
     for (int byte = 0; byte < 4; byte++) b[byte] = _mm256_shuffle_epi8(planes_[byte], codes);
     const __m256i low[2] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};
@@ -157,8 +220,9 @@ class RowProduct {
     }
   }
 
+  template <int kBits>
   Vec add_run(const uint8_t* packed, const float* prepared, Vec sums) const {
-    const __m256i codes = load_codes(packed);
+    const __m256i codes = load_codes<kBits>(packed);
     const __m256i low = _mm256_shuffle_epi8(planes_[0], codes);
     const __m256i high = _mm256_shuffle_epi8(planes_[1], codes);
     const __m256i values[2] = {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)};
@@ -225,10 +289,10 @@ class Encoder {
 }  // namespace kbit
 
 #include "codec.h"
-#include "linear.h"
-#include "update.h"
-// After linear.h, whose blocking it shares.
 #include "int8.h"
+#include "linear.h"
+#include "rounding.h"
+#include "update.h"
 
-const kbit::Kernels kbit::avx2_kernels = {quantize,      dequantize,  linear,
-                                          quantize_rows, int8_matmul, update};
+const kbit::Kernels kbit::avx2_kernels = {quantize,    dequantize,    linear, quantize_rows,
+                                          int8_matmul, round_to_grid, update};

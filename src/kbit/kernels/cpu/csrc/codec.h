@@ -66,31 +66,38 @@ bool quantize(const QuantizeArgs* args) {
   });
 }
 
-template <class T>
-void dequantize_4_bits(const DequantizeArgs args, int64_t begin, int64_t end) {
-  const Decoder decoder(args.weight.codebook);
+template <class T, int kBits>
+void dequantize_runs(const DequantizeArgs args, int64_t begin, int64_t end) {
+  const Weight& weight = args.weight;
+  const Decoder decoder(Table(weight).values);
   for (int64_t first = begin * kRun; first < end * kRun; first += kRun) {
-    const float scale = block_scale(args.weight, first >> args.weight.block_shift);
-    const uint8_t* packed = args.weight.codes + first / 2;
-    uint8_t padded[kRunBytes] = {};
-    if (first + kRun > args.count) {
-      packed = static_cast<uint8_t*>(memcpy(padded, packed, ceil_div(args.count - first, 2)));
-    }
+    int64_t block = block_of(weight, first);
     Vec values[kVecs];
-    decoder.decode(packed, values);
+    decoder.decode<kBits>(Run<kBits>(weight, first, args.count).packed, values);
+    for (Vec& v : values) v = from_decoder_order(v);
+    if (first + kRun <= (block + 1) * weight.block_size) {
+      for (Vec& v : values) v = (v - block_zero(weight, block)) * block_scale(weight, block);
+    } else {
+      float flat[kRun];
+      memcpy(flat, values, sizeof flat);
+      for (int64_t i = 0; i < lesser(kRun, args.count - first); i++) {
+        block += first + i == (block + 1) * weight.block_size;
+        flat[i] = (flat[i] - block_zero(weight, block)) * block_scale(weight, block);
+      }
+      memcpy(values, flat, sizeof flat);
+    }
     T out[kRun];
-    for (int v = 0; v < kVecs; v++) store(out + v * kLanes, from_decoder_order(values[v] * scale));
+    for (int v = 0; v < kVecs; v++) store(out + v * kLanes, values[v]);
     copy_first(static_cast<T*>(args.out) + first, out, args.count - first);
   }
 }
 
-// A stretch is a block or, for signed codes, a row.
 template <class T>
 void dequantize_8_bits(const DequantizeArgs args, int64_t length, int64_t begin, int64_t end) {
-  for (int64_t stretch = begin; stretch < end; stretch++) {
-    const float scale = block_scale(args.weight, stretch);
-    const int64_t last = lesser((stretch + 1) * length, args.count);
-    for_each_run(args.weight.codes, stretch * length, last, [&](const uint8_t* run, int64_t first) {
+  for (int64_t block = begin; block < end; block++) {
+    const float scale = block_scale(args.weight, block), zero = block_zero(args.weight, block);
+    const int64_t last = lesser((block + 1) * length, args.count);
+    for_each_run(args.weight.codes, block * length, last, [&](const uint8_t* run, int64_t first) {
       T out[kRun];
       for (int i = 0; i < kRun; i += kLanes) {
         const float* c = args.weight.codebook;
@@ -98,7 +105,8 @@ void dequantize_8_bits(const DequantizeArgs args, int64_t length, int64_t begin,
         store(
             out + i,
             c ? Vec{c[p[0]], c[p[1]], c[p[2]], c[p[3]], c[p[4]], c[p[5]], c[p[6]], c[p[7]]} * scale
-              : load(reinterpret_cast<const int8_t*>(p)) * scale * kInt8Step);
+              : (load(reinterpret_cast<const int8_t*>(p)) - zero) * scale *
+                    float(args.weight.unit));
       }
       copy_first(static_cast<T*>(args.out) + first, out, last - first);
     });
@@ -108,12 +116,11 @@ void dequantize_8_bits(const DequantizeArgs args, int64_t length, int64_t begin,
 bool dequantize(const DequantizeArgs* args) {
   return with_dtype(args->dtype, [&](auto element) {
     using T = decltype(element);
-    const int64_t length = args->bits == 4         ? kRun
-                           : args->weight.codebook ? int64_t{1} << args->weight.block_shift
-                                                   : args->row_length;
+    const int64_t length = args->weight.bits == 8 ? args->weight.block_size : kRun;
     return parallel_for(ceil_div(args->count, length), length, [&](int64_t begin, int64_t end) {
-      if (args->bits == 4) return dequantize_4_bits<T>(*args, begin, end);
-      dequantize_8_bits<T>(*args, length, begin, end);
+      if (args->weight.bits == 8) return dequantize_8_bits<T>(*args, length, begin, end);
+      with_bits(args->weight.bits,
+                [&](auto bits) { dequantize_runs<T, bits.value>(*args, begin, end); });
     });
   });
 }

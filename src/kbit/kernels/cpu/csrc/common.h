@@ -12,9 +12,13 @@ namespace kbit {
 namespace {
 
 constexpr int kLanes = 8;             // floats in a Vec
-constexpr int kRun = 32;              // values decoded at once. A run never crosses a block.
+constexpr int kRun = 32;              // values decoded at once, which take 4 bytes for each bit
 constexpr int kVecs = kRun / kLanes;  // Vecs in a run
-constexpr int kRunBytes = kRun / 2;   // packed bytes in a run
+constexpr int kRunBytes = kRun / 2;   // of 4-bit codes in a run
+
+constexpr float kRounder = 0x1.8p23f;  // a sum with it is rounded to a whole number
+
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
 struct Half {
   uint16_t bits;
@@ -40,6 +44,34 @@ template <class Body>
 bool with_dtype(Dtype dtype, Body body) {
   return dtype == kFloat32 ? body(float{}) : dtype == kFloat16 ? body(Half{}) : body(BFloat{});
 }
+
+template <int kValue>
+struct Width {
+  static constexpr int value = kValue;
+};
+
+// Calls `body` with the width of a codebook's indices as a constant.
+template <class Body>
+void with_bits(int64_t bits, Body body) {
+  bits == 4   ? body(Width<4>{})
+  : bits == 3 ? body(Width<3>{})
+  : bits == 2 ? body(Width<2>{})
+              : body(Width<1>{});
+}
+
+// The codes of the run from value `first`, of `count` in all. A short last run is padded.
+template <int kBits>
+struct Run {
+  Run(const Weight& weight, int64_t first, int64_t count)
+      : packed(weight.codes + first * kBits / 8) {
+    if (__builtin_expect(first + kRun > count, 0)) {
+      memset(padded, 0, sizeof padded);
+      packed = static_cast<uint8_t*>(memcpy(padded, packed, ceil_div((count - first) * kBits, 8)));
+    }
+  }
+  const uint8_t* packed;
+  uint8_t padded[4 * kBits];
+};
 
 // Calls `body(begin, end)` over [0, count), on several threads if that pays. `cost` is the
 // number of values that one item touches.
@@ -68,6 +100,22 @@ inline float block_scale(const Weight& weight, int64_t block) {
   const uint8_t code = static_cast<const uint8_t*>(weight.scales)[block];
   return weight.scale_codebook[code] * weight.outer_scales[block >> 8] + *weight.scale_offset;
 }
+
+inline float block_zero(const Weight& weight, int64_t block) {
+  return weight.zeros ? weight.zeros[block] : 0;
+}
+
+inline int64_t block_of(const Weight& weight, int64_t index) {
+  return weight.block_shift < 0 ? index / weight.block_size : index >> weight.block_shift;
+}
+
+// A codebook of any width as 16 values.
+struct Table {
+  explicit Table(const Weight& weight) {
+    memcpy(values, weight.codebook, sizeof(float) << weight.bits);
+  }
+  float values[16] = {};
+};
 
 constexpr float kInt8Step = 1.0 / 127;
 

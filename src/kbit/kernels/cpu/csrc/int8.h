@@ -1,6 +1,8 @@
 // Row-wise int8 codes and their matmul, over the Vec of the including file.
 #pragma once
 
+#include "linear.h"
+
 namespace kbit {
 namespace {
 

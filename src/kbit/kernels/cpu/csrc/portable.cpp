@@ -59,6 +59,11 @@ inline Vec root(Vec v) {
   for (int i = 0; i < kLanes; i++) v[i] = __builtin_sqrtf(v[i]);
   return v;
 }
+inline Ints multiply_pairs(Ints a, Ints b) {
+  for (int i = 0; i < kLanes; i++)
+    a[i] = int16_t(a[i]) * int16_t(b[i]) + (a[i] >> 16) * (b[i] >> 16);
+  return a;
+}
 inline Vec in_register(Vec v) { return v; }
 inline Vec to_decoder_order(Vec v) { return v; }
 inline Vec from_decoder_order(Vec v) { return v; }
@@ -86,19 +91,22 @@ inline float max_magnitude(Vec v) {
 
 class Decoder {
  public:
-  explicit Decoder(const float* codebook) : codebook_(codebook) {}
+  explicit Decoder(const float* codebook) { memcpy(codebook_, codebook, sizeof codebook_); }
 
+  template <int kBits>
   void decode(const uint8_t* packed, Vec (&values)[kVecs]) const {
-    const float* c = codebook_;
     for (int v = 0; v < kVecs; v++) {
-      const uint8_t* p = packed + v * kLanes / 2;
-      values[v] = Vec{c[p[0] >> 4], c[p[0] & 15], c[p[1] >> 4], c[p[1] & 15],
-                      c[p[2] >> 4], c[p[2] & 15], c[p[3] >> 4], c[p[3] & 15]};
+      uint32_t word = 0;
+      for (int i = 0; i < kBits; i++) word = word << 8 | packed[v * kBits + i];
+      const auto at = [&](int i) {
+        return codebook_[word >> (7 - i) * kBits & ((1 << kBits) - 1)];
+      };
+      values[v] = Vec{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
     }
   }
 
  private:
-  const float* codebook_;
+  float codebook_[16];
 };
 
 class RowProduct {
@@ -107,9 +115,10 @@ class RowProduct {
 
   static void prepare(float*) {}
 
+  template <int kBits>
   Vec add_run(const uint8_t* packed, const float* prepared, Vec sums) const {
     Vec values[kVecs];
-    decoder_.decode(packed, values);
+    decoder_.decode<kBits>(packed, values);
     for (int v = 0; v < kVecs; v++) sums += values[v] * load(prepared + v * kLanes);
     return sums;
   }
@@ -147,10 +156,10 @@ class Encoder {
 }  // namespace kbit
 
 #include "codec.h"
-#include "linear.h"
-#include "update.h"
-// After linear.h, whose blocking it shares.
 #include "int8.h"
+#include "linear.h"
+#include "rounding.h"
+#include "update.h"
 
-const kbit::Kernels kbit::portable_kernels = {quantize,      dequantize,  linear,
-                                              quantize_rows, int8_matmul, update};
+const kbit::Kernels kbit::portable_kernels = {quantize,    dequantize,    linear, quantize_rows,
+                                              int8_matmul, round_to_grid, update};

@@ -7,7 +7,6 @@
 namespace kbit {
 namespace {
 
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr int kBlock = 256;

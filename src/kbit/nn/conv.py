@@ -1,0 +1,83 @@
+"""Convolutions with a frozen, quantized weight."""
+
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from kbit.formats import Format, QuantizedTensor
+from kbit.nn.stored import InputRoundingLayer
+from kbit.ops import quantize_tensor
+
+_Self = TypeVar("_Self", bound="_QuantConv")
+_SETTINGS = (
+    *("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"),
+    *("padding_mode", "_reversed_padding_repeated_twice"),
+)
+
+
+class _QuantConv(InputRoundingLayer):
+    """It takes its float twin's arguments, and decodes its weight for a moment in each call."""
+
+    _twin: ClassVar[Any]
+
+    def __init__(self, *args: Any, format: Format | str = "nf4", **kwargs: Any) -> None:
+        super().__init__()
+        conv = self._twin(*args, **kwargs)
+        self._set_up(conv, quantize_tensor(conv.weight, format))
+
+    @classmethod
+    def from_conv(
+        cls: type[_Self], conv: nn.Module, format: Format | str | QuantizedTensor = "nf4"
+    ) -> _Self:
+        """Take `conv`'s settings and bias, and quantize its weight unless given it quantized."""
+        if not isinstance(conv, cls._twin):
+            raise TypeError(f"expected a {cls._twin.__name__}, not {type(conv).__name__}")
+        given = isinstance(format, QuantizedTensor)
+        weight: Any = format if given else quantize_tensor(conv.weight, format)  # type: ignore[arg-type]
+        if weight.shape != conv.weight.shape:
+            raise ValueError(f"the weight has shape {tuple(weight.shape)}, not that of {conv}")
+        layer = cls.__new__(cls)
+        nn.Module.__init__(layer)
+        layer._set_up(conv, weight)
+        return layer.train(conv.training)
+
+    def _set_up(self, conv: nn.Module, weight: QuantizedTensor) -> None:
+        self._set_weight(weight)
+        vars(self).update({name: getattr(conv, name) for name in _SETTINGS})
+        self._set_bias(conv.bias)  # type: ignore[arg-type]
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = self._rounded(input)
+        weight = torch.ops.kbit.dequantize(self._parts(), *self._layout, x.dtype)
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        y: Tensor = self._twin._conv_forward(self, x, weight, bias)
+        return y
+
+    def extra_repr(self) -> str:
+        return ", ".join([*(f"{n}={getattr(self, n)}" for n in _SETTINGS[:7]), self._formats()])
+
+
+class QuantConv1d(_QuantConv):
+    """`nn.Conv1d` with a frozen weight in `format`."""
+
+    _twin = nn.Conv1d
+
+
+class QuantConv2d(_QuantConv):
+    """`nn.Conv2d` with a frozen weight in `format`.
+
+    >>> QuantConv2d(3, 8, 3, format="int4")(torch.ones(1, 3, 5, 5)).shape
+    torch.Size([1, 8, 3, 3])
+    """
+
+    _twin = nn.Conv2d
+
+
+class QuantConv3d(_QuantConv):
+    """`nn.Conv3d` with a frozen weight in `format`."""
+
+    _twin = nn.Conv3d
+
+
+CONVOLUTIONS = QuantConv1d, QuantConv2d, QuantConv3d
