@@ -146,4 +146,5 @@ def test_bench(run, device, monkeypatch):
         "bench", "--train", "--shape", "64x64", "--rows", 32, "--device", device
     )
     assert "tensors" in run(*arguments, "--optim")
+    assert "8x8x4" in run("bench", "--qat", "--shape", "8x8x4", "--rows", 4, "--device", device)
     assert "OUTxIN" in run("bench", "--shape", "big", status=1)

@@ -14,6 +14,7 @@ def assert_same_weights(ours, theirs, bnb):
     for name, layer in packed.items():
         dense = bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
         assert_equal(ours.get_submodule(name).quantized_weight.dequantize(), dense)
+        layer.train()  # or on AVX-512 it would rewrite its weight, and compute in bfloat16
     assert_close(logits(ours), logits(theirs), 1e-5)
 
 

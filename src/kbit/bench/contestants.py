@@ -10,7 +10,10 @@ import torch
 from torch import Tensor, nn
 
 import kbit.nn
+import kbit.qat
 from kbit.formats import Format
+from kbit.formats.format import is_own
+from kbit.ops import quantize_tensor
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -27,6 +30,8 @@ def libraries() -> dict[str, Any]:
 
 def layer_makers(format: Format) -> dict[str, Callable[[Tensor], Layer]]:
     makers: dict[str, Callable[[Tensor], Layer]] = {DENSE: _dense}
+    if is_own(format):
+        return makers | {"kbit": functools.partial(_quant_linear, format)}
     for name, library in libraries().items():
         makers[name] = functools.partial(
             _linear4bit if format.bits == 4 else _llm_int8, library.nn, format
@@ -58,6 +63,35 @@ def training_layers() -> dict[str, Callable[[int, int], nn.Module]]:
     return found | {"kbit SwitchBack": kbit.nn.SwitchBackLinear}
 
 
+def qat_layers() -> dict[str, Callable[[int, int, bool], nn.Module]]:
+    """Linear layers without a bias, in 4 bits. The flag says whether the input is in 4 bits too.
+
+    They skip the first steps of training, in which they would still be finding their ranges.
+    """
+    found: dict[str, Callable[[int, int, bool], nn.Module]] = {
+        DENSE: lambda width, height, _: nn.Linear(width, height, False),
+        "kbit": _qat_linear,
+    }
+    return found | {"Brevitas": _brevitas} if importlib.util.find_spec("brevitas") else found
+
+
+def _qat_linear(width: int, height: int, rounds: bool) -> nn.Module:
+    layer = kbit.qat.Linear(width, height, False, activations="int4" if rounds else None)
+    if rounds:
+        kbit.qat.calibrate(layer, torch.randn(16, width).relu())
+    return layer
+
+
+def _brevitas(width: int, height: int, rounds: bool) -> nn.Module:
+    layers, presets = map(importlib.import_module, ("brevitas.nn", "brevitas.quant"))
+    options: dict[str, Any] = {"weight_bit_width": 4}
+    if rounds:
+        options |= {"input_quant": presets.Uint8ActPerTensorFloat, "input_bit_width": 4}
+        options["input_collect_stats_steps"] = 1
+    layer: nn.Module = layers.QuantLinear(width, height, False, **options)
+    return layer
+
+
 def optimizers() -> dict[str, Callable[[list[nn.Parameter]], torch.optim.Optimizer]]:
     found = {name: library.optim.AdamW8bit for name, library in libraries().items()}
     return {DENSE: functools.partial(torch.optim.AdamW, fused=True)} | found
@@ -67,6 +101,10 @@ def _dense(weight: Tensor) -> Layer:
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight.clone(), requires_grad=False)
     return layer
+
+
+def _quant_linear(format: Format, weight: Tensor) -> Layer:
+    return kbit.nn.QuantLinear.from_quantized(quantize_tensor(weight, format))
 
 
 def _linear4bit(layers: Any, format: Format, weight: Tensor) -> Layer:

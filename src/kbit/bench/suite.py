@@ -1,6 +1,7 @@
 """The measurements: layers, training passes, optimizer steps, quantize and dequantize."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from kbit.ops.int8_linear import FEW_ROWS
 # Copies of a weight take turns until their codes alone fill this much, which no cache holds.
 _ROTATED_BYTES = 128 * 2**20
 _MAX_COPIES = 256
+_QAT_STEPS = 10
 _CODEC_SIDE = {"cuda": 16384, "cpu": 4096}
 
 
@@ -25,7 +27,7 @@ _CODEC_SIDE = {"cuda": 16384, "cpu": 4096}
 class LayerTiming:
     """Microseconds per call, by contestant. One that cannot run the case is in `refused`."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     rows: int
     backend: str
     eager_us: dict[str, float]
@@ -44,7 +46,7 @@ class CodecTiming:
 
 
 def time_layers(
-    shape: tuple[int, int],
+    shape: tuple[int, ...],
     row_counts: Sequence[int],
     format: Format,
     dtype: torch.dtype,
@@ -58,7 +60,7 @@ def time_layers(
         try:
             layers[name] = [make(weight) for _ in range(copies)]
             layers[name][0](weight[:1])
-        except RuntimeError as error:
+        except (RuntimeError, AssertionError) as error:
             if name in ("kbit", contestants.DENSE):
                 raise
             layers.pop(name, None)
@@ -80,13 +82,13 @@ def time_layers(
 
 
 def _backend(x: Tensor, weight: QuantizedTensor) -> str:
-    if weight.format.bits == 8 and len(x) > FEW_ROWS:
+    if weight.format.name == "int8" and len(x) > FEW_ROWS:
         return f"{dispatch.pick('int8_matmul', x.device, 'int8')[0]}, int8 activations"
     return str(which_backend(x, weight))
 
 
 def time_training(
-    shape: tuple[int, int], row_counts: Sequence[int], dtype: torch.dtype, device: torch.device
+    shape: tuple[int, ...], row_counts: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Iterator[LayerTiming]:
     """A forward and a backward pass, with gradients for the input, the weight and the bias."""
 
@@ -111,8 +113,41 @@ def time_training(
         )
 
 
+def time_qat(
+    widths: tuple[int, ...], row_counts: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Iterator[LayerTiming]:
+    """A whole step of Adam on an MLP with BatchNorm and ReLU. A GPU may use TF32."""
+
+    def step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, labels: Tensor) -> None:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+
+    for rows in row_counts:
+        x = torch.randn(rows, widths[0], dtype=dtype, device=device)
+        labels = torch.randint(widths[-1], (rows,), device=device)
+        calls: dict[str, Calls] = {}
+        for name, linear in contestants.qat_layers().items():
+            model = nn.Sequential()
+            for width, height in itertools.pairwise(widths):
+                model.extend(
+                    [linear(width, height, bool(model)), nn.BatchNorm1d(height), nn.ReLU()]
+                )
+            del model[-1]
+            model.to(device, dtype)
+            optimizer = torch.optim.Adam(model.parameters())
+            calls[name] = [functools.partial(step, model, optimizer, x, labels)] * _QAT_STEPS
+        precision = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high" if device.type == "cuda" else precision)
+        try:
+            times = eager_us(calls, device)
+        finally:
+            torch.set_float32_matmul_precision(precision)
+        yield LayerTiming(widths, rows, dispatch.pick("fake_quantize", device, "int8")[0], times)
+
+
 def time_optimizers(
-    shape: tuple[int, int], counts: Sequence[int], dtype: torch.dtype, device: torch.device
+    shape: tuple[int, ...], counts: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Iterator[LayerTiming]:
     """A step of AdamW on each count of parameters, which takes the place of the rows."""
     for count in counts:

@@ -12,7 +12,7 @@ from kbit.bench.contestants import DENSE
 from kbit.cli import options, terminal
 from kbit.cli.doctor import device_name, versions
 from kbit.formats import Format
-from kbit.formats.format import check_for_layers
+from kbit.formats.format import check_for_layers, is_own
 from kbit.formats.moments import MOMENT_BLOCK
 from kbit.formats.serialization import dtype_name
 
@@ -30,10 +30,24 @@ _OPTIMIZER = {
     "cuda": ([("8192x8192", [4]), ("16x4096", [448])], "bfloat16"),
     "cpu": ([("4096x4096", [1]), ("16x4096", [448])], "float32"),
 }
+_QAT = {
+    "cuda": (
+        [("x".join([str(n)] * 5), [rows]) for n, rows in ((1024, 256), (4096, 4096))],
+        "float32",
+    ),
+    "cpu": ([("784x256x256x10", [100])], "float32"),
+}
+_MODES = {
+    "--train": (_TRAINING, suite.time_training, Format("int8")),
+    "--optim": (_OPTIMIZER, suite.time_optimizers, Format("dynamic8", MOMENT_BLOCK)),
+    "--qat": (_QAT, suite.time_qat, "4-bit weights and activations"),
+}
 
 
 def bench(
-    shape: Annotated[list[str] | None, typer.Option(help="A weight, as OUTxIN.")] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(help="A weight, as OUTxIN; with --qat, an MLP's widths.")
+    ] = None,
     rows: Annotated[
         list[int] | None, typer.Option(min=1, help="Rows of input; with --optim, tensors.")
     ] = None,
@@ -44,34 +58,32 @@ def bench(
     codec: Annotated[bool, typer.Option(help="Also time quantize and dequantize.")] = True,
     train: Annotated[bool, typer.Option("--train", help="Time int8 training instead.")] = False,
     optim: Annotated[bool, typer.Option("--optim", help="Time AdamW8bit instead.")] = False,
+    qat: Annotated[bool, typer.Option("--qat", help="Time a W4A4 training step instead.")] = False,
     device: options.DeviceName = None,
     as_json: options.Json = False,
 ) -> None:
     """Time layers beside dense PyTorch and installed peers. --shape and --rows may repeat."""
-    if train and optim:
-        raise ValueError("choose one of --train and --optim")
-    format = Format("int8" if train else format_name, block_size, nested)
+    modes = [mode for mode, on in zip(_MODES, (train, optim, qat), strict=True) if on]
+    if len(modes) > 1:
+        raise ValueError(f"choose one of {' and '.join(modes)}")
+    format = Format(format_name, block_size, nested)
     check_for_layers(format)
-    target, codec = options.parse_device(device), codec and not (train or optim)
-    defaults, default_dtype = (_OPTIMIZER if optim else _TRAINING if train else _LAYERS)[
-        target.type
-    ]
+    target, codec = options.parse_device(device), codec and not (modes or is_own(format))
+    table, time, subject = _MODES[modes[0]] if modes else (_LAYERS, None, format)
+    defaults, default_dtype = table[target.type]
     chosen = [(text, defaults[0][1]) for text in shape] if shape else defaults
-    cases = [(_parse_shape(text), rows or counts) for text, counts in chosen]
+    cases = [(_parse_shape(text, qat), rows or counts) for text, counts in chosen]
     element = options.parse_dtype(dtype or default_dtype)
-    if optim:
-        format = Format("dynamic8", MOMENT_BLOCK)
     if target.type == "cuda" and target.index is not None:
         torch.cuda.set_device(target)
 
     layers = []
     with terminal.progress_bars() as bars:
         task = bars.add_task("Timing", total=sum(len(counts) for _, counts in cases) + codec)
-        time = suite.time_optimizers if optim else suite.time_training
         for size, counts in cases:
             for timing in (
                 time(size, counts, element, target)
-                if train or optim
+                if time
                 else suite.time_layers(size, counts, format, element, target)
             ):
                 layers.append(timing)
@@ -84,7 +96,7 @@ def bench(
             {
                 "device": device_name(target),
                 "versions": versions(),
-                "format": dataclasses.asdict(format),
+                "format": dataclasses.asdict(subject) if isinstance(subject, Format) else subject,
                 "dtype": dtype_name(element),
                 "layers": [dataclasses.asdict(timing) for timing in layers],
                 "codec": [dataclasses.asdict(timing) for timing in codecs],
@@ -92,7 +104,7 @@ def bench(
         )
         return
     terminal.show(
-        f"{device_name(target)}; torch {torch.__version__}; {dtype_name(element)}; {format}"
+        f"{device_name(target)}; torch {torch.__version__}; {dtype_name(element)}; {subject}"
     )
     if layers[0].device_us:
         _show_layers("Device time", [(timing, timing.device_us) for timing in layers], "rows")
@@ -107,10 +119,10 @@ def bench(
         _show_codecs(codecs)
 
 
-def _parse_shape(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
+def _parse_shape(text: str, is_chain: bool) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*)" + "+" * is_chain, text):
         raise ValueError(f"a shape is OUTxIN, such as 14336x4096, not {text!r}")
-    return int(match[1]), int(match[2])
+    return tuple(map(int, text.split("x")))
 
 
 def _show_layers(
@@ -122,7 +134,7 @@ def _show_layers(
         ["weight", unit, DENSE, *others, "kbit backend"],
         [
             [
-                "{}x{}".format(*timing.shape),
+                "x".join(map(str, timing.shape)),
                 str(timing.rows),
                 f"{times[DENSE]:.1f}",
                 *(

@@ -1,0 +1,1 @@
+"""kbit within other tools."""

@@ -1,0 +1,153 @@
+"""The quantizer of a layer's input, and its calibration."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.types import Device
+
+from kbit.formats.grid import Grid
+from kbit.kernels.interface import Rounding
+from kbit.ops.fitting import by_search
+from kbit.ops.rounding import fake_quantize, with_gain
+from kbit.qat.quantizer import Quantizer
+from kbit.qat.scheme import GRIDS, Scheme
+
+UNCALIBRATED = "call kbit.qat.calibrate(model, batches), train, or load a checkpoint first"
+_MOMENTUM = 0.1
+_PATTERNS = 2**16
+_WARM_UP = 100  # training batches
+
+
+def _histogram(x: Tensor) -> Tensor:
+    """A count for each bfloat16 number. That needs no range, and histograms add up exactly."""
+    patterns = x.detach().bfloat16().reshape(-1).view(torch.int16).int() % _PATTERNS
+    return patterns.bincount(minlength=_PATTERNS)
+
+
+class InputQuantizer(Quantizer):
+    """Rounds activations under one scale. Unless calibrated, it fits its first training batch.
+
+    From statistics, the scale is a fixed multiple of the mean magnitude: that of the batch in
+    training, and its running average otherwise.
+    """
+
+    multiple: Tensor
+
+    def __init__(self, scheme: Scheme, device: Device) -> None:
+        super().__init__(scheme, 1, 0, device)
+        self.register_buffer("multiple", self.scales.clone())
+        self._seen: Tensor | None = None  # a histogram, while `calibrate` runs
+
+    @torch.no_grad()
+    def _fit(self, histogram: Tensor) -> None:
+        patterns = histogram.nonzero()[:, 0]
+        values = patterns.to(torch.int16).view(torch.bfloat16).float()
+        if not values.isfinite().all():
+            raise ValueError("activations with a NaN or an infinity cannot be calibrated on")
+        shares = histogram[patterns] / histogram.sum()
+        if not (magnitude := (values.abs() * shares).sum()):
+            return
+        grid, scheme = GRIDS[self.scheme.format], self.scheme
+        signed = bool(values.min() < 0) if scheme.signed is None else scheme.signed
+        if not signed and not scheme.zero_point:
+            grid = Grid(0, 1 if grid.kind == "signs" else grid.highest - grid.lowest)
+        scale = magnitude
+        if grid.kind != "signs":
+            _, _, found, zero = by_search(values, grid, len(values), scheme.zero_point, shares)
+            shift = 0 if zero is None else int(zero)
+            grid = Grid(grid.lowest - shift, grid.highest - shift)
+            scale = found if found else magnitude
+        self._grid = grid
+        self._start_from(scale)
+        self.multiple.copy_(scale / magnitude)
+
+    @_disable_dynamo
+    def _observe(self, x: Tensor) -> bool:
+        """Returns whether there is a scale for `x` now. Zeros alone give none, and need none."""
+        if self._seen is not None:
+            self._seen += _histogram(x)
+            return False
+        if self._fitted:
+            # Behind a layer that starts at zero, inputs grow faster than a gain could follow.
+            self._set_warm_up(self._warm_up - 1)
+            wanted = self._scale_for(x)
+            self.scales.copy_(torch.where(wanted > 2 * self.scales, wanted, self.scales))
+        elif self.training:
+            self._fit(_histogram(x))
+            self._set_warm_up(0 if self.gain is None else _WARM_UP)
+        else:
+            raise RuntimeError(f"an activation quantizer is not calibrated; {UNCALIBRATED}")
+        return self._fitted
+
+    def forward(self, x: Tensor) -> Tensor:
+        settled = self._fitted and not (self._warms_up and self.training) and self._seen is None
+        if not settled and not self._observe(x):
+            return x
+        scales, (gain, bounds) = self._buffers["scales"], self._gain_and_bounds()
+        if gain is None and self.training and x.numel():
+            scales = self._scale_for(x)
+            self.scales.lerp_(scales, _MOMENTUM)
+        elif bounds is not None:
+            self._count = x.shape[1:].numel()
+        return fake_quantize(x, Rounding(self._grid, x.numel(), scales), gain, bounds)
+
+    @torch.no_grad()
+    def _scale_for(self, x: Tensor) -> Tensor:
+        scale = x.abs().mean(dtype=torch.float32) * self.multiple
+        # A batch of zeros, or one that overflowed, says nothing about the next.
+        return torch.where(scale.isfinite() & (scale > 0), scale, self.scales)
+
+    @torch.no_grad()
+    def _frozen_grid(self) -> Grid:
+        gain, bounds = self._gain_and_bounds()
+        scale = with_gain(Rounding(self._grid, 1, self.scales), gain).scales
+        assert scale is not None
+        return self._present_grid(bounds)._replace(scale=float(scale))
+
+
+def _call(model: nn.Module, batch: Any) -> object:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(batch[0] if isinstance(batch, tuple | list) else batch)
+
+
+@torch.no_grad()
+def calibrate(
+    model: nn.Module,
+    batches: Iterable[Any],
+    forward: Callable[[nn.Module, Any], object] | None = None,
+) -> None:
+    """Fit each activation's scale afresh, for the least squared error over all `batches`.
+
+    The model runs in evaluation mode, with quantized weights and float activations. Nothing else
+    in it changes, and neither does a layer that the batches do not reach.
+
+    Args:
+        model: A prepared model.
+        batches: Each is an input, a mapping of keyword arguments, or a tuple or list whose first
+            item is the input, as a `DataLoader` gives. A tensor alone is one batch.
+        forward: Called with the model and each batch, for any other way of running it.
+    """
+    quantizers = [module for module in model.modules() if isinstance(module, InputQuantizer)]
+    if not quantizers:
+        raise ValueError("the model quantizes no activations; see prepare(activations=...)")
+    modes = {module: module.training for module in model.modules()}
+    histograms = {q: q.scales.new_zeros(_PATTERNS, dtype=torch.int64) for q in quantizers}
+    try:
+        model.eval()
+        for quantizer, histogram in histograms.items():
+            quantizer._seen = histogram
+        for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
+            (forward or _call)(model, batch)
+    finally:
+        for quantizer in quantizers:
+            quantizer._seen = None
+        for module, training in modes.items():
+            module.training = training
+    if not any(histogram.any() for histogram in histograms.values()):
+        raise ValueError("no batch reached a layer with quantized activations")
+    for quantizer, histogram in histograms.items():
+        quantizer._fit(histogram)

@@ -1,0 +1,148 @@
+"""What the quantizers of weights and of activations share: their state, and how it is stored."""
+
+import math
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from kbit.formats.grid import Grid
+from kbit.qat.scheme import GRIDS, Scheme, bits_of
+from kbit.qat.ste import round_ste
+
+_FEWEST_BITS, _MOST_BITS = 2, 8
+# Adam moves a parameter by about its learning rate in a step, too little for whole bits.
+_BITS_PER_UNIT = 10
+_VERSION = 1
+
+
+class Quantizer(nn.Module):
+    """A scale is `scales * exp(gain)`: a fitted start, times a learned factor.
+
+    So it stays positive, one learning rate suits scales of any size, and weight decay pulls it
+    toward its start and not toward zero. A learned width is likewise its start plus `width`.
+    """
+
+    scales: Tensor
+    gain: nn.Parameter | None
+    width: nn.Parameter | None
+
+    def __init__(self, scheme: Scheme, blocks: int, block_size: int, device: Device) -> None:
+        super().__init__()
+        self.scheme, self._block_size = scheme, block_size
+        self._grid, self._fitted = GRIDS[scheme.format], False
+        self._set_warm_up(0)
+        self._count = 1  # of the values that it rounds, for the size penalty
+        zeros = torch.zeros(blocks, dtype=torch.float32, device=device)
+        self.register_buffer("scales", zeros + 1)
+        self.register_parameter("gain", nn.Parameter(zeros) if scheme.scale == "learned" else None)
+        self.register_parameter(
+            "width", nn.Parameter(zeros.new_zeros(())) if scheme.learn_bits else None
+        )
+
+    @property
+    def bits(self) -> int:
+        """The width at present."""
+        return bits_of(self._grid) if self.width is None else int(self._learned_bits().detach())
+
+    def _learned_bits(self) -> Tensor:
+        assert self.width is not None
+        start = bits_of(self._grid)
+        with torch.no_grad():  # or a penalty would push it ever further past a limit
+            self.width.clamp_(*((n - start) / _BITS_PER_UNIT for n in (_FEWEST_BITS, _MOST_BITS)))
+        return round_ste(self.width * _BITS_PER_UNIT + start)
+
+    def _gain_and_bounds(self) -> tuple[Tensor | None, Tensor | None]:
+        parameters = self._parameters  # nn.Module's attribute lookup is slow
+        if parameters["width"] is None:
+            return parameters["gain"], None
+        bits = self._learned_bits()
+        # The range stays as the width changes: a bit less makes the steps twice as long.
+        gain = (bits_of(self._grid) - bits) * math.log(2) + cast(Tensor, self.gain)
+        levels = bits.exp2()
+        lowest = levels * (-0.5 if self._grid.lowest else 0)
+        return gain, torch.stack([lowest, lowest + levels - 1])
+
+    def _present_grid(self, bounds: Tensor | None) -> Grid:
+        return self._grid if bounds is None else Grid(*bounds.round().tolist())
+
+    @torch.no_grad()
+    def _start_from(self, scales: Tensor) -> None:
+        self.scales.copy_(scales)
+        for parameter in self.parameters():
+            parameter.zero_()
+        self._fitted = True
+        self._set_warm_up(0)
+
+    def _set_warm_up(self, calls: int) -> None:
+        """A compiler sees only the flag, or each count would be compiled afresh."""
+        self._warm_up, self._warms_up = calls, calls > 0
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Quantizer":
+        def keep_float32(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        nn.Module._apply(self, keep_float32, recurse)
+        return self
+
+    def _settings(self) -> list[int]:
+        """All that must agree with a checkpoint."""
+        scheme = self.scheme
+        flags = scheme.zero_point, scheme.scale == "learned", scheme.learn_bits
+        return [_VERSION, list(GRIDS).index(scheme.format), self._block_size, *flags]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        grid = *self._grid[:2], self._grid.kind == "signs"
+        numbers = [*self._settings(), self._fitted, self._warm_up, *grid]
+        destination[prefix + "settings"] = torch.tensor([int(n) for n in numbers], device="cpu")
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        stored = state_dict.pop(key := prefix + "settings", None)
+        if stored is None:
+            missing_keys.append(key)
+        elif problem := self._misfit(stored):
+            error_msgs.append(f"{prefix.rstrip('.')}: {problem}")
+            return
+        else:
+            fitted, warm_up, lowest, highest, signs = map(int, stored[-5:].tolist())
+            self._set_warm_up(warm_up)
+            kind: Any = "nf4" if self._grid.kind == "nf4" else "signs" if signs else "integers"
+            self._grid, self._fitted = Grid(lowest, highest, kind), bool(fitted)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _misfit(self, stored: object) -> str | None:
+        mine = self._settings()
+        if not isinstance(stored, Tensor) or stored.shape != (len(mine) + 5,):
+            return "the checkpoint's settings are damaged, or from a newer kbit"
+        theirs = [int(number) for number in stored[: len(mine)].tolist()]
+        return None if theirs == mine else f"the checkpoint is {_text(theirs)}, not {_text(mine)}"
+
+    def extra_repr(self) -> str:
+        return str(self.scheme)
+
+
+def _text(settings: list[int]) -> str:
+    version, format, block_size, zero_point, learned, learn_bits = settings
+    try:
+        if version == _VERSION:
+            options: Any = {"zero_point": bool(zero_point), "learn_bits": bool(learn_bits)}
+            options |= {} if learned else {"scale": "statistics"}
+            return str(Scheme(list(GRIDS)[format], granularity=block_size or None, **options))
+    except (ValueError, IndexError):
+        pass
+    return "damaged or from a newer kbit"

@@ -1,0 +1,106 @@
+"""`Scheme`: how a weight or an activation is quantized in training."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from kbit.formats import Format, grid
+from kbit.formats.format import BLOCK_SIZES
+from kbit.formats.grid import Grid
+
+# Checkpoints hold a position in this table, so it only ever grows at its end.
+GRIDS = {
+    "binary": grid.SIGNS,
+    "ternary": grid.TERNARY,
+    **{f"int{bits}": grid.integers(bits) for bits in range(2, 9)},
+    "nf4": grid.NORMAL,
+}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """Wherever one is expected, a format's name stands for its defaults.
+
+    Args:
+        format: `"binary"`, `"ternary"`, `"int2"` to `"int8"`, or for weights `"nf4"`.
+        granularity: What shares a scale: the `"tensor"`, an output `"channel"`, or a block of this
+            many values. Weights default to channels. An activation has one scale.
+        zero_point: Shift the integers to fit values that are not centred on zero.
+        scale: `"learned"` starts at the least squared error and trains. `"statistics"` follows the
+            values and adds no parameter.
+        learn_bits: Train the width too, between 2 and 8 bits; see `size_penalty`.
+        signed: For activations. By default, they are unsigned if calibration finds none below 0.
+    """
+
+    format: str
+    _: KW_ONLY
+    granularity: Literal["tensor", "channel"] | int | None = None
+    zero_point: bool = False
+    scale: Literal["learned", "statistics"] = "learned"
+    learn_bits: bool = False
+    signed: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.format, str) or self.format not in GRIDS:
+            raise ValueError(f"unknown format {self.format!r}; choose from {', '.join(GRIDS)}")
+        is_block = type(self.granularity) is int and self.granularity > 0
+        if not is_block and self.granularity not in (None, "tensor", "channel"):
+            raise ValueError(
+                f"granularity is 'tensor', 'channel' or a block size, not {self.granularity!r}"
+            )
+        if self.scale not in ("learned", "statistics"):
+            raise ValueError(f"scale is 'learned' or 'statistics', not {self.scale!r}")
+        for name in ("zero_point", "learn_bits", "signed"):
+            value = getattr(self, name)
+            if not isinstance(value, bool) and (name, value) != ("signed", None):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
+        if (self.zero_point or self.learn_bits) and not self.format.startswith("int"):
+            raise ValueError(f"{self.format} has neither a zero point nor a learned width")
+        if self.learn_bits and (self.zero_point or self.scale != "learned"):
+            raise ValueError("a learned width needs a learned scale, and no zero point")
+        if self.zero_point and self.signed is not None:
+            raise ValueError("a zero point makes `signed` meaningless; give one of them")
+
+    def __str__(self) -> str:
+        unit = self.granularity
+        details = {
+            f"per {unit}" if isinstance(unit, str) else f"blocks of {unit}": unit,
+            "zero point": self.zero_point,
+            "scales from statistics": self.scale == "statistics",
+            "learned width": self.learn_bits,
+            "signed" if self.signed else "unsigned": self.signed is not None,
+        }
+        chosen = ", ".join(detail for detail, applies in details.items() if applies)
+        return f"{self.format} ({chosen})" if chosen else self.format
+
+
+def for_weights(scheme: Scheme | str) -> Scheme:
+    scheme = scheme if isinstance(scheme, Scheme) else Scheme(scheme)
+    if scheme.signed is False:
+        raise ValueError("weights are signed; for a range off centre, use zero_point=True")
+    return scheme
+
+
+def for_activations(scheme: Scheme | str) -> Scheme:
+    scheme = scheme if isinstance(scheme, Scheme) else Scheme(scheme)
+    if scheme.format == "nf4":
+        raise ValueError("nf4 is for weights; activations are binary, ternary or int2 to int8")
+    if scheme.granularity not in (None, "tensor"):
+        raise ValueError(f"an activation has one scale, so it cannot be {scheme}")
+    return scheme
+
+
+def bits_of(levels: Grid) -> int:
+    if levels.kind == "integers":
+        return int(levels.highest - levels.lowest).bit_length()
+    return 1 if levels.kind == "signs" else 4
+
+
+def packed_format(scheme: Scheme, bits: int, block_size: int) -> Format:
+    """The narrowest format that holds the scheme's levels. 5 to 7 bits take a byte."""
+    if scheme.format == "nf4":
+        return Format("nf4" if block_size in BLOCK_SIZES else "normal4", block_size)
+    if not scheme.format.startswith("int"):
+        return Format(scheme.format, block_size)
+    if scheme.zero_point:
+        return Format(f"affine{bits if bits <= 4 else 8}", block_size)
+    return Format(f"int{bits}" if bits <= 4 else "sint8", block_size)

@@ -1,0 +1,73 @@
+"""The quantizer of a layer's weight."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kbit.formats import QuantizedTensor
+from kbit.formats.packing import ceil_div
+from kbit.kernels.interface import Rounding
+from kbit.ops.fitting import by_search, by_statistics
+from kbit.ops.rounding import fake_quantize, pack_levels, with_gain
+from kbit.qat.quantizer import Quantizer
+from kbit.qat.scheme import Scheme, bits_of, packed_format
+
+
+class WeightQuantizer(Quantizer):
+    """Rounds a weight whose first dimension is its channels. The first call fits the scales.
+
+    A clipped weight keeps its gradient, or it could never come back.
+    """
+
+    zeros: Tensor | None
+
+    def __init__(self, scheme: Scheme, weight: Tensor) -> None:
+        if not (count := weight.numel()):
+            raise ValueError(f"a weight of shape {tuple(weight.shape)} has nothing to quantize")
+        row, unit = count // len(weight), scheme.granularity
+        size = min(unit, count) if isinstance(unit, int) else count if unit == "tensor" else row
+        blocks = ceil_div(count, size) if scheme.scale == "learned" else 0
+        super().__init__(scheme, blocks, size, weight.device)
+        self._count = count
+        self.register_buffer("zeros", torch.zeros_like(self.scales) if scheme.zero_point else None)
+
+    @torch.no_grad()
+    def _fit(self, weight: Tensor) -> None:
+        if self._fitted or self.gain is None or weight.is_meta:
+            return
+        _, _, scales, zeros = by_search(
+            weight, self._grid, self._block_size, self.zeros is not None
+        )
+        assert scales is not None
+        # No factor lifts a scale off zero. Such a block takes the others' mean, or a usual start.
+        empty = scales == 0
+        usual = math.sqrt(len(weight) / weight.numel()) / self._grid.highest
+        mean = (scales.nan_to_num(0, 0).sum() / (~empty).sum()).nan_to_num(usual)
+        self._start_from(torch.where(empty, mean, scales))
+        if self.zeros is not None and zeros is not None:
+            self.zeros.copy_(zeros.masked_fill(empty, 0))
+
+    def _rounding(self, weight: Tensor) -> Rounding:
+        if self.scheme.scale == "statistics":
+            return by_statistics(weight, self._grid, self._block_size, self.scheme.zero_point)
+        if not self._fitted:
+            self._fit(weight)
+        buffers = self._buffers
+        return Rounding(self._grid, self._block_size, buffers["scales"], buffers["zeros"])
+
+    def forward(self, weight: Tensor) -> Tensor:
+        if weight.numel() != self._count:
+            raise ValueError(f"the weight has {weight.numel()} values now, and not {self._count}")
+        return fake_quantize(weight, self._rounding(weight), *self._gain_and_bounds(), mask=False)
+
+    @torch.no_grad()
+    def _pack(self, weight: Tensor) -> QuantizedTensor:
+        """What decodes to `self(weight)`."""
+        start, (gain, bounds) = self._rounding(weight), self._gain_and_bounds()
+        _, size, scales, zeros = with_gain(start, gain)
+        if size == weight.numel():  # the fused kernels take a scale for each row
+            size //= len(weight)
+            scales, zeros = (t if t is None else t.repeat(len(weight)) for t in (scales, zeros))
+        how = Rounding(self._present_grid(bounds), size, scales, zeros)
+        return pack_levels(weight, how, packed_format(self.scheme, bits_of(how.grid), size))
