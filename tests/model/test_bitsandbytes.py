@@ -21,7 +21,8 @@ def assert_same_weights(ours, theirs, bnb):
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 @pytest.mark.parametrize(("name", "nested"), [("nf4", False), ("nf4", True), ("fp4", True)])
 def test_passes_both_ways_with_bitsandbytes(bnb, tmp_path, device, kind, name, nested):
-    model = tiny_model(kind)
+    # On AVX-512, bitsandbytes decodes rows wrongly unless they are whole blocks.
+    model = tiny_model(kind, intermediate_size=192)
     model.save_pretrained(tmp_path / "float")
     read = transformers.AutoModelForCausalLM.from_pretrained
     config = transformers.BitsAndBytesConfig(

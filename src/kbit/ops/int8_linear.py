@@ -79,7 +79,8 @@ def _multiply(x: Tensor, a: Operand, b: Operand, bias: Tensor | None = None) -> 
     y = scaled_matmul(
         a.codes, b.codes, Scaling(torch.float32, a.scales, b.scales, bias, None, None)
     )
-    return torch.addcmul(y, a.centres[:, None], b.codes.sum(1) * (b.scales / INT8_MAX)).to(x.dtype)
+    y = torch.addcmul(y, a.centres[:, None], b.codes.sum(1) * (b.scales / INT8_MAX))
+    return y if y.dtype == x.dtype else y.to(x.dtype)  # see `_like` in the reference's rounding
 
 
 def _int8_product(left: Tensor, right: Tensor, recipe: Recipe) -> Tensor:

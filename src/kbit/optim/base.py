@@ -97,6 +97,8 @@ class Optimizer(torch.optim.Optimizer):
                 for i in indices if policy.paged else ():
                     self._checker.storage.settle(everyone[i], self.state.get(everyone[i], {}))
                 indices = [i for i in indices if gradients[i] is not None and everyone[i].numel()]
+                if not indices:
+                    continue
                 params, grads = ([column[i] for i in indices] for column in (everyone, gradients))
                 self._check_params(params, own)
                 entries, positions = (

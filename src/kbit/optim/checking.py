@@ -6,7 +6,7 @@ usual step reads one property of all tensors at a time, in loops that run in C.
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ from kbit.ops import update
 from kbit.optim.storage import HISTORY_KEY, Entry, Layout, Policy, Storage
 
 _ABSENT = torch.empty(0, dtype=torch.uint8, device="cpu")
-_dtype, _size = operator.attrgetter("dtype"), operator.attrgetter("nbytes")
+_dtype, _size, _kind, _row = map(operator.attrgetter, ("dtype", "nbytes", "kind", "row"))
+_Columns = list[list[Any]]
 
 
 class _Facts(NamedTuple):
@@ -42,11 +43,16 @@ class Roster(NamedTuple):
 
     def advance(self) -> Iterator[tuple[Layout, update.Work, int]]:
         """Count a step, and give the work for each launch with its step's number."""
-        launches = defaultdict(list)
-        for index, (entry, facts) in enumerate(zip(self.entries, self.facts, strict=True)):
-            entry["step"] = step = entry["step"] + 1
-            launches[facts.kind, step].append(index)
-        rows = [facts.row for facts in self.facts]
+        steps = [entry["step"] + 1 for entry in self.entries]
+        for entry, step in zip(self.entries, steps, strict=True):
+            entry["step"] = step
+        kinds, rows = ([*map(read, self.facts)] for read in (_kind, _row))
+        launches: dict[tuple[str, int], Any] = defaultdict(list)
+        if len({*kinds}) == len({*steps}) == 1:
+            launches[kinds[0], steps[0]] = range(len(steps))
+        else:
+            for index, key in enumerate(zip(kinds, steps, strict=True)):
+                launches[key].append(index)
         for (_, step), indices in launches.items():
             layout = self.facts[indices[0]].layout
             parts = [self.state[key] for key in layout.keys]
@@ -61,6 +67,7 @@ class Checker:
         self.storage = Storage()
         self._signatures: dict[int, tuple[Any, ...]] = {}
         self._facts: dict[int, _Facts] = {}
+        self._last: dict[int, tuple[Policy, _Columns, list[_Facts]]] = {}  # by first position
 
     def roster(
         self,
@@ -71,21 +78,22 @@ class Checker:
         policy: Policy,
     ) -> Roster:
         """State is created or converted where it needs to be."""
-        ids = [*map(id, params)]
-        before = [*map(self._signatures.get, ids)]
         try:
-            state, signatures = _survey(params, grads, entries, policy)
+            state, columns = _survey(params, grads, entries, policy)
         except (AttributeError, TypeError, RuntimeError):  # the full check says what is wrong
-            state, signatures = {}, [()] * len(ids)
-        if signatures != before:
-            for index, (old, new) in enumerate(zip(before, signatures, strict=True)):
-                if old != new:
+            state, columns = {}, [[None] * len(params)]
+        last = self._last.get(positions[0])
+        if last is None or last[:2] != (policy, columns):
+            for index, signature in enumerate(zip(repeat(policy), *columns)):
+                if signature != self._signatures.get(id(params[index])):
                     self._check(params[index], grads[index], entries[index], policy)
-            state, signatures = _survey(params, grads, entries, policy)
-            self._signatures.update(zip(ids, signatures, strict=True))
-        return Roster(
-            params, grads, positions, entries, [*map(self._facts.__getitem__, ids)], state
-        )
+            state, columns = _survey(params, grads, entries, policy)
+            self._signatures.update(zip(columns[0], zip(repeat(policy), *columns), strict=True))
+            last = policy, columns, [*map(self._facts.__getitem__, columns[0])]
+            for outdated in self._last.keys() & positions:
+                del self._last[outdated]
+            self._last[positions[0]] = last
+        return Roster(params, grads, positions, entries, last[2], state)
 
     def _check(self, param: Tensor, grad: Tensor, entry: Entry, policy: Policy) -> None:
         self._signatures.pop(id(param), None)
@@ -99,21 +107,20 @@ class Checker:
 
 def _survey(
     params: Sequence[Tensor], grads: Sequence[Tensor], entries: Sequence[Entry], policy: Policy
-) -> tuple[dict[str, list[Tensor]], list[tuple[Any, ...]]]:
-    """The state by key, and for each parameter all that its `_Facts` depend on."""
+) -> tuple[dict[str, list[Tensor]], _Columns]:
+    """The state by key, and all that `_Facts` depend on, with the parameters' ids first."""
     parts = range(2 if policy.coded_from < torch.inf else 1)
     keys = [slot.keys[part] for part in parts for slot in policy.slots]
     state = {
         key: [entry.get(key, _ABSENT) for entry in entries]
         for key in keys + [HISTORY_KEY] * policy.history
     }
-    signatures = zip(
-        repeat(policy),
+    columns: tuple[Iterable[Any], ...] = (
+        map(id, params),
         [type(entry.get("step")) for entry in entries],
         *(map(read, params) for read in (_dtype, _size, Tensor.is_contiguous, Tensor.data_ptr)),
         *(map(read, grads) for read in (_dtype, _size, Tensor.is_contiguous, Tensor.get_device)),
         *(map(read, grads) for read in (type, Tensor._is_zerotensor, Tensor.is_neg)),
         *(map(read, each) for each in state.values() for read in (_size, Tensor.data_ptr)),
-        strict=False,
     )
-    return state, [*signatures]
+    return state, [*map(list, columns)]

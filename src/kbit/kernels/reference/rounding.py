@@ -37,7 +37,9 @@ def scaled_blocks(x: Tensor, how: Rounding) -> tuple[Tensor, Tensor]:
 
 
 def _like(blocks: Tensor, x: Tensor) -> Tensor:
-    return blocks.view(-1)[: x.numel()].view(x.shape).to(x.dtype)
+    y = blocks.view(-1)[: x.numel()].view(x.shape)
+    # Compiled by PyTorch 2.11, an autograd Function that ends in an idle cast loses its gradient.
+    return y if y.dtype == x.dtype else y.to(x.dtype)
 
 
 def fake_quantize(x: Tensor, how: Rounding) -> Tensor:
