@@ -2,6 +2,9 @@
 cmake_minimum_required(VERSION 3.20)
 project(kbit LANGUAGES NONE)
 
+# Acts on KBIT_AS_BITSANDBYTES when the interpreter starts.
+install(FILES src/kbit-as-bitsandbytes.pth DESTINATION .)
+
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER OR WIN32)

@@ -26,7 +26,7 @@ format: .venv/installed
 	$(BIN)/clang-format -i $(CPP) $(CUDA)
 
 # The install also compiles the C++ core.
-.venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(CPP)
+.venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/*.pth) $(CPP)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@

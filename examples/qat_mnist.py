@@ -63,9 +63,9 @@ def train(name: str, data: Data, epochs: int) -> nn.Module:
 def one_row_us(models: dict[str, nn.Module], row: Tensor) -> dict[str, float]:
     """The models take turns, so that a busy machine slows all alike."""
     times = {name: [] for name in models}
-    for _ in range(300):
+    for _ in range(60):
         for name, model in models.items():
-            times[name].append(timeit.timeit(lambda model=model: model(row), number=10) * 1e5)
+            times[name].append(timeit.timeit(lambda model=model: model(row), number=100) * 1e4)
     return {name: statistics.median(values) for name, values in times.items()}
 
 

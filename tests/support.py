@@ -66,7 +66,7 @@ def run_python(*arguments, **environment):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)], env=merged, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
@@ -77,11 +77,15 @@ def tiny_model(kind="llama", **overrides):
     sizes = {"vocab_size": 300, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
     sizes |= {"max_position_embeddings": 128, "bos_token_id": 0, "eos_token_id": 0}
     wide = {"intermediate_size": 160}
+    experts = {"intermediate_size": 96, "moe_intermediate_size": 96, "num_experts_per_tok": 2}
+    experts |= {"num_key_value_heads": 2, "head_dim": 16}
     model_class, extra = {
         "llama": (transformers.LlamaForCausalLM, wide | {"tie_word_embeddings": True}),
         "gpt2": (transformers.GPT2LMHeadModel, {}),
         "bert": (transformers.BertForSequenceClassification, wide),
         "mixtral": (transformers.MixtralForCausalLM, wide | {"num_key_value_heads": 2}),
+        "qwen3_moe": (transformers.Qwen3MoeForCausalLM, experts | {"num_experts": 4}),
+        "gpt_oss": (transformers.GptOssForCausalLM, experts | {"num_local_experts": 4}),
         "t5": (transformers.T5ForConditionalGeneration, {"d_ff": 96, "decoder_start_token_id": 0}),
     }[kind]
     return model_class(model_class.config_class(**sizes | extra | overrides)).eval()

@@ -43,8 +43,8 @@ def test_report_counts_true_bytes():
     assert "Skipped 2: Conv1d is not a linear layer" in str(report)
 
 
-def test_experts_that_stay_float_are_reported():
-    assert "model.layers.0.mlp.experts" in reasons(kbit.quantize(tiny_model("mixtral")))
+def test_routers_stay_float_and_are_reported():
+    assert "model.layers.0.mlp.gate" in reasons(kbit.quantize(tiny_model("mixtral")))
 
 
 def test_tied_weights_stay_tied(device):

@@ -99,6 +99,40 @@ def test_shared_weights_stay_shared():
     assert_close(model(x), want, 1e-5)
 
 
+def test_an_embedding_tied_to_a_head(tmp_path):
+    def network():
+        model = nn.Sequential(nn.Embedding(20, 32), nn.Linear(32, 20))
+        model[1].weight = model[0].weight
+        return model
+
+    model, x = network(), tokens()
+    qat.prepare(model, "int3")
+    train(model, x)
+    want = model(x)
+    qat.freeze(model)
+    kbit.save(model, tmp_path)
+    loaded = kbit.load(tmp_path, network())
+    assert loaded[0].codes is loaded[1].codes
+    assert_close(loaded(x), want, 1e-5)
+
+
+def test_an_output_head_is_quantized_on_request(tmp_path):
+    model = tiny_model("bert")
+    assert "classifier" in qat.prepare(model, overrides={"classifier": "int8"}).quantized
+    qat.freeze(model)
+    kbit.save(model, tmp_path)
+    assert_equal(logits(kbit.load(tmp_path)), logits(model))
+
+
+def test_a_forward_of_its_own_is_not_dropped():
+    class Gated(qat.Linear):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    with pytest.raises(TypeError, match="its own forward"):
+        qat.freeze(nn.Sequential(Gated(8, 8)))
+
+
 def test_refusals_change_nothing():
     model = mlp()
     with pytest.raises(ValueError, match="prepare first"):

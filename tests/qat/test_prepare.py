@@ -74,6 +74,44 @@ def test_a_layer_of_zeros_learns(weights):
     assert losses[-1] < losses[0] / 4
 
 
+def test_weights_that_are_set_before_the_first_call_get_new_scales():
+    model, other = mlp(), mlp()
+    qat.prepare(model, "int8")
+    qat.prepare(other, "int8")
+    nn.init.normal_(model[0].weight, std=1e-4)
+    other.load_state_dict(other.state_dict() | {"0.weight": model[0].weight})
+    for layer in model[0], other[0]:
+        assert_close(layer.quantized_weight(), model[0].weight, 0.01)
+
+
+def test_a_moving_average_keeps_the_learned_scales():
+    model, x = nn.Sequential(qat.Linear(32, 8, weights="int2")), torch.randn(8, 32)
+    average = torch.optim.swa_utils.AveragedModel(model)
+    train(model, x, 30)
+    average.update_parameters(model)
+    assert_equal(average(x), model(x))
+
+
+def test_warming_up_forgets_a_wild_batch_and_can_be_recomputed():
+    model, x = mlp(), torch.randn(64, 32)
+    qat.prepare(model, "int4", "int4")
+    twin = copy.deepcopy(model)
+    (model(x) + model(x * 30)).sum().backward()
+    sum(checkpoint(twin, v, use_reentrant=False) for v in (x, x * 30)).sum().backward()
+    assert_close(twin[0].weight.grad, model[0].weight.grad)
+    for _ in range(30):
+        model(x)
+    assert relative_error(model[0].input_quantizer.eval()(x), x) < 0.13
+
+
+def test_activations_stay_channels_last(device):
+    layer = qat.Conv2d(4, 4, 1, activations="int4", device=device)
+    x = torch.randn(2, 4, 3, 5, device=device)
+    y = layer.input_quantizer(x.contiguous(memory_format=torch.channels_last))
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert_close(y, layer.input_quantizer(x))
+
+
 def test_overrides():
     model = Mixed()
     overrides = {"conv*": "int8", "conv3": None, "head": {"activations": None}, "head.2": "binary"}
@@ -92,7 +130,9 @@ def test_overrides():
 
 def test_layers_left_in_float_are_reported():
     model = nn.ModuleDict({"rnn": nn.GRU(4, 4), "up": nn.ConvTranspose2d(2, 2, 2)})
-    model.update({"bounded": nn.Embedding(4, 4, max_norm=1), "tied": nn.Embedding(4, 4)})
+    model.update(
+        {"bounded": nn.Embedding(4, 4, max_norm=1), "tied": nn.Embedding(4, 4, sparse=True)}
+    )
     model.update({"head": nn.Linear(4, 4), "attention": nn.MultiheadAttention(4, 1)})
     model.head.weight = model.tied.weight
     with pytest.raises(ValueError, match="up has an override, but stays float"):
@@ -224,6 +264,7 @@ def test_training_resumes_exactly(device, scheme):
         ("int2", "int8", r"0.weight_quantizer: the checkpoint is int4 .*, not int2"),
         ("int4", "int4", "0.input_quantizer: the checkpoint is int8, not int4"),
         (Scheme("int4", granularity=16), "int8", r"not int4 \(blocks of 16\)"),
+        ("int4", Scheme("int8", signed=True), r"not int8 \(signed\)"),
         ("int4", None, "Unexpected key"),
     ],
 )
@@ -231,8 +272,11 @@ def test_a_checkpoint_of_another_width_is_refused(weights, activations, message)
     stored, model = mlp(), mlp()
     qat.prepare(stored, "int4", "int8")
     qat.prepare(model, weights, activations)
+    before = copy.deepcopy(model.state_dict())
     with pytest.raises(RuntimeError, match=message):
         model.load_state_dict(stored.state_dict())
+    if activations:
+        assert_equal(model.state_dict(), before)
 
 
 @pytest.mark.parametrize("start", ["cpu", "meta"])
@@ -272,6 +316,7 @@ def test_pytorch_encoder_stays_quantized_in_evaluation():
     layer = nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 1), torch.randn(2, 5, 32)
     qat.prepare(model, "binary", "int4")
+    qat.calibrate(model, x)
     want = model(x)
     with torch.no_grad():
         assert_close(model.eval()(x), want, 1e-5)

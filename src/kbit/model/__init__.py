@@ -2,6 +2,7 @@
 
 from kbit.model.checkpoint import load, save
 from kbit.model.convert import quantize
+from kbit.model.dense import dequantize
 from kbit.model.report import QuantizedLayer, Report, SkippedLayer
 
-__all__ = ["QuantizedLayer", "Report", "SkippedLayer", "load", "quantize", "save"]
+__all__ = ["QuantizedLayer", "Report", "SkippedLayer", "dequantize", "load", "quantize", "save"]

@@ -33,7 +33,7 @@ def quantize(
     compute_device: Device = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Replace the model's linear layers by `QuantLinear`s, in place and one at a time.
+    """Replace the model's linear layers and stacked experts by packed ones, in place and in turn.
 
     Layers that share a weight share its codes. A weight that is tied to something else, such as an
     embedding, stays float, as does the output head of a transformers model. The report lists them.
@@ -54,14 +54,14 @@ def quantize(
     format = as_format(format, block_size, nested)
     threshold = check_options(format, method, threshold)
     check_model(model)
-    if layers.is_linear(model):
+    if isinstance(model, nn.Linear) or layers.is_linear(model):
         raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_linear")
     groups, skipped = select(model, [skip] if isinstance(skip, str) else list(skip))
 
     operation = "quantize" if format.codebook else "quantize_rows"
     bytes_before, quantized, backends = model_bytes(model), [], set()
     for done, names in enumerate(groups, 1):
-        dense = layers.dense_weight(model.get_submodule(names[0])).detach()
+        dense = layers.weight_of(model, names[0]).detach()
         home, dense = dense.device, dense.to(compute_device)
         if is_finite(dense):
             weight = quantize_tensor(dense, format, method=method).to(home)

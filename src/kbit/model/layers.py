@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from kbit.formats import QuantizedTensor
 from kbit.formats.grid import Grid
 from kbit.formats.serialization import CheckpointError
+from kbit.model import experts
 from kbit.nn import Linear8bitLt, QuantEmbedding, QuantLinear
 from kbit.nn.conv import CONVOLUTIONS
 from kbit.nn.linear import DEFAULT_THRESHOLD
@@ -36,8 +37,16 @@ def is_transposed(layer: nn.Module) -> bool:
     return stands_in or _is_instance(layer, "transformers.pytorch_utils", "Conv1D")
 
 
+def was_transposed(layer: nn.Module) -> bool:
+    """Whether a packed layer took a `Conv1D`'s place. transformers marks its own that way too."""
+    source = getattr(layer, "source_cls", object)
+    return issubclass(source, TransposedWeight) or source.__name__ == "Conv1D"
+
+
 def is_linear(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear) or is_transposed(layer)
+    """Whether it is a linear layer with a `weight` parameter."""
+    dense = isinstance(layer, nn.Linear) and not isinstance(layer, QuantLinear)
+    return dense or is_transposed(layer)
 
 
 def is_plain_linear(layer: nn.Module) -> bool:
@@ -57,6 +66,16 @@ def dense_weight(layer: Any) -> Tensor:
     return weight.t() if is_transposed(layer) else weight
 
 
+def weight_of(model: nn.Module, name: str, values: Tensor | None = None) -> Tensor:
+    """The weight of a layer or stack of experts, or other values for it, as it gets packed."""
+    if experts.is_stack(model, name):
+        return experts.as_rows(model, name, values)
+    layer = model.get_submodule(name)
+    if values is None:
+        return dense_weight(layer)
+    return values.t() if is_transposed(layer) else values
+
+
 def module_names(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Each module, with every name under which the model holds it."""
     names = defaultdict(list)
@@ -72,6 +91,8 @@ def replace(
     threshold: float = DEFAULT_THRESHOLD,
 ) -> None:
     """Put quantized layers that share `weight` in the place of the named ones."""
+    if experts.is_stack(model, names[0]):
+        return experts.replace(model, names[0], weight)
     replacements: dict[nn.Module, nn.Module] = {}
     for name, old in [(name, model.get_submodule(name)) for name in names]:
         if old not in replacements:
@@ -83,15 +104,30 @@ def replace(
             else:
                 bias: Any = old.bias
                 new = QuantLinear.from_quantized(weight, bias, threshold=threshold)
-            new.train(old.training)
-            # The same dicts, so that the handles which remove hooks still work.
-            vars(new).update({key: hooks for key, hooks in vars(old).items() if _is_hooks(key)})
+                if is_transposed(old):
+                    vars(new)["source_cls"] = TransposedWeight
+                if bias is not None and bias.is_meta:
+                    vars(new)["_is_hf_initialized"] = False
+            inherit(new, old)
             replacements[old] = new
-        if name:
-            model.set_submodule(name, replacements[old])
-        else:  # a lone layer has no parent, so it turns into its replacement
-            model.__class__, model.__dict__ = type(replacements[old]), vars(replacements[old])
-    tie(list(replacements.values()))
+        put(model, name, replacements[old])
+    return tie(list(replacements.values()))
+
+
+def inherit(new: nn.Module, old: nn.Module) -> None:
+    new.train(old.training)
+    # The same dicts, so that the handles which remove hooks still work.
+    vars(new).update({key: hooks for key, hooks in vars(old).items() if _is_hooks(key)})
+
+
+def put(model: nn.Module, name: str, new: nn.Module | nn.Parameter) -> None:
+    if name:
+        parent, _, child = name.rpartition(".")
+        setattr(model.get_submodule(parent), child, new)
+    elif isinstance(new, nn.Module):  # a lone layer has no parent, so it turns into the new one
+        model.__class__, model.__dict__ = type(new), vars(new)
+    else:
+        raise TypeError("a lone stack of experts cannot become a parameter in place")
 
 
 def set_input_grid(layer: Any, grid: Grid | None) -> None:

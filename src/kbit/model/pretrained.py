@@ -24,7 +24,7 @@ from kbit.formats.serialization import (
     quantized_keys,
     read_tensor,
 )
-from kbit.model import hub, layers
+from kbit.model import experts, hub, layers
 from kbit.model.files import read_json
 from kbit.nn.linear import DEFAULT_THRESHOLD
 
@@ -93,17 +93,23 @@ def load_pretrained(
     model_class, config = hub.read_config(folder)
     threshold = _take_quantization_config(config, bool(packed))
     keep_dtypes, dtype = dtype is None and bool(packed), dtype or _stored_dtype(dense)
-    transposed = _transposed_keys(model_class, config, folder)
-    placeholders = {
-        key: torch.zeros(1, dtype=dtype, device="cpu").expand(
-            weight.shape[:: -1 if f".{key}".endswith(transposed) else 1]
-        )
-        for key, weight in packed.items()
-    }
+    skeleton, placeholders, given = _skeleton(model_class, config, folder), {}, dict(dense)
+    transposed = _endings(
+        skeleton, [n for n, m in skeleton.named_modules() if layers.is_transposed(m)]
+    )
+    stacks = experts.all_stacks(skeleton)
+    stack_shapes = dict(
+        zip(_endings(skeleton, stacks), (s.shape for s in stacks.values()), strict=True)
+    )
+    for key, weight in packed.items():
+        name, shape = key, weight.shape[:: -1 if f".{key}".endswith(transposed) else 1]
+        for ending in filter(f".{key}".endswith, stack_shapes):
+            name, shape = key.removesuffix(".weight"), stack_shapes[ending]
+        placeholders[key] = given[name] = torch.zeros(1, dtype=dtype, device="cpu").expand(shape)
     model, info = model_class.from_pretrained(
         None,
         config=config,
-        state_dict=dense | placeholders,
+        state_dict=given,
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
@@ -118,11 +124,14 @@ def load_pretrained(
     for module, names in layers.module_names(model).items():
         if layers.is_replaceable(module):
             places.setdefault(layers.dense_weight(module).data_ptr(), []).extend(names)
+    places |= {stack.data_ptr(): [name] for name, stack in experts.all_stacks(model).items()}
     for key, weight in packed.items():
         if placeholders[key].data_ptr() not in places:
             raise CheckpointError(f"{key} is quantized, but is no replaceable layer's weight")
         weight = dataclasses.replace(weight, dtype=dtype)
         names = places[placeholders[key].data_ptr()]
+        if weight.shape != (expected := layers.weight_of(model, names[0]).shape):
+            raise CheckpointError(f"{key} has shape {tuple(weight.shape)}, not {tuple(expected)}")
         layers.replace(model, names, weight, threshold)
         for name in names:
             layers.set_input_grid(model.get_submodule(name), grids[key])
@@ -183,12 +192,14 @@ def _stored_dtype(dense: dict[str, Tensor]) -> torch.dtype:
     return max(floats, key=Tensor.numel).dtype if floats else torch.float32
 
 
-def _transposed_keys(model_class: Any, config: Any, folder: Path) -> tuple[str, ...]:
-    """The ends of the keys of `Conv1D` weights, with or without the base model's prefix."""
+def _skeleton(model_class: Any, config: Any, folder: Path) -> Any:
     try:
         with torch.device("meta"):
-            skeleton = model_class(copy.deepcopy(config))
+            return model_class(copy.deepcopy(config))
     except Exception as error:  # each architecture fails in its own way on a bad setting
         raise CheckpointError(f"{folder / hub.CONFIG} cannot be used: {error!r}") from error
-    names = [name for name, module in skeleton.named_modules() if layers.is_transposed(module)]
-    return tuple(f".{name.removeprefix(skeleton.base_model_prefix + '.')}.weight" for name in names)
+
+
+def _endings(model: Any, names: Iterable[str]) -> tuple[str, ...]:
+    """Of the keys of these layers' weights, with or without the base model's prefix."""
+    return tuple(f".{name.removeprefix(model.base_model_prefix + '.')}.weight" for name in names)

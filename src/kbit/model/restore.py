@@ -15,7 +15,7 @@ from kbit.formats.serialization import (
     write_input_grid,
     write_tensor,
 )
-from kbit.model import layers
+from kbit.model import experts, layers
 from kbit.model.report import memory_key
 from kbit.nn import Linear8bitLt, QuantLinear
 from kbit.nn.base import PackedLayer
@@ -39,10 +39,14 @@ def load_into(
             dense = dict.fromkeys(set(names) - packed.keys(), dense[stored]) | dense
     _check_fit(model, dense, packed)
     for key, grid in grids.items():
-        owner = _owner(model, key)
-        if grid and not getattr(owner, "_rounds_input", not isinstance(owner, nn.Embedding)):
+        if grid and not _can_round_input(model, key):
             raise CheckpointError(f"{key} comes with a rounded input, which that layer cannot have")
 
+    for name, stack in experts.all_stacks(model).items():
+        if weight := packed.get(f"{name}.weight"):
+            experts.replace(
+                model, name, weight.to("cpu" if stack.is_meta else stack.device, copy=True)
+            )
     sharers = defaultdict(list)
     for key, weight in packed.items():
         held = next(p for name, p in _owner(model, key).named_parameters() if name != "bias")
@@ -78,6 +82,13 @@ def _owner(model: nn.Module, key: str) -> nn.Module:
     return model.get_submodule(key.rpartition(".")[0])
 
 
+def _can_round_input(model: nn.Module, key: str) -> bool:
+    if experts.is_stack(model, key.removesuffix(".weight")):
+        return False
+    owner = _owner(model, key)
+    return bool(getattr(owner, "_rounds_input", not isinstance(owner, nn.Embedding)))
+
+
 def _check_fit(
     model: nn.Module, dense: dict[str, Tensor], packed: dict[str, QuantizedTensor]
 ) -> None:
@@ -87,6 +98,10 @@ def _check_fit(
         expected[key] = tuple(read_tensor(state, key).shape)
         for name in state_keys(state, key):
             del expected[name]
+    stacks = {f"{name}.weight": name for name in experts.all_stacks(model)}
+    for key in stacks.keys() & packed.keys():
+        del expected[stacks[key]]
+        expected[key] = tuple(experts.as_rows(model, stacks[key]).shape)
     for name, buffer in model.named_buffers():
         if buffer.is_meta and name not in state:
             raise CheckpointError(
@@ -97,7 +112,7 @@ def _check_fit(
         raise CheckpointError(f"{key} is not in the {'checkpoint' if key in expected else 'model'}")
     for key, shape in expected.items():
         found = tuple((packed[key] if key in packed else dense[key]).shape)
-        if key in packed:
+        if key in packed and key not in stacks:
             owner = _owner(model, key)
             replaceable = layers.is_replaceable(owner) and owner is not model
             if not replaceable and not isinstance(owner, PackedLayer):

@@ -8,13 +8,15 @@ from typing import Any
 from torch import nn
 
 from kbit.formats.tensor import FLOAT_TYPES
-from kbit.model import layers
+from kbit.model import experts, layers
 from kbit.model.report import SkippedLayer, memory_key, model_bytes
 from kbit.nn.base import PackedLayer
 
 # Layers whose weight a transformers model uses directly, in ways that a packed one cannot serve.
 _USED_DIRECTLY = {"": ("dt_proj",), "rwkv": ("attention.output", "feed_forward.value")}
 
+
+_HEAD = "it is the output head"
 
 Objection = Callable[[nn.Module], str | None]
 
@@ -29,15 +31,22 @@ def _not_linear(layer: nn.Module) -> str | None:
 
 
 def select(
-    model: nn.Module, skip: Sequence[str], unsuited: Objection = _not_linear
+    model: nn.Module,
+    skip: Sequence[str],
+    unsuited: Objection = _not_linear,
+    wanted: Callable[[str], bool] = lambda name: False,
 ) -> tuple[list[list[str]], list[SkippedLayer]]:
-    """The names of the layers to quantize, grouped by the weight they share, and the rest."""
+    """The names of the layers to quantize, grouped by the weight they share, and the rest.
+
+    An output head is among them only if it is `wanted` by name.
+    """
     names = layers.module_names(model)
     for pattern in skip:
         if not any(_matches(name, pattern) for aliases in names.values() for name in aliases):
             raise ValueError(f"skip pattern {pattern!r} matches no module of the model")
     pretrained = [module for module in names if layers.is_pretrained(module)]
     protected = {layer: why for part in pretrained for layer, why in _protected(part).items()}
+    protected = {m: why for m, why in protected.items() if why != _HEAD or not wanted(names[m][0])}
     reasons = {
         module: _reason(module, aliases, skip, unsuited) or protected.get(module)
         for module, aliases in names.items()
@@ -49,9 +58,20 @@ def select(
         for matrix in _matrices(module):
             owners[memory_key(matrix)].append(module)
     groups = []
+    for module in list(reasons) if unsuited is _not_linear else ():
+        stacks = experts.stacks_of(module)
+        own = [owners[memory_key(module.get_parameter(stack))] for stack in stacks]
+        free = not _exclusion(module, names[module], skip) and module not in protected
+        if stacks and free and all(sharers == [module] for sharers in own):
+            groups += [[f"{names[module][0]}.{stack}".lstrip(".")] for stack in stacks]
+            del reasons[module]
     for sharers in owners.values():
+        if not (sharers := [module for module in sharers if module in reasons]):
+            continue
         # transformers re-ties weights by name after loading, which packed ones would not survive.
-        can_share = len(sharers) == 1 or (not pretrained and len(set(map(type, sharers))) == 1)
+        can_share = len(sharers) == 1 or (
+            not pretrained and len(set(map(layers.is_transposed, sharers))) == 1
+        )
         if can_share and not any(reasons[module] for module in sharers):
             groups.append([name for module in sharers for name in names[module]])
             continue
@@ -77,14 +97,18 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f"..{name}.", f"*.{pattern}.*")
 
 
-def _reason(module: Any, names: list[str], skip: Sequence[str], unsuited: Objection) -> str | None:
+def _exclusion(module: nn.Module, names: list[str], skip: Sequence[str]) -> str | None:
     if any(_matches(name, pattern) for name in names for pattern in skip):
         return "it matches skip"
     if isinstance(module, PackedLayer):
         return f"it is a {type(module).__name__} already"
     if any(_matches(name, "lora_*") for name in names):
         return "it is an adapter"
-    if objection := unsuited(module):
+    return None
+
+
+def _reason(module: Any, names: list[str], skip: Sequence[str], unsuited: Objection) -> str | None:
+    if objection := _exclusion(module, names, skip) or unsuited(module):
         return objection
     if "forward" in vars(module):
         return "its forward method has been replaced"
@@ -111,5 +135,5 @@ def _protected(model: Any) -> dict[nn.Module, str]:
         head = next((m for m in reversed(list(model.modules())) if layers.is_linear(m)), None)
         head = None if head in body else head
     if head is not None:
-        protected |= dict.fromkeys(head.modules(), "it is the output head")
+        protected |= dict.fromkeys(head.modules(), _HEAD)
     return protected

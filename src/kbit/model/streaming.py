@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import operator
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from kbit.formats.serialization import CheckpointError, quantized_keys
-from kbit.model import files, layers
+from kbit.model import experts, files, layers
 from kbit.model.convert import Progress, quantize
 from kbit.model.pretrained import load_pretrained
 from kbit.model.report import Report
+from kbit.nn.base import PackedLayer
 
 
 def open_float_model(folder: Path) -> Any:
@@ -26,10 +28,11 @@ def open_float_model(folder: Path) -> Any:
 def quantize_and_release(model: Any, progress: Progress, **options: Any) -> Report:
     """`quantize` for a model from `open_float_model`, whose float weights nobody else holds."""
     weights = {name: m.weight for name, m in model.named_modules() if layers.is_linear(m)}
+    weights |= experts.all_stacks(model)
 
     def release(name: str, done: int, total: int) -> None:
         weight = weights.pop(name)
-        if not layers.is_linear(model.get_submodule(name)):
+        if isinstance(operator.attrgetter(name)(model), PackedLayer):
             _discard_pages(weight)
         progress(name, done, total)
 

@@ -1,10 +1,12 @@
 """Layers with quantized weights: kbit's own, and those named as in bitsandbytes."""
 
 from kbit.nn import modules as modules
+from kbit.nn import parametrize as parametrize
 from kbit.nn import triton_based_modules as triton_based_modules
 from kbit.nn.conv import QuantConv1d, QuantConv2d, QuantConv3d
 from kbit.nn.embedding import QuantEmbedding
 from kbit.nn.embedding_bits import Embedding4bit, Embedding8bit, EmbeddingFP4, EmbeddingNF4
+from kbit.nn.experts import QuantExperts
 from kbit.nn.int8params import Int8Params
 from kbit.nn.linear import QuantLinear
 from kbit.nn.linear4bit import Linear4bit, LinearFP4, LinearNF4
@@ -30,6 +32,7 @@ __all__ = [
     "QuantConv2d",
     "QuantConv3d",
     "QuantEmbedding",
+    "QuantExperts",
     "QuantLinear",
     "StableEmbedding",
     "SwitchBackLinear",

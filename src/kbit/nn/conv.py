@@ -10,7 +10,7 @@ from kbit.nn.stored import InputRoundingLayer
 from kbit.ops import quantize_tensor
 
 _Self = TypeVar("_Self", bound="_QuantConv")
-_SETTINGS = (
+SETTINGS = (
     *("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"),
     *("padding_mode", "_reversed_padding_repeated_twice"),
 )
@@ -44,7 +44,7 @@ class _QuantConv(InputRoundingLayer):
 
     def _set_up(self, conv: nn.Module, weight: QuantizedTensor) -> None:
         self._set_weight(weight)
-        vars(self).update({name: getattr(conv, name) for name in _SETTINGS})
+        vars(self).update({name: getattr(conv, name) for name in SETTINGS})
         self._set_bias(conv.bias)  # type: ignore[arg-type]
 
     def forward(self, input: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class _QuantConv(InputRoundingLayer):
         return y
 
     def extra_repr(self) -> str:
-        return ", ".join([*(f"{n}={getattr(self, n)}" for n in _SETTINGS[:7]), self._formats()])
+        return ", ".join([*(f"{n}={getattr(self, n)}" for n in SETTINGS[:7]), self._formats()])
 
 
 class QuantConv1d(_QuantConv):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-_READ_ONLY = "a quantized layer's weight is read-only; load a state dict, or quantize a new layer"
+READ_ONLY = "a quantized layer's weight is read-only; load a state dict, or use kbit.merge_lora"
 _MAY_COPY = (torch.ops.aten.to.dtype, torch.ops.aten.to.device, torch.ops.aten.to.dtype_layout)
 
 
@@ -19,6 +19,7 @@ class LazyWeight(Tensor):
 
     _decode: Callable[[], Tensor]
     _like: Tensor
+    _is_hf_initialized = True  # or transformers would fill it with random numbers
 
     @staticmethod
     def __new__(
@@ -37,8 +38,8 @@ class LazyWeight(Tensor):
     ) -> Any:
         name = getattr(func, "__name__", "")
         is_write = name == "__setitem__" or (name == "__set__" and args[1] is not False)
-        if is_write and isinstance(args[0], cls):  # `requires_grad = False` is no change
-            raise RuntimeError(_READ_ONLY)
+        if is_write and isinstance(args[0], LazyWeight):  # `requires_grad = False` is no change
+            raise RuntimeError(READ_ONLY)
         if name in ("numpy", "tolist", "__array__", "__repr__", "__deepcopy__", "__reduce_ex__"):
             args = args[0]._decode(), *args[1:]  # these read memory, with no operator
         with torch._C.DisableTorchFunctionSubclass():
@@ -55,8 +56,8 @@ class LazyWeight(Tensor):
             base, *rest = args
             like = func(base._like, *rest, **kwargs)
             if isinstance(like, Tensor):
-                return cls(lambda: func(base._decode(), *rest, **kwargs), like, base.device)
-        if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), cls):
-            raise RuntimeError(_READ_ONLY)
-        args, kwargs = tree_map_only(cls, lambda lazy: lazy._decode(), (args, kwargs))
+                return LazyWeight(lambda: func(base._decode(), *rest, **kwargs), like, base.device)
+        if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), LazyWeight):
+            raise RuntimeError(READ_ONLY)
+        args, kwargs = tree_map_only(LazyWeight, lambda lazy: lazy._decode(), (args, kwargs))
         return func(*args, **kwargs)

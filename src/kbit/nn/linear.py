@@ -14,7 +14,7 @@ from kbit.ops.matmul import linear_on_parts
 DEFAULT_THRESHOLD = 6.0
 
 
-class QuantLinear(InputRoundingLayer):
+class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc]
     """`nn.Linear` with a frozen, quantized weight. It computes in its input's dtype.
 
     The constructor quantizes `nn.Linear`'s random start; `from_linear` takes a trained layer. The
@@ -39,7 +39,7 @@ class QuantLinear(InputRoundingLayer):
         *,
         threshold: float = DEFAULT_THRESHOLD,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         dense = nn.Linear(in_features, out_features, bias, device, dtype)
         self._set_up(quantize_tensor(dense.weight, format), dense.bias, threshold)
 

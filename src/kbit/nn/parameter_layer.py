@@ -56,6 +56,12 @@ class ParameterLayer(PackedLayer):
             self.weight = new
         self._weight_changed()
 
+    def _take_weight(self, weight: QuantizedTensor) -> None:
+        dtype = (self._packed_weight() or weight).dtype
+        self._replace_weight(
+            self._wrap(dataclasses.replace(weight, dtype=dtype), self.weight.dtype)
+        )
+
     def _load_weight(self, weight: QuantizedTensor | Tensor, stored: Tensor, assign: bool) -> None:
         old, packed, storage = self.weight, self._packed_weight(), stored.dtype
         device = weight.device if assign else old.device

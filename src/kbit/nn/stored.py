@@ -13,12 +13,14 @@ from kbit.formats.serialization import write_input_grid, write_tensor
 from kbit.formats.tensor import PART_NAMES, assemble, layout_of, part_names, parts_of
 from kbit.kernels.interface import Rounding
 from kbit.nn.base import PackedLayer, overwrite
-from kbit.nn.lazy_weight import LazyWeight
+from kbit.nn.lazy_weight import READ_ONLY, LazyWeight
 from kbit.ops import quantize_tensor
 from kbit.ops.rounding import fake_quantize
 
 
 class StoredWeightLayer(PackedLayer):
+    _is_hf_initialized = True  # transformers is not to start it afresh
+
     @property
     def format(self) -> Format:
         return self._layout.format
@@ -36,7 +38,14 @@ class StoredWeightLayer(PackedLayer):
             return dense
         weight = self.quantized_weight
         like = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-        return LazyWeight(weight.dequantize, like, weight.device)
+        lazy = LazyWeight(weight.dequantize, like, weight.device)
+        vars(lazy)["_owner"] = self
+        return lazy
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        if getattr(value, "_owner", None) is not self:  # peft assigns a layer its own
+            raise RuntimeError(READ_ONLY)
 
     def _parts(self) -> list[Tensor]:
         parameters: dict[str, Any] = self._parameters  # nn.Module's attribute lookup is slow
@@ -80,6 +89,9 @@ class StoredWeightLayer(PackedLayer):
         destination.update(write_tensor(self.quantized_weight, prefix + "weight"))
         with self._without_weight():
             super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _take_weight(self, weight: QuantizedTensor) -> None:
+        self._set_weight(dataclasses.replace(weight, dtype=self._dtype))
 
     def _load_weight(self, weight: QuantizedTensor | Tensor, stored: Tensor, assign: bool) -> None:
         current = self.quantized_weight

@@ -61,6 +61,10 @@ class _FakeQuantize(torch.autograd.Function):
         return grad_x, grad_gain, grad_bounds, None, None, None, None, None
 
 
+def _is_channels_last(x: Tensor) -> bool:
+    return not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
+
+
 def fake_quantize(
     x: Tensor,
     how: Rounding,
@@ -82,6 +86,8 @@ def fake_quantize(
         )
     if gain is not None and gain.device != x.device:
         raise ValueError(f"the values are on {x.device}, but their gain is on {gain.device}")
+    if x.dim() > 3 and how.block_size == x.numel() and _is_channels_last(x):
+        return fake_quantize(x.movedim(1, -1), how, gain, bounds, mask).movedim(-1, 1)
     y: Tensor
     if needs_gradient(x, gain):
         y = _FakeQuantize.apply(x, gain, bounds, mask, *how)  # type: ignore[no-untyped-call]

@@ -1,5 +1,6 @@
 """What all optimizers share: a step that batches parameters, and loading that checks first."""
 
+import abc
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, overload
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
+from kbit import _alias
 from kbit.formats.serialization import CheckpointError
 from kbit.kernels.updates import Rule
 from kbit.ops import rules, update
@@ -22,7 +24,14 @@ from kbit.optim.storage import Entry, Layout, Policy, Slot
 _Overrides = dict[int, dict[str, Any]]
 
 
-class Optimizer(torch.optim.Optimizer):
+class _Named(abc.ABCMeta):
+    def __repr__(cls) -> str:
+        """transformers' Trainer looks for this word before it gives embeddings 32-bit state."""
+        plain = super().__repr__()
+        return f"{plain[:-1]} as {_alias.NAME}>" if _alias.is_active() else plain
+
+
+class Optimizer(torch.optim.Optimizer, metaclass=_Named):
     """A family gives its `_slots` and its `_rule`, and a preset its `_presets`."""
 
     _slots: ClassVar[tuple[Slot, ...]]

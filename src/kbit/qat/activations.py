@@ -17,6 +17,7 @@ from kbit.qat.scheme import GRIDS, Scheme
 
 UNCALIBRATED = "call kbit.qat.calibrate(model, batches), train, or load a checkpoint first"
 _MOMENTUM = 0.1
+_MOST_GROWTH = 4  # so that one wild batch does not linger in the average
 _PATTERNS = 2**16
 _WARM_UP = 100  # training batches
 
@@ -31,7 +32,8 @@ class InputQuantizer(Quantizer):
     """Rounds activations under one scale. Unless calibrated, it fits its first training batch.
 
     From statistics, the scale is a fixed multiple of the mean magnitude: that of the batch in
-    training, and its running average otherwise.
+    training, and its running average otherwise. An uncalibrated learned scale warms up that way
+    too, since early in training inputs can grow faster than a gain could follow.
     """
 
     multiple: Tensor
@@ -71,10 +73,7 @@ class InputQuantizer(Quantizer):
             self._seen += _histogram(x)
             return False
         if self._fitted:
-            # Behind a layer that starts at zero, inputs grow faster than a gain could follow.
             self._set_warm_up(self._warm_up - 1)
-            wanted = self._scale_for(x)
-            self.scales.copy_(torch.where(wanted > 2 * self.scales, wanted, self.scales))
         elif self.training:
             self._fit(_histogram(x))
             self._set_warm_up(0 if self.gain is None else _WARM_UP)
@@ -87,10 +86,10 @@ class InputQuantizer(Quantizer):
         if not settled and not self._observe(x):
             return x
         scales, (gain, bounds) = self._buffers["scales"], self._gain_and_bounds()
-        if gain is None and self.training and x.numel():
+        if (gain is None or not settled) and self.training and x.numel():
             scales = self._scale_for(x)
-            self.scales.lerp_(scales, _MOMENTUM)
-        elif bounds is not None:
+            self.scales.lerp_(scales.minimum(self.scales * _MOST_GROWTH), _MOMENTUM)
+        if bounds is not None:
             self._count = x.shape[1:].numel()
         return fake_quantize(x, Rounding(self._grid, x.numel(), scales), gain, bounds)
 
@@ -151,3 +150,6 @@ def calibrate(
         raise ValueError("no batch reached a layer with quantized activations")
     for quantizer, histogram in histograms.items():
         quantizer._fit(histogram)
+        if histogram.any() and not quantizer._fitted:  # only zeros, which any scale keeps
+            quantizer._start_from(torch.ones_like(quantizer.scales))
+            quantizer._set_warm_up(_WARM_UP)

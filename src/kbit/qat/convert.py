@@ -19,6 +19,7 @@ from kbit.qat.scheme import Scheme, bits_of, for_activations, for_weights
 from kbit.qat.weights import WeightQuantizer
 
 Override = Scheme | str | Mapping[str, Scheme | str | None] | None
+_FORWARDS = {kind.forward for kind in (*TWINS.values(), TransposedLinear)}
 _CHECKS = {"weights": for_weights, "activations": for_activations}
 
 
@@ -54,7 +55,10 @@ def prepare(
         )
     default = _Choice(**_schemes({"weights": weights, "activations": activations}))
     changes = {pattern: _schemes(override) for pattern, override in (overrides or {}).items()}
-    groups, skipped = select(model, [], _unsuited)
+    asked = [pattern for pattern, schemes in changes.items() if schemes.get("weights")]
+    groups, skipped = select(
+        model, [], _unsuited, lambda name: any(_covers(p, name) for p in asked)
+    )
     _check_patterns(changes, groups, skipped)
 
     bytes_before, planned = model_bytes(model), []
@@ -66,7 +70,6 @@ def prepare(
             skipped.append(SkippedLayer(names[0], "it was asked to stay float", weight.nbytes))
             continue
         quantizer = WeightQuantizer(choice.weights, weight)
-        quantizer._fit(weight)
         planned += [(layer, quantizer, choice.activations) for layer in sharers]
     for layer, quantizer, scheme in planned:
         layer.__class__ = TWINS.get(type(layer), TransposedLinear)
@@ -166,6 +169,10 @@ def freeze(model: nn.Module) -> Report:
         label, inputs, weight = name or "the layer", layer.input_quantizer, layer.weight
         if inputs and not inputs._fitted:
             raise RuntimeError(f"the input of {label} is not calibrated; {UNCALIBRATED}")
+        if type(layer).forward not in _FORWARDS or not isinstance(weight, nn.Parameter):
+            raise TypeError(
+                f"{label} has its own forward, or a computed weight; packing would lose it"
+            )
         if weight.is_meta:
             raise ValueError(f"{label} is on the meta device, and has no weights to pack")
         sharers[key := (weight, layer.weight_quantizer)].extend(names[layer])

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from kbit.model.layers import TransposedWeight, dense_weight
 from kbit.qat.activations import InputQuantizer
+from kbit.qat.quantizer import Quantizer
 from kbit.qat.scheme import Scheme, for_activations, for_weights
 from kbit.qat.weights import WeightQuantizer
 
@@ -52,16 +53,26 @@ class TrainingLayer(nn.Module):
         return x if quantizer is None else quantizer(x)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        """A float checkpoint loads too. The scales are then fitted anew."""
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        own = prefix + "weight_quantizer."
-        if prefix + "weight" in state_dict and not any(key.startswith(own) for key in state_dict):
-            for name in ("weight_quantizer", "input_quantizer"):
-                if quantizer := getattr(self, name):
-                    quantizer._fitted = False
-                    if quantizer.scales.is_meta:
-                        quantizer.to_empty(device=self.weight.device)
-                    state_dict.update(quantizer.state_dict(prefix=f"{prefix}{name}."))
+        """Another scheme's checkpoint changes nothing. For a float one, scales are fitted anew."""
+        found = {
+            f"{prefix}{name}.": q for name, q in self.named_children() if isinstance(q, Quantizer)
+        }
+        stored = {
+            key: state_dict[key + "settings"] for key in found if key + "settings" in state_dict
+        }
+        problems = [
+            f"{key[:-1]}: {why}" for key in stored if (why := found[key]._misfit(stored[key]))
+        ]
+        args[-1].extend(problems)
+        if not problems:
+            super()._load_from_state_dict(state_dict, prefix, *args)
+        is_float = prefix + "weight" in state_dict and not stored
+        for key, quantizer in found.items() if problems or is_float else ():
+            if is_float:
+                quantizer._forget(self.weight.device)
+                if quantizer is self.weight_quantizer:
+                    quantizer._fit(dense_weight(self))
+            state_dict.update(quantizer.state_dict(prefix=key))  # so that it loads as it is
 
 
 def obstacle(layer: nn.Module) -> str | None:

@@ -76,6 +76,12 @@ class Quantizer(nn.Module):
         self._fitted = True
         self._set_warm_up(0)
 
+    def _forget(self, device: torch.device) -> None:
+        if self.scales.is_meta:
+            self.to_empty(device=device)
+        self._start_from(torch.ones_like(self.scales))
+        self._fitted = False
+
     def _set_warm_up(self, calls: int) -> None:
         """A compiler sees only the flag, or each count would be compiled afresh."""
         self._warm_up, self._warms_up = calls, calls > 0
@@ -92,7 +98,8 @@ class Quantizer(nn.Module):
         """All that must agree with a checkpoint."""
         scheme = self.scheme
         flags = scheme.zero_point, scheme.scale == "learned", scheme.learn_bits
-        return [_VERSION, list(GRIDS).index(scheme.format), self._block_size, *flags]
+        signed = -1 if scheme.signed is None else scheme.signed
+        return [_VERSION, list(GRIDS).index(scheme.format), self._block_size, *flags, signed]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -137,11 +144,12 @@ class Quantizer(nn.Module):
 
 
 def _text(settings: list[int]) -> str:
-    version, format, block_size, zero_point, learned, learn_bits = settings
+    version, format, block_size, zero_point, learned, learn_bits, signed = settings
     try:
         if version == _VERSION:
             options: Any = {"zero_point": bool(zero_point), "learn_bits": bool(learn_bits)}
             options |= {} if learned else {"scale": "statistics"}
+            options |= {} if signed < 0 else {"signed": bool(signed)}
             return str(Scheme(list(GRIDS)[format], granularity=block_size or None, **options))
     except (ValueError, IndexError):
         pass

@@ -1,9 +1,11 @@
 """The quantizer of a layer's weight."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.packing import ceil_div
@@ -14,9 +16,14 @@ from kbit.qat.quantizer import Quantizer
 from kbit.qat.scheme import Scheme, bits_of, packed_format
 
 
-class WeightQuantizer(Quantizer):
-    """Rounds a weight whose first dimension is its channels. The first call fits the scales.
+def _fingerprint(weight: Tensor) -> float:
+    return float(weight.detach().float().norm())
 
+
+class WeightQuantizer(Quantizer):
+    """Rounds a weight whose first dimension is its channels.
+
+    The scales are fitted at once, and again in the first call if the weight was set in between.
     A clipped weight keeps its gradient, or it could never come back.
     """
 
@@ -31,10 +38,12 @@ class WeightQuantizer(Quantizer):
         super().__init__(scheme, blocks, size, weight.device)
         self._count = count
         self.register_buffer("zeros", torch.zeros_like(self.scales) if scheme.zero_point else None)
+        self._fit(weight)
 
     @torch.no_grad()
     def _fit(self, weight: Tensor) -> None:
-        if self._fitted or self.gain is None or weight.is_meta:
+        self._fitted, self._fitted_to = False, math.nan
+        if self.gain is None or weight.is_meta:
             return
         _, _, scales, zeros = by_search(
             weight, self._grid, self._block_size, self.zeros is not None
@@ -47,12 +56,27 @@ class WeightQuantizer(Quantizer):
         self._start_from(torch.where(empty, mean, scales))
         if self.zeros is not None and zeros is not None:
             self.zeros.copy_(zeros.masked_fill(empty, 0))
+        self._fitted, self._fitted_to = False, _fingerprint(weight)
+
+    @_disable_dynamo
+    def _confirm(self, weight: Tensor) -> None:
+        """Gains that are set, as in a moving average of a model, go with the scales as they are."""
+        if not weight.is_meta:
+            learned = not math.isnan(self._fitted_to) and any(p.any() for p in self.parameters())
+            if not learned and _fingerprint(weight) != self._fitted_to:
+                self._fit(weight)
+            self._fitted = True
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if prefix + "settings" in state_dict:
+            self._fitted_to = math.inf  # to a weight that is not known
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _rounding(self, weight: Tensor) -> Rounding:
         if self.scheme.scale == "statistics":
             return by_statistics(weight, self._grid, self._block_size, self.scheme.zero_point)
-        if not self._fitted:
-            self._fit(weight)
+        if not self._fitted and (math.isnan(self._fitted_to) or not torch.compiler.is_compiling()):
+            self._confirm(weight)
         buffers = self._buffers
         return Rounding(self._grid, self._block_size, buffers["scales"], buffers["zeros"])
 

@@ -1,0 +1,118 @@
+"""Answer to `import bitsandbytes` with kbit's own modules.
+
+The `.pth` hook runs this file at start-up, by its path, so it imports neither PyTorch nor kbit.
+"""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+NAME, VERSION = "bitsandbytes", "0.50.2+kbit"
+# Modules of bitsandbytes whose names are elsewhere in kbit.
+_MOVED = {
+    **{f".optim.{name}": ".optim" for name in ("adagrad", "adamw", "lars", "optimizer")},
+    **dict.fromkeys((".autograd", ".autograd._functions"), ".functional.llm_int8"),
+}
+# The probes that libraries cache.
+_PROBES = {
+    "transformers.utils.import_utils": ("is_bitsandbytes_available",),
+    "peft.import_utils": ("is_bnb_available", "is_bnb_4bit_available"),
+}
+
+
+class _Distribution(importlib.metadata.Distribution):
+    def read_text(self, filename: str) -> str | None:
+        metadata = f"Metadata-Version: 2.1\nName: {NAME}\nVersion: {VERSION}\n"
+        return metadata if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(__file__).parent / path
+
+
+class _Finder:
+    """Finds the modules, loads them, and gives the metadata that libraries check versions by."""
+
+    answers_as = NAME  # marks one, also if it is of the copy of this class that the hook made
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != NAME:
+            return None
+        rest = name.removeprefix(NAME)
+        own = "kbit" + _MOVED.get(rest, rest)
+        if rest and importlib.util.find_spec(own) is None:
+            return None
+        loader: Any = self
+        return ModuleSpec(name, loader, loader_state=own, is_package=True)
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        own = importlib.import_module(module.__spec__.loader_state)
+        if module.__name__ == f"{NAME}.autograd":  # it has to stay a package
+            vars(module).update(matmul=own.matmul, MatmulLtState=own.MatmulLtState)
+        else:  # the import statement returns what it finds here afterwards
+            sys.modules[module.__name__] = own
+
+    def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
+        if (getattr(context, "name", None) or NAME).lower() == NAME:
+            yield _Distribution()
+
+    def invalidate_caches(self) -> None:
+        """There are none."""
+
+
+def is_active() -> bool:
+    return any(getattr(finder, "answers_as", None) == NAME for finder in sys.meta_path)
+
+
+def as_bitsandbytes() -> None:
+    """From now on, `import bitsandbytes` gives kbit, whether or not that package is installed.
+
+    Call it before importing the libraries that are to use kbit. To reach subprocesses too, set
+    `KBIT_AS_BITSANDBYTES=1` instead.
+
+    Raises:
+        RuntimeError: The real bitsandbytes has been imported already.
+    """
+    if is_active():
+        return
+    if sys.modules.get(NAME) is not None:
+        raise RuntimeError(
+            "bitsandbytes is imported already, so kbit cannot take its place; call "
+            "kbit.as_bitsandbytes() before other imports, or set KBIT_AS_BITSANDBYTES=1"
+        )
+    sys.modules.pop(NAME, None)
+    sys.meta_path.insert(0, _Finder())
+    _tell_loaded_libraries()
+
+
+def follow_environment() -> None:
+    if re.fullmatch("1|true|yes|on", os.environ.get("KBIT_AS_BITSANDBYTES", ""), re.IGNORECASE):
+        as_bitsandbytes()
+
+
+def _tell_loaded_libraries() -> None:
+    for module, probes in _PROBES.items():
+        for probe in probes:
+            if clear := getattr(getattr(sys.modules.get(module), probe, None), "cache_clear", None):
+                clear()
+    if integration := sys.modules.get("transformers.integrations.bitsandbytes"):
+        vars(integration)["bnb"] = importlib.import_module(NAME)
+    if late := [name for name in ("diffusers", "peft", "trl") if name in sys.modules]:
+        warnings.warn(
+            f"{' and '.join(late)} looked for bitsandbytes when imported, so some parts may not "
+            "find kbit; call kbit.as_bitsandbytes() first",
+            RuntimeWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,115 @@
+"""`QuantExperts`: the stacked weights of a mixture of experts, packed."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from kbit.formats import QuantizedTensor
+from kbit.formats.scales import block_scales
+from kbit.formats.tensor import Layout, block_length
+from kbit.nn.lazy_weight import LazyWeight
+from kbit.nn.stored import StoredWeightLayer
+from kbit.ops.matmul import linear_on_parts
+
+_MATMULS = torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__
+
+
+class _ExpertWeight(LazyWeight):
+    """One expert's matrix. Multiplying an input by it does not decode it."""
+
+    _multiply: Any
+    _transposed: bool
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_product = func is nn.functional.linear or func in _MATMULS
+        if is_product and len(args) > 1 and kwargs.keys() <= {"bias"}:
+            x, weight, *bias = args
+            if isinstance(weight, cls) and weight._transposed == (func in _MATMULS):
+                return weight._multiply(x, bias[0] if bias else kwargs.get("bias"))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class QuantExperts(StoredWeightLayer):
+    """Stands in for a parameter of shape (experts, out, in), or if `transposed` (experts, in, out).
+
+    The model's own loop over the experts in use runs on: `F.linear(x, stack[i])`, or transposed
+    `x @ stack[i]`, multiplies straight from the codes. Any other use of it decodes it for a moment.
+
+    Args:
+        weight: All experts' rows, as one matrix of shape (experts * out, in).
+        count: The number of experts.
+    """
+
+    def __init__(self, weight: QuantizedTensor, count: int, transposed: bool = False) -> None:
+        super().__init__()
+        height, _ = self._set_matrix(weight)
+        if count < 1 or height % count:
+            raise ValueError(f"{height} rows do not divide among {count} experts")
+        self.count, self.transposed = count, transposed
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if isinstance(index, Tensor) and not index.dim() and index.dtype != torch.bool:
+            index = int(index)
+        if type(index) is not int or (sliced := self._slice(range(self.count)[index])) is None:
+            return self.stacked[index]
+        layout, parts = sliced
+
+        def decode() -> Tensor:
+            dense: Tensor = torch.ops.kbit.dequantize(parts, *layout, self._dtype)
+            return dense.t() if self.transposed else dense
+
+        like = _meta_matrix(*layout.shape, self._dtype, self.transposed)
+        expert: Any = _ExpertWeight(decode, like, parts[0].device)
+        expert._transposed = self.transposed
+        expert._multiply = lambda x, bias: linear_on_parts(x, layout, parts, bias)
+        weight: Tensor = expert
+        return weight
+
+    def _slice(self, expert: int) -> tuple[Layout, list[Tensor]] | None:
+        """None unless each expert has whole bytes and blocks."""
+        weight = self.quantized_weight
+        format, size = weight.format, weight.numel() // self.count
+        if not size or size % block_length(weight) or size * format.bits % 8:
+            return None
+        blocks = size // block_length(weight)
+        first, end = expert * blocks, (expert + 1) * blocks
+        scales = weight.scales[first:end]
+        if format.nested:
+            scales = block_scales(weight, torch.arange(first, end, device=weight.device))
+        table = [] if weight.codebook is None else [weight.codebook]
+        zeros = [] if weight.zeros is None else [weight.zeros[first:end]]
+        shape = weight.shape[0] // self.count, weight.shape[1]
+        parts = [weight.codes.view(self.count, -1)[expert], scales, *table, *zeros]
+        return Layout(format.name, format.block_size, False, shape), parts
+
+    @property
+    def stacked(self) -> Tensor:
+        """The parameter that this stands in for, read-only."""
+        stack: Tensor = self.weight.view(self.count, -1, self._layout.shape[1])
+        return stack.transpose(1, 2) if self.transposed else stack
+
+    def __getattr__(self, name: str) -> Any:
+        is_of_tensors = name in ("shape", "dtype", "device", "size", "dim", "ndim", "transpose")
+        return getattr(self.stacked, name) if is_of_tensors else super().__getattr__(name)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, lambda stack: stack.stacked, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return f"shape={tuple(self.shape)}, format=({self.format})"
+
+
+@functools.lru_cache(maxsize=64)
+def _meta_matrix(height: int, width: int, dtype: torch.dtype, transposed: bool) -> Tensor:
+    matrix = torch.empty(height, width, dtype=dtype, device="meta")
+    return matrix.t() if transposed else matrix

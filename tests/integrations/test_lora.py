@@ -1,0 +1,90 @@
+import copy
+
+import pytest
+import torch
+from support import assert_close, assert_equal, logits, relative_error, tiny_model
+
+import kbit
+from kbit.nn import QuantLinear
+
+peft = pytest.importorskip("peft")
+
+
+def adapted(kind="llama", format="nf4", device="cpu", size=0.01, **options):
+    """A quantized model whose adapters' update is far below a step, and its float original."""
+    model = tiny_model(kind).to(device)
+    original = copy.deepcopy(model)
+    kbit.quantize(model, format)
+    targets = ["q_proj", "o_proj"] if kind == "mixtral" else "all-linear"
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, **options))
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(std=size / 10) if "lora_B" in name else None
+    return model.eval(), original
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("dora", [False, True])
+def test_lora_trains_on_quant_linear_and_merges_exactly(tmp_path, device, kind, dora):
+    model = adapted(kind, device=device, size=0, use_dora=dora)[0].train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    ids, losses = torch.arange(1, 25, device=device).view(2, 12), []
+    optimizer = kbit.optim.AdamW8bit(model.parameters(), 1e-2)
+    for _ in range(10):
+        losses.append(model(ids, labels=ids).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < losses[0] - 0.1
+    want = logits(model.eval())
+    merged, report = kbit.merge_lora(model)
+    assert report.survived == pytest.approx(1, abs=1e-4)
+    merged.save_pretrained(tmp_path)
+    assert_close(logits(type(merged).from_pretrained(tmp_path)), want, 1e-4)
+
+
+@pytest.mark.parametrize("format", ["nf4", "fp4", "int8", "affine4", "ternary"])
+def test_stochastic_requantizing_keeps_a_small_update(device, format):
+    model = adapted(format=format, device=device, size=0.03)[0]
+    layer = model.base_model.model.model.layers[0].mlp.up_proj
+    before, update = layer.base_layer.weight + 0, layer.get_delta_weight("default")
+    merged, report = kbit.merge_lora(model, requantize=True)
+    layer = merged.model.layers[0].mlp.up_proj
+    assert (type(layer), layer.format.name) == (QuantLinear, format)
+    survived = ((layer.weight - before) * update).sum() / update.square().sum()
+    assert report.layers["model.layers.0.mlp.up_proj"] == pytest.approx(survived.item(), abs=1e-3)
+    # The outermost levels cannot move outward, and two of ternary's three are such.
+    assert report.survived == pytest.approx(0.72 if format == "ternary" else 0.97, abs=0.1)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_requantizing_afresh_from_the_original(tmp_path, kind):
+    model, original = adapted(kind, size=0.03)
+    original.save_pretrained(tmp_path)
+    exact = kbit.merge_lora(copy.deepcopy(model), original=original)[0]
+    merged, report = kbit.merge_lora(model, requantize=True, original=tmp_path)
+    assert report.survived == pytest.approx(1, abs=0.1)
+    assert "of the update survived" in str(report)
+    kbit.quantize(exact, "nf4")
+    assert_equal(logits(merged), logits(exact))
+
+
+def test_pefts_own_merge_is_refused_and_unloading_works():
+    model = adapted()[0]
+    want = logits(model)
+    with pytest.raises(RuntimeError, match="merge_lora"):
+        model.merge_and_unload()
+    assert_equal(logits(model), want)
+    assert relative_error(logits(model.unload()), want) > 1e-4
+
+
+def test_refusals_change_nothing():
+    model, original = adapted()
+    want = logits(model)
+    with pytest.raises(TypeError, match="PeftModel"):
+        kbit.merge_lora(original)
+    with pytest.raises(ValueError, match="in the original model"):
+        kbit.merge_lora(model, original=tiny_model(intermediate_size=32))
+    assert_equal(logits(model), want)
+    model.base_model.model.model.layers[1].mlp.up_proj.lora_A.default.weight.data[0] = torch.nan
+    with pytest.raises(ValueError, match="NaN"):
+        kbit.merge_lora(model)
