@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+collect_ignore = ["integrations/aliased_flows.py"]  # it needs a process of its own
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
