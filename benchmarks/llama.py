@@ -50,12 +50,12 @@ def time_generation(model: nn.Module) -> None:
     prompt = torch.randint(32000, (1, 16), device=DEVICE)
     options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "pad_token_id": 0}
     calls = {name: [functools.partial(m.generate, prompt, **options)] for name, m in models.items()}
-    times = eager_us(calls, DEVICE, rounds=5, passes=1)
+    times = eager_us(calls, DEVICE, rounds=3, passes=1)
     for name, time in times.items():
         print(f"{name}: {NEW_TOKENS * 1e6 / time:.1f} tokens/s, {times['bf16'] / time:.2f}x")
 
 
-def time_qlora(model: nn.Module, library: ModuleType) -> None:
+def time_qlora(model: nn.Module, library: ModuleType, rounds: int) -> None:
     """Rank 16 on all linear layers, with gradient checkpointing and the library's AdamW8bit."""
     gc.collect()
     held = torch.cuda.memory_allocated()
@@ -74,9 +74,11 @@ def time_qlora(model: nn.Module, library: ModuleType) -> None:
         optimizer.zero_grad()
 
     step()
+    if not rounds:
+        return
     if DEVICE.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    time = eager_us({"": [step]}, DEVICE, rounds=5, passes=1)[""]
+    time = eager_us({"": [step]}, DEVICE, rounds, passes=1)[""]
     peak = (torch.cuda.max_memory_allocated() - held) / 2**20
     print(f"{library.__name__} QLoRA step: {time / 1000:.0f} ms, {peak:.1f} MiB at the peak")
 
@@ -93,11 +95,10 @@ def main() -> None:
     model.eval().requires_grad_(False)
     print(torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU", torch.__version__)
     time_generation(model)
-    # PyTorch allocates the backward pass's workspaces once; neither library is to pay for them.
-    ones = torch.ones(64, 64, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
-    (ones @ ones).sum().backward()
+    for library in kbit, bitsandbytes:  # so that neither pays for PyTorch's one-time workspaces
+        time_qlora(model, library, rounds=0)
     for library in kbit, bitsandbytes:
-        time_qlora(model, library)
+        time_qlora(model, library, rounds=5)
 
 
 if __name__ == "__main__":

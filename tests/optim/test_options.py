@@ -198,6 +198,30 @@ def test_a_parameter_that_changed_size_is_refused(device):
         drive(optimizer, 1)
 
 
+@pytest.mark.parametrize("change", ["negated", "strided", "moved", "short"])
+def test_a_change_is_noticed_in_a_settled_run(device, change):
+    params = [torch.ones(64, 64, device=device, requires_grad=True) for _ in range(2)]
+    optimizers, grad = [AdamW8bit([param]) for param in params], torch.randn(64, 64, device=device)
+    for param, optimizer in zip(params, optimizers, strict=True):
+        param.grad = grad
+        for _ in range(4):
+            optimizer.step()
+    entry = optimizer.state[param]
+    if change == "short":
+        entry["absmax1"] = entry["absmax1"][:3]
+        with pytest.raises(kbit.CheckpointError, match="absmax1"):
+            optimizer.step()
+        return
+    if change == "moved":
+        entry["state1"].data = entry["state1"].clone()
+    else:
+        param.grad = torch._neg_view(-grad) if change == "negated" else grad.t().contiguous().t()
+    for optimizer in optimizers:
+        optimizer.step()
+    assert_equal(*params)
+    assert_equal(entry["state1"], optimizers[0].state[params[0]]["state1"])
+
+
 def test_settings_may_change_in_mid_run(device):
     optimizer = kbit.optim.RMSprop(start(device))
     param = drive(optimizer, 2)[0]

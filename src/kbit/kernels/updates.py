@@ -16,13 +16,14 @@ from kbit.formats.packing import ceil_div
 RULES = ("sgd", "lion", "adam", "ademamix", "rmsprop", "centered_rmsprop")
 MAX_MOMENTS = 3
 CODE_TABLE = 256 + BUCKETS
+_pack_head = struct.Struct("3q").pack
 _CPU = torch.device("cpu")
 # Multipliers of the hash behind stochastic rounding: those of MurmurHash3's finalizer.
 HASH = 0x85EBCA6B, 0xC2B2AE35
 
 
-Row = tuple[int, ...]
-"""A parameter's size and address, and the addresses of its `split_state`."""
+Row = tuple[int, bytes]
+"""A parameter's size; and as int64 that size, its address and those of its `split_state`."""
 
 
 class Rule(NamedTuple):
@@ -83,7 +84,8 @@ def split_state(param: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
 
 
 def row_of(param: Tensor, state: Sequence[Tensor]) -> Row:
-    return param.numel(), *map(Tensor.data_ptr, [param, *split_state(param, state)])
+    addresses = [*map(Tensor.data_ptr, [param, *split_state(param, state)])]
+    return param.numel(), struct.pack(f"{1 + len(addresses)}q", param.numel(), *addresses)
 
 
 def table_of(batch: Batch, tile: int) -> tuple[bytes, list[int]]:
@@ -91,12 +93,11 @@ def table_of(batch: Batch, tile: int) -> tuple[bytes, list[int]]:
 
     A parameter's row is int64: its first tile, its seed, its gradient's address, and its `Row`.
     """
-    tiles = [-(-row[0] // tile) for row in batch.rows]
+    counts, tails = zip(*batch.rows, strict=True)
+    tiles = [-(-count // tile) for count in counts]
     firsts, seeds = itertools.accumulate(tiles, initial=0), batch.seeds or itertools.repeat(0)
-    heads = zip(firsts, seeds, map(Tensor.data_ptr, batch.grads), strict=False)
-    pack = struct.Struct(f"{3 + len(batch.rows[0])}q").pack
-    rows = itertools.starmap(pack, map(operator.add, heads, batch.rows))
-    return b"".join(rows), tiles
+    heads = map(_pack_head, firsts, seeds, map(Tensor.data_ptr, batch.grads))
+    return b"".join(map(operator.add, heads, tails)), tiles
 
 
 @functools.lru_cache(maxsize=64)

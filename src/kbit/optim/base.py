@@ -108,7 +108,9 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
                 indices = [i for i in indices if gradients[i] is not None and everyone[i].numel()]
                 if not indices:
                     continue
-                params, grads = ([column[i] for i in indices] for column in (everyone, gradients))
+                params, grads = everyone, gradients
+                if len(indices) < len(everyone):
+                    params, grads = ([column[i] for i in indices] for column in (params, grads))
                 self._check_params(params, own)
                 entries, positions = (
                     [*map(self.state.__getitem__, params)],

@@ -6,8 +6,8 @@ usual step reads one property of all tensors at a time, in loops that run in C.
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,10 @@ from kbit.optim.storage import HISTORY_KEY, Entry, Layout, Policy, Storage
 
 _ABSENT = torch.empty(0, dtype=torch.uint8, device="cpu")
 _dtype, _size, _kind, _row = map(operator.attrgetter, ("dtype", "nbytes", "kind", "row"))
-_Columns = list[list[Any]]
+_State = dict[str, list[Tensor]]
+# torch.compile's own check of types, dtypes, devices, sizes and strides. It is private, and only
+# a shortcut: without it, signatures are compared.
+_TensorGuards = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)
 
 
 class _Facts(NamedTuple):
@@ -62,12 +65,48 @@ class Roster(NamedTuple):
             yield layout, work.select(indices), step
 
 
+class _Guard:
+    """Tells quickly that a whole roster is as it was. It too holds no tensor."""
+
+    def __init__(self, roster: Roster, policy: Policy) -> None:
+        assert _TensorGuards
+        params, grads, _, entries, self.facts, state = roster
+        tensors = [*params, *grads]
+        sizes, strides = [[*t.shape] for t in tensors], [[*t.stride()] for t in tensors]
+        guards = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        self._check = guards.check
+        self._rest = self._unguarded(params, entries, state, policy)
+
+    @staticmethod
+    def _unguarded(
+        params: Sequence[Tensor], entries: Sequence[Entry], state: _State, policy: Policy
+    ) -> tuple[Any, ...]:
+        steps = {*map(type, map(dict.get, entries, repeat("step")))}
+        held = [*chain(params, *state.values())]
+        return policy, steps, [*map(id, held)], [*map(Tensor.data_ptr, held)]
+
+    def holds(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        entries: Sequence[Entry],
+        state: _State,
+        policy: Policy,
+    ) -> bool:
+        try:
+            same = self._rest == self._unguarded(params, entries, state, policy)
+        except (TypeError, RuntimeError):  # not a tensor with memory
+            return False
+        return same and bool(self._check(*params, *grads))
+
+
 class Checker:
     def __init__(self) -> None:
         self.storage = Storage()
         self._signatures: dict[int, tuple[Any, ...]] = {}
         self._facts: dict[int, _Facts] = {}
-        self._last: dict[int, tuple[Policy, _Columns, list[_Facts]]] = {}  # by first position
+        self._last: dict[int, _Guard] = {}  # these two go by a roster's first position
+        self._previous: dict[int, list[int]] = {}
 
     def roster(
         self,
@@ -78,22 +117,30 @@ class Checker:
         policy: Policy,
     ) -> Roster:
         """State is created or converted where it needs to be."""
+        state, last = _state_by_key(entries, policy), self._last.get(positions[0])
+        if last and last.holds(params, grads, entries, state, policy):
+            return Roster(params, grads, positions, entries, last.facts, state)
         try:
-            state, columns = _survey(params, grads, entries, policy)
+            signatures = _signatures(params, grads, entries, state, policy)
         except (AttributeError, TypeError, RuntimeError):  # the full check says what is wrong
-            state, columns = {}, [[None] * len(params)]
-        last = self._last.get(positions[0])
-        if last is None or last[:2] != (policy, columns):
-            for index, signature in enumerate(zip(repeat(policy), *columns)):
-                if signature != self._signatures.get(id(params[index])):
+            signatures = [()] * len(params)
+        ids = [*map(id, params)]
+        if signatures != (before := [*map(self._signatures.get, ids)]):
+            for index, (old, new) in enumerate(zip(before, signatures, strict=True)):
+                if old != new:
                     self._check(params[index], grads[index], entries[index], policy)
-            state, columns = _survey(params, grads, entries, policy)
-            self._signatures.update(zip(columns[0], zip(repeat(policy), *columns), strict=True))
-            last = policy, columns, [*map(self._facts.__getitem__, columns[0])]
-            for outdated in self._last.keys() & positions:
-                del self._last[outdated]
-            self._last[positions[0]] = last
-        return Roster(params, grads, positions, entries, last[2], state)
+            state = _state_by_key(entries, policy)
+            signatures = _signatures(params, grads, entries, state, policy)
+            self._signatures.update(zip(ids, signatures, strict=True))
+        roster = Roster(
+            params, grads, positions, entries, [*map(self._facts.__getitem__, ids)], state
+        )
+        for outdated in self._last.keys() & positions:
+            del self._last[outdated]
+        if _TensorGuards and ids == self._previous.get(positions[0]):  # so it is likely to recur
+            self._last[positions[0]] = _Guard(roster, policy)
+        self._previous[positions[0]] = ids
+        return roster
 
     def _check(self, param: Tensor, grad: Tensor, entry: Entry, policy: Policy) -> None:
         self._signatures.pop(id(param), None)
@@ -105,22 +152,30 @@ class Checker:
         self._facts[id(param)] = _Facts(kind, layout, row)
 
 
-def _survey(
-    params: Sequence[Tensor], grads: Sequence[Tensor], entries: Sequence[Entry], policy: Policy
-) -> tuple[dict[str, list[Tensor]], _Columns]:
-    """The state by key, and all that `_Facts` depend on, with the parameters' ids first."""
+def _state_by_key(entries: Sequence[Entry], policy: Policy) -> _State:
     parts = range(2 if policy.coded_from < torch.inf else 1)
     keys = [slot.keys[part] for part in parts for slot in policy.slots]
-    state = {
-        key: [entry.get(key, _ABSENT) for entry in entries]
+    return {
+        key: [*map(dict.get, entries, repeat(key), repeat(_ABSENT))]
         for key in keys + [HISTORY_KEY] * policy.history
     }
-    columns: tuple[Iterable[Any], ...] = (
-        map(id, params),
+
+
+def _signatures(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    entries: Sequence[Entry],
+    state: _State,
+    policy: Policy,
+) -> list[tuple[Any, ...]]:
+    """For each parameter, all that its `_Facts` depend on."""
+    signatures = zip(
+        repeat(policy),
         [type(entry.get("step")) for entry in entries],
         *(map(read, params) for read in (_dtype, _size, Tensor.is_contiguous, Tensor.data_ptr)),
         *(map(read, grads) for read in (_dtype, _size, Tensor.is_contiguous, Tensor.get_device)),
         *(map(read, grads) for read in (type, Tensor._is_zerotensor, Tensor.is_neg)),
         *(map(read, each) for each in state.values() for read in (_size, Tensor.data_ptr)),
+        strict=False,
     )
-    return state, [*map(list, columns)]
+    return [*signatures]
