@@ -65,6 +65,37 @@ def test_int8(run, source, tmp_path):
     assert kbit.load(tmp_path).model.layers[0].mlp.up_proj.threshold == 5
 
 
+def test_calibration_files_in_any_encoding_give_the_same_model(run, source, tmp_path):
+    lines = [f"Line {number} is na\xefve \u2013 and short." for number in range(12)]
+    files = {
+        "clean.txt": "\n".join(lines).encode(),
+        "windows.txt": "\r\n\r\n".join(lines).encode("cp1252"),
+        "wide.txt": "\r".join(lines).encode("utf-16"),
+        "rows.jsonl": "\n\n".join(json.dumps({"text": s}) for s in lines).encode("utf-8-sig"),
+    }
+    saved = set()
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+        options = "--method", "gptq", "--calibration", tmp_path / name, "--no-eval"
+        assert "(gptq," in run("quantize", source, "-o", tmp_path / name[:4], *options)
+        saved.add((tmp_path / name[:4] / "model.safetensors").read_bytes())
+    assert len(saved) == 1
+
+
+def test_bits_plot_and_inspect(run, source, tmp_path):
+    options = "--bits", 4.5, "--plot", tmp_path / "errors.png", "--json"
+    result = json.loads(run("quantize", source, "-o", tmp_path / "q", *options))
+    assert 4 < result["bits_per_weight"] <= 4.5
+    assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+    found = json.loads(run("inspect", tmp_path / "q", "--json"))
+    assert found["totals"]["quantized"]["bits_per_weight"] == result["bits_per_weight"]
+    assert found["totals"]["all"]["nbytes"] == result["bytes_after"] - 64  # the rotary buffers
+    assert {layer["name"]: layer["nbytes"] for layer in found["layers"] if layer["quantized"]} == {
+        layer["name"]: layer["bytes_after"] for layer in result["quantized"]
+    }
+    assert "model.layers.1.mlp.up_proj" in run("inspect", tmp_path / "q")
+
+
 def test_without_evaluation(run, source, tmp_path):
     result = json.loads(run("quantize", source, "-o", tmp_path / "q", "--no-eval", "--json"))
     assert result["evaluation"] is None
@@ -100,6 +131,13 @@ def test_model_that_cannot_be_evaluated_is_still_saved(run, tmp_path):
         ("model -o out --device cuda:99", "no device"),
         ("model -o out --skip typo", "'typo' matches no module"),
         ("model -o out --skip model", "no layer to quantize"),
+        ("model -o out --bits 1", "at least"),
+        ("model -o out --bits 4 --format nf4", "chooses the formats"),
+        ("model -o out --calibration full/file", "search uses none"),
+        ("model -o out --method gptq --calibration full/file --no-eval", "too short"),
+        ("model -o out --method gptq --calibration full/file --text full/file", "overlaps"),
+        ("model -o out --plot errors.txt", ".png"),
+        ("model -o out --plot absent/errors.png", "cannot write"),
         ("model -o out --text absent.txt", "absent.txt"),
         ("model -o out --text full/file", "too short"),
     ],

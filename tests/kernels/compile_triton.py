@@ -10,6 +10,7 @@ import torch
 import kbit
 from kbit.formats import codebooks, grid
 from kbit.formats.encoder import encoder_for
+from kbit.formats.levels import levels_of
 from kbit.formats.moments import dynamic_code
 from kbit.kernels.interface import Rounding, Scaling
 from kbit.kernels.updates import Batch
@@ -29,6 +30,7 @@ def main(arch):
         measure,
         quantize_rows,
         rounding,
+        search,
         update,
     )
 
@@ -58,10 +60,15 @@ def main(arch):
         codec.plan_dequantize(weight, dtype)(parts)
         x = values[:rows]
         linear.plan_linear(x, weight)(x, parts, values[0, :8])
-        for name in ("binary", "affine3"):
+        for name in ("binary", "affine3", "nvfp4", "fp8"):
             own = kbit.quantize_tensor(values, name)
             codec.plan_dequantize(own, dtype)(kbit.formats.tensor.parts_of(own))
             linear.plan_linear(x, own)(x, kbit.formats.tensor.parts_of(own), None)
+        for name, extra in ("nf4", None), ("affine3", torch.ones(8, 576)):
+            levels = levels_of(kbit.Format(name), values.device)
+            search.best_scales(
+                values.float(), extra, levels, torch.ones(3, 8), extra, extra is None
+            )
         rounding.fake_quantize(values, Rounding(grid.SIGNS, values.numel()))
         how = Rounding(grid.integers(4), 576, torch.ones(8), torch.zeros(8))
         rounding.fake_quantize_backward(values, values, how, True)
@@ -70,7 +77,7 @@ def main(arch):
         scaling = Scaling(dtype, scales, scales, values[0, :8], values, outliers)
         int8_matmul(codes, codes, None if nested else scaling)
         codes = (dynamic_code(False), dynamic_code(True)) if dtype != torch.float16 else ()
-        row, factors = (values.numel(), *[0] * (3 + len(codes))), torch.ones(2 + len(codes), 1)
+        row, factors = (values.numel(), bytes(8 * (4 + len(codes)))), torch.ones(2 + len(codes), 1)
         seeds = [0] if dtype == torch.bfloat16 else None
         batch = Batch([values], [values], [()], [row], codes, seeds, factors)
         for run in (update, measure):

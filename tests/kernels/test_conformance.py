@@ -18,7 +18,9 @@ from kbit import Format
 from kbit.formats import packing
 from kbit.formats.format import BLOCK_SIZES
 from kbit.formats.grid import Grid
+from kbit.formats.levels import levels_of
 from kbit.formats.tensor import layout_of, parts_of
+from kbit.kernels import dispatch, reference
 from kbit.kernels.interface import Rounding
 from kbit.kernels.reference import rounding as reference_rounding
 from kbit.ops.matmul import linear_on_parts
@@ -141,6 +143,7 @@ def test_linear_blocks_that_span_rows(backend_device, block_size):
 
 
 OWN = ["binary", "ternary", "int2", "int3", "int4", "sint8", "affine3", "affine8", "normal4"]
+OWN += ["nf3", "fp8"]
 
 
 @pytest.mark.parametrize("name", OWN)
@@ -165,6 +168,31 @@ def test_own_formats_multiply(backend_device, name, width, block_size):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_own_formats_row_counts(backend_device, name, dtype):
     check_linear(backend_device, [1, 20, 70], (150, 2304), Format(name), dtype)
+
+
+@pytest.mark.parametrize(
+    "format", [Format("mxfp4"), Format("nvfp4"), Format("fp8"), Format("nf3", nested=True)], ids=str
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_formats_of_8_bit_floats_and_scales(backend_device, format, dtype):
+    check_linear(backend_device, [1, 3, 20], (70, 608), format, dtype)
+
+
+@pytest.mark.parametrize("name", ["nf4", "nf3", "affine3", "sint8"])
+@pytest.mark.parametrize(("size", "weighted", "refit"), [(64, False, True), (200, True, False)])
+def test_best_scales(backend_device, name, size, weighted, refit):
+    blocks, weights = torch.randn(70, size), torch.rand(70, size) if weighted else None
+    blocks[3], blocks[4, 1] = 0, torch.nan
+    start = kbit.quantize_tensor(blocks, name, block_size=size if name != "nf4" else 64)
+    top = levels_of(start.format, blocks.device).highest
+    candidates = torch.tensor([1, 0.8, -0.9, 1.1])[:, None] * blocks.abs().amax(1) / top
+    found = []
+    for device, backend in (blocks.device, reference), (backend_device, dispatch):
+        b, w, c, z = (
+            t if t is None else t.to(device) for t in (blocks, weights, candidates, start.zeros)
+        )
+        found.append(backend.best_scales(b, w, levels_of(start.format, device), c, z, refit).cpu())
+    torch.testing.assert_close(*found, rtol=1e-4, atol=0, equal_nan=True)
 
 
 def test_stored_codebook_and_negative_scales_are_used(backend_device):

@@ -34,6 +34,7 @@ def test_triton_compiles(arch):
         "int8_matmul_kernel",
         "update_kernel",
         "rounding_kernel",
+        "search_kernel",
     }
 
 
@@ -48,6 +49,8 @@ def test_triton_compiles(arch):
         (1, (14336, 4096), Format("binary"), torch.bfloat16),
         (9, (1536, 576), Format("int3", 576), torch.float16),
         (2, (4096, 4096), Format("ternary"), torch.float16),
+        (3, (4096, 4096), Format("nvfp4"), torch.bfloat16),
+        (20, (1536, 576), Format("fp8"), torch.float16),
         (100, (4096, 11008), Format("nf4", 256, True), torch.bfloat16),
     ],
 )

@@ -1,6 +1,9 @@
 """Checkpoints pass both ways between kbit and transformers with the real bitsandbytes."""
 
+import copy
+
 import pytest
+import torch
 import transformers
 from support import assert_close, assert_equal, logits, tiny_model
 
@@ -32,9 +35,12 @@ def test_passes_both_ways_with_bitsandbytes(bnb, tmp_path, device, kind, name, n
     theirs.save_pretrained(tmp_path / "theirs")
     assert_same_weights(kbit.load(tmp_path / "theirs", device=device), theirs, bnb)
 
-    kbit.quantize(model.to(device), name, nested=nested, skip="0.mlp")
-    kbit.save(model, tmp_path / "ours")
-    assert_same_weights(model, read(tmp_path / "ours", device_map={"": device.type}), bnb)
+    for method in "rtn", "search", "gptq":
+        ours, data = copy.deepcopy(model).to(device), torch.randint(300, (8, 32))
+        options = {"method": method, "calibration": data if method == "gptq" else None}
+        kbit.quantize(ours, name, nested=nested, skip="0.mlp", **options)
+        kbit.save(ours, tmp_path / method)
+        assert_same_weights(ours, read(tmp_path / method, device_map={"": device.type}), bnb)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

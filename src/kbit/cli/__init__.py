@@ -11,6 +11,7 @@ import typer
 from kbit.cli.bench import bench
 from kbit.cli.doctor import doctor
 from kbit.cli.generate import generate
+from kbit.cli.inspect import inspect
 from kbit.cli.quantize import quantize
 from kbit.cli.terminal import printable
 from kbit.kernels.interface import BackendUnavailableError
@@ -20,12 +21,12 @@ __all__ = ["main"]
 _EXPECTED = (ValueError, OSError, ImportError, BackendUnavailableError, torch.OutOfMemoryError)
 
 _app = typer.Typer(
-    help="Quantize models to 4 or 8 bits, and run them.",
+    help="Quantize models to few bits, and run them.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (quantize, generate, bench, doctor):
+for _command in (quantize, generate, inspect, bench, doctor):
     _app.command()(_command)
 
 

@@ -96,7 +96,7 @@ def bench(
             {
                 "device": device_name(target),
                 "versions": versions(),
-                "format": dataclasses.asdict(subject) if isinstance(subject, Format) else subject,
+                "format": subject,
                 "dtype": dtype_name(element),
                 "layers": [dataclasses.asdict(timing) for timing in layers],
                 "codec": [dataclasses.asdict(timing) for timing in codecs],

@@ -11,8 +11,9 @@ from kbit.formats.serialization import DTYPES_BY_NAME
 from kbit.model import hub
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hub.")]
-FormatName = Annotated[str, typer.Option("--format", help="nf4, fp4 or int8.")]
-BlockSize = Annotated[int | None, typer.Option(help="Weights per scale, 32 to 4096. [default: 64]")]
+FORMATS = "nf4, fp4, int8, nf3, mxfp4, nvfp4, fp8, int2 to int4, ternary or binary."
+FormatName = Annotated[str, typer.Option("--format", help=FORMATS)]
+BlockSize = Annotated[int | None, typer.Option(help="Weights per scale. [default: by format]")]
 Nested = Annotated[bool, typer.Option("--nested", help="Store scales in 8 bits.")]
 DeviceName = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if any]")

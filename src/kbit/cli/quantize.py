@@ -1,6 +1,5 @@
 """`kbit quantize`."""
 
-import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,11 +8,21 @@ import typer
 from rich.progress import Progress
 from torch import Tensor
 
-from kbit.cli import options, terminal
-from kbit.formats import Format
+from kbit.cli import options, plot, terminal
 from kbit.formats.serialization import dtype_name
-from kbit.model import Report, atomic, evaluation, hub, load, save, streaming
-from kbit.model.convert import check_options
+from kbit.model import (
+    Report,
+    atomic,
+    batches,
+    evaluation,
+    hub,
+    layers,
+    load,
+    mixing,
+    save,
+    streaming,
+)
+from kbit.model.convert import check_options, choose_format
 from kbit.model.report import format_bytes
 from kbit.model.selection import select
 from kbit.model.text import read_text
@@ -21,31 +30,54 @@ from kbit.nn import QuantLinear
 from kbit.ops import which_backend
 
 _QUESTION, _OPENING = "Why is the sky blue?", "The sky is blue because"
+_OPENING_SIZE = 1000  # characters that mark a text as part of another
 
 
 def quantize(
     model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
-    format_name: options.FormatName = "nf4",
-    method: Annotated[str, typer.Option(help="rtn: nearest codes under absmax scales.")] = "rtn",
+    format_name: Annotated[
+        str | None, typer.Option("--format", help=f"{options.FORMATS} [default: nf4]")
+    ] = None,
+    method: Annotated[str, typer.Option(help="rtn, search, or gptq, which calibrates.")] = "search",
+    bits: Annotated[float | None, typer.Option(help="Mix formats to meet this average.")] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(help="A text for gptq and --bits. [default: the model's own]")
+    ] = None,
     block_size: options.BlockSize = None,
     nested: options.Nested = False,
     threshold: Annotated[float | None, typer.Option(help="For int8 outliers. [default: 6]")] = None,
     skip: Annotated[list[str] | None, typer.Option(help="A module to leave in float.")] = None,
     text: Annotated[Path | None, typer.Option(help="Evaluate on this file's text.")] = None,
     no_eval: Annotated[bool, typer.Option("--no-eval", help="Only quantize and save.")] = False,
+    plot_file: Annotated[
+        Path | None, typer.Option("--plot", help="Draw each layer's error.")
+    ] = None,
     device: options.DeviceName = None,
     as_json: options.Json = False,
 ) -> None:
     """Quantize a Hugging Face model, save it, and compare it with the original."""
-    format, target = Format(format_name, block_size, nested), options.parse_device(device)
+    format = choose_format(format_name, block_size, nested or None, bits)
+    target = options.parse_device(device)
     check_options(format, method, threshold)
     if output.suffix == ".safetensors":
         raise ValueError("--output names a folder, not a .safetensors file")
     atomic.check_new_folder(output.expanduser())
     if text and no_eval:
         raise ValueError("--text is for the evaluation, which --no-eval turns off")
-    content = read_text(text)
+    if calibration and method != "gptq" and bits is None:
+        raise ValueError(f"--calibration is for --method gptq and --bits; {method} uses none")
+    content, material = read_text(text), read_text(calibration) if calibration else None
+    if (
+        material
+        and not no_eval
+        and (material[:_OPENING_SIZE] in content or content[:_OPENING_SIZE] in material)
+    ):
+        raise ValueError(
+            "the calibration text overlaps the evaluation text, which would flatter it"
+        )
+    if plot_file:
+        plot.check(plot_file)
     options.quiet_transformers()
     source = hub.locate(model)
     network, tokenizer = streaming.open_float_model(source), hub.read_tokenizer(source)
@@ -55,16 +87,22 @@ def quantize(
         windows = evaluation.make_windows(tokenizer, content, evaluation.context_length(network))
     elif text:
         raise ValueError(f"--text cannot be used: {why_not}")
-    if not select(network, skip or ())[0]:
+    if not (groups := select(network, skip or ())[0]):
         raise ValueError(f"{model} has no layer to quantize")
 
+    if bits is not None:
+        mixing.budget([layers.weight_of(network, name).shape for name, *_ in groups], bits)
+    data = batches.from_text(network, tokenizer, material) if material else None
+
     with terminal.progress_bars() as bars:
-        task = bars.add_task("Quantizing")
+        task = bars.add_task("Quantizing", total=None)
         report = streaming.quantize_and_release(
             network,
             lambda _, done, total: bars.update(task, completed=done, total=total),
             format=format,
             method=method,
+            bits=bits,
+            calibration=data,
             threshold=threshold,
             skip=skip or (),
             compute_device=target,
@@ -73,11 +111,17 @@ def quantize(
         save(network, output, tokenizer=hub.Preprocessors(source, tokenizer))
         bars.advance(task)
         del network
+        if plot_file:
+            plot.errors_by_layer(report, plot_file)
         measured = None if why_not else _evaluate(source, output, tokenizer, windows, target, bars)
 
     if as_json:
         places = {"model": model, "output": str(output), "device": str(target)}
-        terminal.show_json(places | dataclasses.asdict(report) | {"evaluation": measured})
+        terminal.show_json(
+            places
+            | vars(report)
+            | {"bits_per_weight": report.bits_per_weight, "evaluation": measured}
+        )
     else:
         _show(report, measured)
         terminal.show(f"\nNot evaluated: {why_not}" if why_not else "")
@@ -125,7 +169,7 @@ def _show(report: Report, measured: dict[str, Any] | None) -> None:
 
     terminal.show()
     terminal.show_table(
-        ["", "original", report.format.name],
+        ["", "original", report.format.name if report.format else "mixed"],
         [
             ["Size as stored", format_bytes(report.bytes_before), format_bytes(report.bytes_after)],
             [f"Perplexity ({measured['tokens']} tokens)", *pair("perplexity", 2)],

@@ -1,5 +1,6 @@
 """Output. Results go to standard output and progress to standard error."""
 
+import dataclasses
 import json
 import math
 import re
@@ -12,6 +13,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
+
+from kbit.formats import Format
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -41,7 +44,11 @@ def show_json(result: Any) -> None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """As plain containers. JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, Format):
+        return {"name": value.name, "block_size": value.block_size, "nested": value.nested}
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

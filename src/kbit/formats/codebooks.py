@@ -1,6 +1,7 @@
 """The value tables that codes index."""
 
 import functools
+import math
 
 import torch
 
@@ -26,9 +27,24 @@ NF4: Codebook = (
     1.0,
 )
 
+# The same construction with three bits. Its positive half is every other value of NF4's.
+NF3: Codebook = (-1.0, -0.4786291718482971, -0.21714182198047638, 0.0, *NF4[9::2])
+
 # bitsandbytes' FP4. It is not E2M1, whose smallest step would be 1/12.
 _FP4_MAGNITUDES = (0.0, 1 / 192, 2 / 3, 1.0, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 FP4: Codebook = _FP4_MAGNITUDES + tuple(0.0 - value for value in _FP4_MAGNITUDES)
+
+
+# The floats of the Open Compute Project's microscaling formats, by their bit patterns.
+E2M1: Codebook = tuple(sign * value for sign in (1, -1) for value in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6))
+E8M0: Codebook = (*(2.0**exponent for exponent in range(-127, 128)), math.nan)
+
+
+@functools.cache
+def e4m3(nan: float = 0.0) -> Codebook:
+    """`nan` takes the place of the two NaNs."""
+    patterns = torch.arange(256, device="cpu").to(torch.uint8)
+    return tuple(patterns.view(torch.float8_e4m3fn).float().nan_to_num(nan).tolist())
 
 
 @functools.cache

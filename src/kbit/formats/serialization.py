@@ -12,6 +12,7 @@ from kbit.formats.format import FOUR_BIT_NAMES, SCALES_PER_OUTER, Format, four_b
 from kbit.formats.grid import Grid
 from kbit.formats.tensor import (
     FLOAT_TYPES,
+    PART_NAMES,
     Layout,
     PartError,
     QuantizedTensor,
@@ -32,7 +33,7 @@ STATE_KEYS = {
 }
 HEADER_KEY = "quant_state.bitsandbytes__"
 # kbit's own formats have this header, and their parts under their own names.
-_OWN_HEADER, _OWN_PARTS, VERSION = "quant_state.kbit", ("scales", "codebook", "zeros"), 1
+_OWN_HEADER, _OWN_PARTS, VERSION = "quant_state.kbit", PART_NAMES[1:], 1
 INPUT_GRID = "input_grid"  # how a layer rounds its input, if it does
 # int8 has these beside the weight's key, not under it.
 _INT8_SCALES, _INT8_ORDER = "SCB", "weight_format"
@@ -171,14 +172,17 @@ def _read_own_state(
         header = _decode_json(entries[prefix + _OWN_HEADER])
         check_version(header.pop("version", None))
         _check_header(header, own=True)
+        format = Format(
+            header["quant_type"], header["blocksize"], prefix + "outer_scales" in entries
+        )
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{prefix}{_OWN_HEADER} is not valid: {error}") from None
-    layout = Layout(header["quant_type"], header["blocksize"], False, tuple(header["shape"]))
+    layout = Layout(format.name, format.block_size, format.nested, tuple(header["shape"]))
     names = part_names(layout.format)[1:]
     for name in _OWN_PARTS:
         part = entries.get(prefix + name)
-        if name in names and getattr(part, "dtype", None) != torch.float32:
-            raise CheckpointError(f"{prefix}{name} is missing, or is not float32")
+        if name in names and getattr(part, "dtype", None) not in (torch.float32, torch.uint8):
+            raise CheckpointError(f"{prefix}{name} is missing, or has been cast")
         if name not in names and part is not None:
             raise CheckpointError(f"{prefix}{name} is there, but {layout.format_name} has none")
     return layout, DTYPES_BY_NAME[header["dtype"]], [entries[prefix + name] for name in names]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -56,7 +56,7 @@ def part_specs(format: Format, shape: Sequence[int]) -> dict[str, tuple[torch.dt
         "codes": (torch.uint8, packed_size(count, format.bits)),
         "scales": (torch.uint8 if format.nested else torch.float32, blocks),
     }
-    floats = {"codebook": 2**format.bits} if format.codebook else {}
+    floats = {"codebook": 2**format.bits} if format.codebook is not None else {}
     if format.nested:
         outer = ceil_div(blocks, SCALES_PER_OUTER)
         floats |= {"outer_scales": outer, "scale_codebook": 256, "scale_offset": 1}
@@ -168,6 +168,15 @@ def int8_layout(shape: Sequence[int]) -> Layout:
 def int8_codes(tensor: QuantizedTensor) -> Tensor:
     """An int8 tensor's codes, signed and in its shape."""
     return tensor.codes.view(torch.int8).view(tensor.shape)
+
+
+def with_table(tensor: QuantizedTensor) -> QuantizedTensor:
+    """A layout leaves a custom codebook out. This reads it back into the format."""
+    format, table = tensor.format, tensor.codebook
+    if format.codebook != () or table is None or table.is_meta:
+        return tensor
+    full = Format(format.name, format.block_size, format.nested, codebook=table.tolist())
+    return replace(tensor, format=full)
 
 
 def layout_of(tensor: QuantizedTensor) -> Layout:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from kbit.model import dense, hub, layers, streaming
 from kbit.model.convert import is_finite
+from kbit.nn import QuantLinear
 from kbit.ops import quantize_tensor
 from kbit.ops.dithering import round_stochastically
 
@@ -84,7 +85,8 @@ def merge_lora(
             if original is None:
                 weight = round_stochastically(start + update, packed, generator)
             else:
-                weight = quantize_tensor(start + update, packed.format)
+                method = "search" if isinstance(packed_layer, QuantLinear) else "rtn"
+                weight = quantize_tensor(start + update, packed.format, method=method)
             new, after = packed_layer, weight.dequantize(torch.float32)
             new._take_weight(weight)
         base.set_submodule(name, new)

@@ -41,7 +41,7 @@ class _Weight(nn.Module):
         if table is not None and _fits(table, 4):
             codes, table = table.to(torch.int8)[codes.int()], None
         elif table is not None:
-            codes = codes - 8
+            codes = (codes.view(torch.uint8).int() - len(table) // 2).to(torch.int8)
         if zeros is not None and not _fits(zeros, 8):
             raise ValueError("ONNX has only whole zero points within the range of the levels")
         self.register_buffer(_LEVELS, as_blocks(codes, min(block_length(weight), len(codes))))
@@ -61,7 +61,7 @@ class _Weight(nn.Module):
             version=_OPSET,
         ).to(levels.device)
         if self.table is not None:
-            values = self.table[values.long() + 8] * self.scales[:, None]
+            values = self.table[values.long() + len(self.table) // 2] * self.scales[:, None]
         if values.numel() > self.shape.numel():
             values = values.view(-1)[: self.shape.numel()]
         return values.view(self.shape).to(self.dtype)

@@ -43,14 +43,17 @@ class KbitConfig(QuantizationConfigMixin):
         *,
         block_size: int | None = None,
         nested: bool | None = None,
-        method: str = "rtn",
+        method: str = "search",
         threshold: float | None = None,
         skip: str | Sequence[str] = (),
     ) -> None:
         format = as_format(format, block_size, nested)
         self.llm_int8_threshold = check_options(format, method, threshold)
+        if method == "gptq":
+            raise ValueError("gptq needs the whole float model; load it, and call kbit.quantize")
         self.quant_method, self.version = "kbit", VERSION  # type: ignore[assignment]
-        self.format, self.block_size, self.nested = dataclasses.astuple(format)
+        self.format, self.block_size, self.nested = format.name, format.block_size, format.nested
+        self.codebook = list(format._table) or None
         self.method, self.skip = method, [skip] if isinstance(skip, str) else list(skip)
 
     @classmethod
@@ -104,7 +107,7 @@ class _Quantizer(HfQuantizer):
 
     def _format(self) -> Format:
         config = self.quantization_config
-        return Format(config.format, config.block_size, config.nested)
+        return Format(config.format, config.block_size, config.nested, codebook=config.codebook)
 
     def _open_checkpoint(self, model: Any, paths: Sequence[str]) -> dict[str, float]:
         for path in paths:

@@ -14,6 +14,7 @@ from torch import Tensor
 from kbit.formats import QuantizedTensor
 from kbit.formats.encoder import Encoder
 from kbit.formats.grid import Grid
+from kbit.formats.levels import Levels
 from kbit.kernels.interface import (
     KERNEL_TYPES,
     Backend,
@@ -152,6 +153,18 @@ def rounding_backend(x: Tensor, grid: Grid) -> Backend:
         backend = pick("fake_quantize", x.device, "int8")[1] if usable else _require("reference")
         plans[key] = backend
     return cast(Backend, backend)
+
+
+def best_scales(
+    blocks: Tensor,
+    weights: Tensor | None,
+    levels: Levels,
+    candidates: Tensor,
+    zeros: Tensor | None,
+    refit: bool,
+) -> Tensor:
+    backend = pick("best_scales", blocks.device, "int8")[1]
+    return backend.best_scales(blocks, weights, levels, candidates, zeros, refit)
 
 
 def update(rule: Rule, batch: Batch) -> None:

@@ -11,6 +11,7 @@ from kbit.formats import Format, QuantizedTensor
 from kbit.formats.encoder import Encoder
 from kbit.formats.format import unit_of
 from kbit.formats.grid import Grid
+from kbit.formats.levels import Levels
 from kbit.formats.tensor import PART_NAMES, block_length, part_names
 from kbit.kernels.updates import Batch, Rule
 
@@ -120,6 +121,21 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """The gradients of `x`, with `mask` zero where it is clipped, and of the scales' logs."""
 
+    def best_scales(
+        self,
+        blocks: Tensor,
+        weights: Tensor | None,
+        levels: Levels,
+        candidates: Tensor,
+        zeros: Tensor | None,
+        refit: bool,
+    ) -> Tensor:
+        """For each row of float32 `blocks`, the scale with the least weighted squared error.
+
+        `candidates` has a column for each block. With `refit`, each gives way to the scale that
+        best fits the levels it led to. If no error is finite, the first candidate stays.
+        """
+
     def update(self, rule: Rule, batch: Batch) -> None:
         """Step the parameters and their state in place. A backend with it has `measure` too."""
 
@@ -149,9 +165,10 @@ def has_row_scales(weight: QuantizedTensor) -> bool:
 
 
 def has_whole_runs(weight: QuantizedTensor) -> bool:
-    """Whether a matrix splits into the runs of 32 values with one scale that fused kernels take."""
+    """Whether a matrix splits into the runs of 32 values that fused kernels take."""
     size = block_length(weight)
-    in_blocks = weight.codebook is not None and size >= 32 and size.bit_count() == 1
+    shortest = 16 if weight.format.bits == 4 and weight.zeros is None else 32
+    in_blocks = weight.codebook is not None and size >= shortest and size.bit_count() == 1
     return weight.shape[1] % 32 == 0 and (in_blocks or has_row_scales(weight))
 
 

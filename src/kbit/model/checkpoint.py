@@ -20,8 +20,6 @@ from kbit.model import atomic, files, hub, layers
 from kbit.model.pretrained import checked_threshold, load_pretrained, save_pretrained
 from kbit.model.restore import load_into
 
-_THRESHOLD = ".outlier_threshold"
-
 
 def save(model: nn.Module, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
     """Save a model as safetensors. If this is interrupted, what was at `path` is still there.
@@ -99,7 +97,7 @@ def _with_thresholds(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Te
     """Without a configuration file, each int8 layer's threshold is an entry of its own."""
     keys = {f"{name}.weight".lstrip("."): value for name, value in layers.thresholds(model).items()}
     return state | {
-        key + _THRESHOLD: torch.tensor([value], dtype=torch.float64, device="cpu")
+        key + files.THRESHOLD: torch.tensor([value], dtype=torch.float64, device="cpu")
         for key, value in keys.items()
     }
 
@@ -110,7 +108,7 @@ def _take_thresholds(entries: dict[str, Tensor], location: Path) -> dict[str, fl
         description = files.read_json(location / hub.CONFIG).get("quantization_config")
         if isinstance(description, dict) and "llm_int8_threshold" in description:
             found = dict.fromkeys(quantized_keys(entries), description["llm_int8_threshold"])
-    for key in [key for key in entries if key.endswith(_THRESHOLD)]:
+    for key in [key for key in entries if key.endswith(files.THRESHOLD)]:
         value = entries.pop(key)
-        found[key.removesuffix(_THRESHOLD)] = value.item() if value.numel() == 1 else None
+        found[key.removesuffix(files.THRESHOLD)] = value.item() if value.numel() == 1 else None
     return {key: checked_threshold(value) for key, value in found.items()}

@@ -1,33 +1,40 @@
 """Quantize a model in place."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from kbit.formats import Format
+from kbit.formats import Format, QuantizedTensor
 from kbit.formats.format import as_format, check_for_layers, is_own
 from kbit.kernels import dispatch
 from kbit.kernels.interface import codes_of
-from kbit.model import layers
+from kbit.model import batches, experts, layers, mixing
+from kbit.model.calibration import calibrated
 from kbit.model.report import QuantizedLayer, Report, SkippedLayer, model_bytes
 from kbit.model.selection import select
 from kbit.nn.linear import DEFAULT_THRESHOLD
 from kbit.ops import quantize_tensor
 from kbit.ops.codec import check_method
 from kbit.ops.int8 import check_threshold
+from kbit.ops.search import squared_error
 
 Progress = Callable[[str, int, int], None]
 
 
 def quantize(
     model: nn.Module,
-    format: Format | str = "nf4",
+    format: Format | str | None = None,
     *,
     block_size: int | None = None,
     nested: bool | None = None,
-    method: str = "rtn",
+    method: str = "search",
+    bits: float | None = None,
+    calibration: Iterable[Any] | None = None,
     threshold: float | None = None,
     skip: str | Sequence[str] = (),
     compute_device: Device = None,
@@ -40,10 +47,15 @@ def quantize(
 
     Args:
         model: Any module that contains `nn.Linear` or GPT-2's `Conv1D` layers.
-        format: A `Format` or its name.
+        format: A `Format` or its name. The default is NF4.
         block_size: Overrides the format's block size.
         nested: Overrides whether the format's scales are nested.
-        method: How scales and codes are chosen; see `quantize_tensor`.
+        method: `"rtn"` or `"search"`, as in `quantize_tensor`; or `"gptq"`, which calibrates.
+        bits: In the place of a format, an average size per weight, scales included. Each layer
+            gets its own format, by how much its errors matter on the calibration data.
+        calibration: For `"gptq"` and `bits`. Each batch is an input, a mapping of keyword
+            arguments, or a sequence with the input first. A causal language model needs none: it
+            samples its own text.
         threshold: For int8, the magnitude from which an input column is multiplied in floating
             point. The default is 6, and 0 turns that off.
         skip: Modules to leave alone, with all inside them. A pattern matches any run of a name's
@@ -51,41 +63,116 @@ def quantize(
         compute_device: Where to do the work. Each result goes back to where its weight was.
         progress: Called after each layer with its name, the number done and the total.
     """
-    format = as_format(format, block_size, nested)
-    threshold = check_options(format, method, threshold)
+    chosen = choose_format(format, block_size, nested, bits)
+    threshold = check_options(chosen, method, threshold)
     check_model(model)
     if isinstance(model, nn.Linear) or layers.is_linear(model):
         raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_linear")
     groups, skipped = select(model, [skip] if isinstance(skip, str) else list(skip))
 
-    operation = "quantize" if format.codebook else "quantize_rows"
-    bytes_before, quantized, backends = model_bytes(model), [], set()
-    for done, names in enumerate(groups, 1):
-        dense = layers.weight_of(model, names[0]).detach()
-        home, dense = dense.device, dense.to(compute_device)
-        if is_finite(dense):
-            weight = quantize_tensor(dense, format, method=method).to(home)
-            layers.replace(model, names, weight, threshold)
-            shape = weight.shape[0], weight.shape[1]
-            quantized.append(QuantizedLayer(names[0], shape, dense.nbytes, weight.nbytes))
-            backend = dispatch.pick(operation, dense.device, codes_of(format))[0]
-            backends.add("reference" if is_own(format) else backend)
+    bytes_before, aliases = model_bytes(model), {}
+    for names in groups:
+        if is_finite(dense := layers.weight_of(model, names[0])):
+            aliases[names[0]] = names
         else:
             skipped.append(SkippedLayer(names[0], "it has a NaN or an infinity", dense.nbytes))
-        if progress:
-            progress(names[0], done, len(groups))
-    backend = " and ".join(sorted(backends)) or "no"
-    sizes = bytes_before, model_bytes(model)
-    return Report(format, method, backend, tuple(quantized), tuple(skipped), *sizes)
+    advance = _counter(progress, len(aliases) * (1 if chosen else 2))
+    weights = _weights(
+        model, [*aliases], chosen, bits, method, calibration, compute_device, advance
+    )
+
+    quantized, backends = {}, set()
+    with batches.evaluating(model):
+        for name, weight, used in weights:
+            dense = layers.weight_of(model, name).detach()
+            sizes = (weight.shape[0], weight.shape[1]), dense.nbytes, weight.nbytes
+            error = _relative_error(weight, dense)
+            quantized[name] = QuantizedLayer(name, *sizes, weight.format, used, error)
+            backends.add(_backend(weight, used))
+            layers.replace(model, aliases[name], weight.to(dense.device), threshold)
+            del dense
+            advance(name)
+    backend, in_order = " and ".join(sorted(backends)) or "no", (quantized[n] for n in aliases)
+    totals = bytes_before, model_bytes(model)
+    return Report(chosen, method, backend, tuple(in_order), tuple(skipped), *totals)
 
 
-def check_options(format: Format, method: str, threshold: float | None) -> float:
+def _weights(
+    model: nn.Module,
+    names: list[str],
+    format: Format | None,
+    bits: float | None,
+    method: str,
+    calibration: Iterable[Any] | None,
+    compute_device: Device,
+    advance: Callable[[str], None],
+) -> Iterator[tuple[str, QuantizedTensor, str]]:
+    """Each layer's quantized weight, and the method that gave it."""
+    needs_data = method == "gptq" or bits is not None
+    if calibration is not None and not needs_data:
+        raise ValueError(f"calibration data are for gptq and for bits; {method} uses none")
+    formats = dict.fromkeys(names, format) if format else {}
+    if needs_data and names:
+        device = torch.device(compute_device or layers.weight_of(model, names[0]).device)
+        if bits is not None:
+            mixing.budget([layers.weight_of(model, name).shape for name in names], bits)
+        data = batches.for_calibration(model, calibration, device)
+        if bits is not None:
+            formats = mixing.choose_formats(model, names, bits, data, device, advance)
+        if method == "gptq":
+            observable = {n: f for n, f in formats.items() if not experts.is_stack(model, n)}
+            for name, weight in calibrated(model, observable, data, device):
+                del formats[name]
+                yield name, weight, method
+    method = "search" if method == "gptq" else method
+    for name, own in formats.items():
+        dense = layers.weight_of(model, name).detach().to(compute_device)
+        yield name, quantize_tensor(dense, own, method=method), method
+
+
+def _counter(progress: Progress | None, total: int) -> Callable[[str], None]:
+    done = itertools.count(1)
+    return lambda name: progress(name, next(done), total) if progress else None
+
+
+def _relative_error(weight: QuantizedTensor, dense: Tensor) -> float:
+    if dense.is_meta:
+        return math.nan
+    dense = dense.to(weight.device)
+    norm = torch.linalg.vector_norm(dense, dtype=torch.promote_types(dense.dtype, torch.float32))
+    return float((squared_error(weight, dense).sqrt() / norm).nan_to_num(0))
+
+
+def _backend(weight: QuantizedTensor, method: str) -> str:
+    if method != "rtn":
+        return dispatch.pick("best_scales", weight.device, "int8")[0]
+    if is_own(weight.format):
+        return "reference"
+    operation = "quantize" if weight.format.codebook else "quantize_rows"
+    return dispatch.pick(operation, weight.device, codes_of(weight.format))[0]
+
+
+def choose_format(
+    format: Format | str | None, block_size: int | None, nested: bool | None, bits: float | None
+) -> Format | None:
+    """None if `bits` is to decide."""
+    if bits is None:
+        return as_format("nf4" if format is None else format, block_size, nested)
+    if format is not None or block_size is not None or nested:
+        raise ValueError("bits chooses the formats, so give no format, block size or nesting")
+    if isinstance(bits, bool) or not isinstance(bits, int | float) or not 0 < bits < math.inf:
+        raise ValueError(f"bits must be a positive number, not {bits!r}")
+    return None
+
+
+def check_options(format: Format | None, method: str, threshold: float | None) -> float:
     """Returns the threshold to use."""
-    check_for_layers(format)
+    if format:
+        check_for_layers(format)
     check_method(method)
     if threshold is None:
         return DEFAULT_THRESHOLD
-    if format.name != "int8":
+    if format and format.name != "int8":
         raise ValueError(f"an outlier threshold is for int8, not for {format.name}")
     check_threshold(threshold)
     return threshold

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kbit.formats import QuantizedTensor
+from kbit.formats.tensor import with_table
 from kbit.model import hub, layers
 from kbit.model.convert import check_model
 from kbit.model.report import memory_key
@@ -20,7 +21,7 @@ _MARKS = "hf_quantizer", "quantization_method", "is_loaded_in_4bit", "is_loaded_
 def packed_weight(layer: nn.Module) -> QuantizedTensor | None:
     """The weight of any of kbit's layers, or None if it is float."""
     if isinstance(layer, StoredWeightLayer):
-        return layer.quantized_weight
+        return with_table(layer.quantized_weight)
     return layer._packed_weight() if isinstance(layer, ParameterLayer) else None
 
 

@@ -13,6 +13,7 @@ from kbit.model.report import memory_key
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+THRESHOLD = ".outlier_threshold"  # ends the key of an int8 layer's, if there is no configuration
 WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 # safetensors stores no shared tensors, so further names of one are listed in its metadata.

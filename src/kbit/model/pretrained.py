@@ -45,11 +45,12 @@ def _describe(model: Any, state: dict[str, Tensor], keys: list[str]) -> dict[str
     thresholds = set(layers.thresholds(model).values()) or {DEFAULT_THRESHOLD}
     owners = [model.get_submodule(key.rpartition(".")[0]) for key in keys]
     foreign = any(f"{key}.{INPUT_GRID}" in state for key in keys) or any(map(is_own, formats))
+    foreign = foreign or len({format.bits for format in formats}) > 1
     if len(thresholds) == 1 and (foreign or not all(hasattr(o, "in_features") for o in owners)):
         return {"quant_method": "kbit", "version": VERSION, "llm_int8_threshold": thresholds.pop()}
-    if len({format.bits for format in formats}) > 1 or len(thresholds) > 1:
+    if len(thresholds) > 1:
         raise ValueError(
-            "a bitsandbytes checkpoint has one bit width and one outlier threshold; "
+            "a transformers checkpoint has one outlier threshold; "
             "save this model to a .safetensors file"
         )
     first, is_int8 = formats[0], formats[0].bits == 8

@@ -1,6 +1,7 @@
 """What `kbit.quantize` did, and what it left alone."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,11 @@ class QuantizedLayer:
     shape: tuple[int, int]
     bytes_before: int
     bytes_after: int
+    format: Format
+    method: str
+    """It is `"search"` for a layer that `"gptq"` could not observe."""
+    error: float
+    """The norm of the weight's change over that of the weight."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,8 @@ class SkippedLayer:
 class Report:
     """The result of `kbit.quantize`. Byte counts cover the whole model, scales included."""
 
-    format: Format
+    format: Format | None
+    """None if each layer has its own."""
     method: str
     backend: str
     quantized: tuple[QuantizedLayer, ...]
@@ -41,12 +48,25 @@ class Report:
     bytes_before: int
     bytes_after: int
 
+    @property
+    def bits_per_weight(self) -> float:
+        """Over the quantized layers, scales included."""
+        count = sum(math.prod(layer.shape) for layer in self.quantized)
+        return 8 * sum(layer.bytes_after for layer in self.quantized) / max(count, 1)
+
     def __str__(self) -> str:
+        target = self.format or f"{self.bits_per_weight:.2f} bits per weight"
         lines = [
-            f"Quantized {len(self.quantized)} layers to {self.format} "
+            f"Quantized {len(self.quantized)} layers to {target} "
             f"({self.method}, {self.backend} backend): "
             f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         ]
+        if self.format is None:
+            counts = Counter(layer.format for layer in self.quantized)
+            for format in sorted(counts, key=lambda format: format.bits_per_weight):
+                lines.append(f"{counts[format]} in {format}")
+        if unseen := [layer.name for layer in self.quantized if layer.method != self.method]:
+            lines.append(f"By search, for want of usable inputs: {some_names(unseen)}")
         return "\n".join(lines + skipped_lines(self.skipped))
 
 

@@ -31,9 +31,8 @@ def quantize_and_release(model: Any, progress: Progress, **options: Any) -> Repo
     weights |= experts.all_stacks(model)
 
     def release(name: str, done: int, total: int) -> None:
-        weight = weights.pop(name)
         if isinstance(operator.attrgetter(name)(model), PackedLayer):
-            _discard_pages(weight)
+            _discard_pages(weights.pop(name))
         progress(name, done, total)
 
     return quantize(model, progress=release, **options)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from kbit.formats import QuantizedTensor
+from kbit.formats.format import with_plain_scales
 from kbit.formats.scales import block_scales
 from kbit.formats.tensor import Layout, block_length
 from kbit.nn.lazy_weight import LazyWeight
@@ -88,7 +89,7 @@ class QuantExperts(StoredWeightLayer):
         zeros = [] if weight.zeros is None else [weight.zeros[first:end]]
         shape = weight.shape[0] // self.count, weight.shape[1]
         parts = [weight.codes.view(self.count, -1)[expert], scales, *table, *zeros]
-        return Layout(format.name, format.block_size, False, shape), parts
+        return Layout(with_plain_scales(format), format.block_size, False, shape), parts
 
     @property
     def stacked(self) -> Tensor:

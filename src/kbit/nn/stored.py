@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.format import check_for_layers
 from kbit.formats.serialization import write_input_grid, write_tensor
-from kbit.formats.tensor import PART_NAMES, assemble, layout_of, part_names, parts_of
+from kbit.formats.tensor import PART_NAMES, assemble, layout_of, part_names, parts_of, with_table
 from kbit.kernels.interface import Rounding
 from kbit.nn.base import PackedLayer, overwrite
 from kbit.nn.lazy_weight import READ_ONLY, LazyWeight
@@ -23,7 +23,7 @@ class StoredWeightLayer(PackedLayer):
 
     @property
     def format(self) -> Format:
-        return self._layout.format
+        return with_table(self.quantized_weight).format
 
     @property
     def quantized_weight(self) -> QuantizedTensor:

@@ -13,13 +13,15 @@ from kbit.formats.packing import ceil_div
 from kbit.formats.tensor import Layout, assemble, check_float_type, part_names, part_specs, parts_of
 from kbit.kernels import dispatch
 from kbit.kernels.interface import DequantizeKernel
+from kbit.ops.encoding import quantize_to_table
 from kbit.ops.fitting import by_statistics
 from kbit.ops.nesting import nest_scales
 from kbit.ops.planning import contiguous, describe, remember
 from kbit.ops.registry import implement
 from kbit.ops.rounding import pack_levels
+from kbit.ops.search import improve
 
-METHODS = ("rtn",)
+METHODS = ("rtn", "search", "gptq")
 
 
 def check_method(method: str) -> None:
@@ -46,14 +48,21 @@ def quantize_tensor(
         block_size: Overrides the format's block size.
         nested: Overrides whether the format's scales are nested.
         method: `"rtn"` takes the nearest codes, under scales that cover each block's range; on a
-            grid of four levels or fewer, they follow its mean magnitude.
+            grid of four levels or fewer, they follow its mean magnitude. `"search"` tries many
+            scales for each block, and is never worse.
 
     >>> quantize_tensor(torch.tensor([-2.0, 0.0, 2.0]), "nf4").dequantize()
     tensor([-2.,  0.,  2.])
     """
     format = as_format(format, block_size, nested)
     check_method(method)
-    return quantize_with(tensor, format, None)
+    if method == "gptq":
+        raise ValueError("gptq needs a layer's inputs; use kbit.quantize on a model")
+    table = format.codebook if format.name.startswith("custom") else None
+    nearest = quantize_with(
+        tensor, format, torch.tensor(table, dtype=torch.float32, device="cpu") if table else None
+    )
+    return nearest if method == "rtn" else improve(nearest, tensor.detach())
 
 
 def quantize_with(tensor: Tensor, format: Format, codebook: Tensor | None) -> QuantizedTensor:
@@ -97,8 +106,12 @@ def _quantize(
 ) -> list[Tensor]:
     format = Format(format_name, block_size, nested)
     if block_size and is_own(format):
+        if codebook is not None:
+            format = Format(format_name, block_size, nested, codebook=codebook.tolist())
+        if nested or (grid := grid_of(format)) is None:
+            return parts_of(quantize_to_table(values, format))
         size = min(block_size, max(values.numel(), 1))
-        how = by_statistics(values, grid_of(format), size, has_zeros(format))
+        how = by_statistics(values, grid, size, has_zeros(format))
         return parts_of(pack_levels(values, how, format))
     if block_size is None or format.codebook is None:
         rows = values.reshape(math.prod(values.shape[:-1]), math.prod(values.shape[-1:]))

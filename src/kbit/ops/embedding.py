@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kbit.formats.format import BLOCK_SIZES, is_own
+from kbit.formats.format import BLOCK_SIZES, is_own, with_plain_scales
 from kbit.formats.scales import block_scales
 from kbit.formats.tensor import Layout, assemble, block_length
 from kbit.ops.registry import implement
@@ -52,7 +52,7 @@ def _embedding(indices: Tensor, parts: list[Tensor], *description: Any) -> Tenso
         codes = weight.codes.view(height, width * format.bits // 8).index_select(0, rows)
         scales, *zeros = scales_and_zeros(positions(run))
         table = [] if weight.codebook is None else [weight.codebook]
-        layout = Layout(format.name, format.block_size and run, False, shape)
+        layout = Layout(with_plain_scales(format), format.block_size and run, False, shape)
         return assemble(layout, [codes, scales, *table, *zeros], dtype).dequantize()
     assert weight.codebook is not None
     at = positions(1)

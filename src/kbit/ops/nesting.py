@@ -23,14 +23,14 @@ def nest_scales(scales: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], Tenso
     total = scales.sum(0, keepdim=True, dtype=torch.float32 if scales.is_mps else torch.float64)
     mean = total.div_(max(len(scales), 1)).float()
     if not (scales.is_cuda and torch.cuda.is_current_stream_capturing()):
-        parts = _encode(scales, mean)
+        parts = encode_nested(scales, mean)
         if _stored_well(_decode(*parts), scales, dtype):
             return parts, None
         if not scales.isfinite().all():
             raise ValueError("nested scales cannot hold a NaN or an infinity; use plain scales")
 
     # A few huge scales can drag the mean far above all others.
-    codes, *tables = _encode(scales, mean.minimum(4 * _geometric_mean(scales)))
+    codes, *tables = encode_nested(scales, mean.minimum(4 * _geometric_mean(scales)))
     decoded = _decode(codes, *tables)
     # The table ascends, so the next code gives the next scale.
     too_small = (decoded < scales / 2) & (codes < 255)
@@ -40,7 +40,7 @@ def nest_scales(scales: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], Tenso
     return [codes, *tables], decoded.where((decoded / scales - 1).abs() > _TOLERANCE, scales)
 
 
-def _encode(scales: Tensor, offset: Tensor) -> list[Tensor]:
+def encode_nested(scales: Tensor, offset: Tensor) -> list[Tensor]:
     encoder = encoder_for(codebooks.dynamic(), scales.device)
     codes, outer = dispatch.quantize(scales - offset, encoder, SCALES_PER_OUTER)
     return [codes, outer, encoder.codebook.clone(), offset]

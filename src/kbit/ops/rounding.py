@@ -12,9 +12,8 @@ from kbit.formats.tensor import check_float_type, part_names
 from kbit.kernels import dispatch
 from kbit.kernels.interface import Rounding
 from kbit.kernels.reference import rounding as reference
+from kbit.ops.encoding import chunks
 from kbit.ops.modes import is_observed, needs_gradient
-
-_CHUNK = 2**22  # values that are packed at a time, to bound the temporaries
 
 
 def with_gain(how: Rounding, gain: Tensor | None, bounds: Tensor | None = None) -> Rounding:
@@ -102,10 +101,8 @@ def pack_levels(x: Tensor, how: Rounding, format: Format) -> QuantizedTensor:
     """The tensor that decodes to `fake_quantize(x, how)`. `format` has `how`'s blocks."""
     assert how.scales is not None
     flat, size, packed = x.reshape(-1), how.block_size, []
-    step = -(-_CHUNK // (8 * size)) * 8  # in blocks, and so many that they end on a byte
-    for start in range(0, len(how.scales), step):
-        scales, zeros = (t if t is None else t[start : start + step] for t in how[2:])
-        values = flat[start * size : (start + step) * size]
+    for some, blocks in chunks(len(flat), size):
+        values, (scales, zeros) = flat[some], (t if t is None else t[blocks] for t in how[2:])
         codes = _codes(values, Rounding(how.grid, size, scales, zeros), format)
         packed.append(pack(codes.view(-1)[: len(values)], format.bits))
     parts = {

@@ -1,6 +1,6 @@
 """The quantizer of a layer's input, and its calibration."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.types import Device
 
 from kbit.formats.grid import Grid
 from kbit.kernels.interface import Rounding
+from kbit.model.batches import call, evaluating, listed
 from kbit.ops.fitting import by_search
 from kbit.ops.rounding import fake_quantize, with_gain
 from kbit.qat.quantizer import Quantizer
@@ -107,13 +108,6 @@ class InputQuantizer(Quantizer):
         return self._present_grid(bounds)._replace(scale=float(scale))
 
 
-def _call(model: nn.Module, batch: Any) -> object:
-    if isinstance(batch, Mapping):
-        return model(**batch)
-    return model(batch[0] if isinstance(batch, tuple | list) else batch)
-
-
-@torch.no_grad()
 def calibrate(
     model: nn.Module,
     batches: Iterable[Any],
@@ -133,19 +127,16 @@ def calibrate(
     quantizers = [module for module in model.modules() if isinstance(module, InputQuantizer)]
     if not quantizers:
         raise ValueError("the model quantizes no activations; see prepare(activations=...)")
-    modes = {module: module.training for module in model.modules()}
     histograms = {q: q.scales.new_zeros(_PATTERNS, dtype=torch.int64) for q in quantizers}
     try:
-        model.eval()
         for quantizer, histogram in histograms.items():
             quantizer._seen = histogram
-        for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
-            (forward or _call)(model, batch)
+        with evaluating(model):
+            for batch in listed(batches):
+                (forward or call)(model, batch)
     finally:
         for quantizer in quantizers:
             quantizer._seen = None
-        for module, training in modes.items():
-            module.training = training
     if not any(histogram.any() for histogram in histograms.values()):
         raise ValueError("no batch reached a layer with quantized activations")
     for quantizer, histogram in histograms.items():

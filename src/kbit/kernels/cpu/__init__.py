@@ -10,6 +10,7 @@ from torch import Tensor
 from kbit.formats import QuantizedTensor
 from kbit.formats.encoder import Encoder
 from kbit.formats.grid import Grid
+from kbit.formats.levels import Levels
 from kbit.formats.packing import ceil_div, packed_size
 from kbit.kernels.cpu import library
 from kbit.kernels.interface import (
@@ -23,14 +24,15 @@ from kbit.kernels.interface import (
     linear_args,
     weight_args,
 )
+from kbit.kernels.reference import search as reference_search
 from kbit.kernels.reference.int8 import outlier_product
 from kbit.kernels.updates import RULES, Batch, Rule, code_tables, table_of, totals
 
 OFFERS = {
     "quantize": (4, 8),
     "plan_dequantize": (1, 2, 3, 4, 8, "int8"),
-    **dict.fromkeys(("plan_linear", "plan_rounded_linear"), (1, 2, 3, 4, "int8")),
-    **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize"), ("int8",)),
+    **dict.fromkeys(("plan_linear", "plan_rounded_linear"), (1, 2, 3, 4, 8, "int8")),
+    **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
     "update": (8, 32),
 }
 
@@ -167,6 +169,26 @@ def _round(x: Tensor, how: Rounding, *others: Tensor | None) -> None:
     sizes = x.numel(), block_size, _ROUNDED_PIECE, KERNEL_TYPES.index(x.dtype)
     args = struct.pack("6Q4q", *_addresses(x, *others, scales, zeros), *sizes)
     _check(_best()[1].round_to_grid(args + _grid_args(grid)))
+
+
+def best_scales(
+    blocks: Tensor,
+    weights: Tensor | None,
+    levels: Levels,
+    candidates: Tensor,
+    zeros: Tensor | None,
+    refit: bool,
+) -> Tensor:
+    count, size = blocks.shape
+    if size % 8 or not (levels.whole or len(levels.values) <= 16):
+        return reference_search.best_scales(blocks, weights, levels, candidates, zeros, refit)
+    out = blocks.new_empty(count)
+    addresses = _addresses(
+        blocks, weights, levels.values, levels.boundaries, candidates, zeros, out
+    )
+    sizes = count, size, len(candidates), len(levels.values), levels.whole, refit
+    _check(_best()[1].best_scales(struct.pack("7Q6q", *addresses, *sizes)))
+    return out
 
 
 def update(rule: Rule, batch: Batch) -> None:

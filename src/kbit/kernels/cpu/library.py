@@ -26,6 +26,7 @@ class Kernels(ctypes.Structure):
             "quantize_rows",
             "int8_matmul",
             "round_to_grid",
+            "best_scales",
             "update",
         )
     )

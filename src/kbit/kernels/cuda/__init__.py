@@ -8,7 +8,7 @@ from kbit.kernels.interface import BackendUnavailableError, require_gpu
 
 __all__ = ["OFFERS", "load", "plan_linear", "runs_on"]
 
-OFFERS = {"plan_linear": (1, 2, 3, 4, "int8")}
+OFFERS = {"plan_linear": (1, 2, 3, 4, 8, "int8")}
 
 
 def load() -> str:

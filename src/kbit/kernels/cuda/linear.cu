@@ -8,11 +8,12 @@
 //
 // Compile-time parameters:
 //   BF16     1 for bfloat16, 0 for float16
-//   BITS     1 to 4 for codebook indices, 8 for signed integers
+//   BITS     1 to 4, or 8
+//   TABLE    1 if codes are indices into a codebook, 0 for signed bytes
 //   BY_ROW   1 if there is a scale per row, 0 for blocks whose size is a power of two
 //   NESTED   1 if scales are 8-bit codes
 //   WIDTH    columns of the weight. As a constant it turns most addresses into immediates.
-//   GROUP    32, 64 or 128: a run of columns that never crosses a block
+//   GROUP    16, 32, 64 or 128: a run of columns that never crosses a block
 //   TILES    16-row tiles of the weight per thread block
 //   BATCHES  8-row batches of x per thread block
 //   WARPS    warps per thread block
@@ -50,8 +51,9 @@ constexpr int kChunks = (WIDTH + kChunk - 1) / kChunk;
 constexpr int kRowBytes = WIDTH * BITS / 8;
 constexpr int kScaleStride = kChunks * kGroups + 1;  // odd, so that rows fall in different banks
 constexpr int kCopyBytes = kRowBytes % 16 ? 4 : 16;
-// Each pair of codes has a copy of its values per bank, so that lookups never conflict.
-constexpr int kTableBytes = BITS == 8 ? 0 : 32 * 4 << 2 * BITS;
+// Each pair of codes, or 8-bit code, has a copy of its values per bank, so that lookups never
+// conflict.
+constexpr int kTableBytes = TABLE * 32 * 4 << (BITS == 8 ? 8 : 2 * BITS);
 constexpr int kRingBytes = WARPS * DEPTH * kSlotBytes;
 constexpr int kSumStride = kTileRows + 4;  // spreads a fragment's stores over all banks
 
@@ -159,6 +161,18 @@ __device__ inline void read_slot(u32 slot, Words& words) {
   }
 }
 
+#if TABLE
+
+__device__ inline u32 decode(const u32 (&word)[2], int index) {
+  const auto entry = [&](int byte) {
+    const u32 offset = __dp4a(word[index / 2], 128u << 8 * byte, threadIdx.x % 32 * 4);
+    return *reinterpret_cast<const u32*>(shared + offset);
+  };
+  return __byte_perm(entry(index % 2 * 2), entry(index % 2 * 2 + 1), 0x5410);
+}
+
+#else
+
 // A signed byte is its low 7 bits less its top bit. Each part, put in the mantissa of a float whose
 // last place is 1, comes out as that float plus the part, and their difference is exact.
 __device__ inline u32 decode(const u32 (&word)[2], int index) {
@@ -172,6 +186,7 @@ __device__ inline u32 decode(const u32 (&word)[2], int index) {
 }
 
 #endif
+#endif
 
 // Decodes this block's scales, one per group, with zeros past the end of a row.
 __device__ inline void stage_scales(const Args& args, int first_row, float* staged) {
@@ -181,7 +196,7 @@ __device__ inline void stage_scales(const Args& args, int first_row, float* stag
       kAllSteps * kRows <= 32 ? kAllSteps : (15 + kRows) / kRows;  // loads in flight
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   constexpr int groups = WIDTH / GROUP;
-  const int shift = int(args.block_shift) - (GROUP == 64 ? 6 : 5);
+  const int shift = int(args.block_shift) - (GROUP == 64 ? 6 : GROUP == 32 ? 5 : 4);
   const float offset = NESTED ? *args.scale_offset : 0;
   for (int first = lane; first < kColumns; first += 32 * kSteps) {
     float scale[kRows][kSteps];
@@ -283,8 +298,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
   for (int i = threadIdx.x; i < kTableBytes / 16; i += kThreads) {
     const int both = i / 8;
-    const u32 pair = round_pair(__shfl_sync(~0u, entry, both >> BITS),
-                                __shfl_sync(~0u, entry, both % (1 << BITS)));
+    const u32 pair = BITS == 8 ? round_pair(args.codebook[both], 0)
+                               : round_pair(__shfl_sync(~0u, entry, both >> BITS),
+                                            __shfl_sync(~0u, entry, both % (1 << BITS)));
     reinterpret_cast<uint4*>(shared)[i] = make_uint4(pair, pair, pair, pair);
   }
   __syncthreads();
@@ -307,11 +323,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
 #pragma unroll
       for (int group = 0; group < kGroups; group++) {
-        constexpr int kSteps = GROUP / 16;
+        // A step has columns from all over its piece. So a group of 16 takes both of the piece's
+        // steps, with zeros for x in the lanes that hold the other 16.
+        constexpr int kSteps = GROUP == 16 ? 2 : GROUP / 16;
+        const bool is_mine = GROUP > 16 || member / 2 == group % 2;
+        const int first_piece = group * GROUP / 32;
         u32 a[kSteps][4];
 #pragma unroll
         for (int step = 0; step < kSteps; step++) {
-          const auto& piece = words[(group * kSteps + step) / 2];
+          const auto& piece = words[first_piece + step / 2];
 #pragma unroll
           for (int i = 0; i < 4; i++) a[step][i] = decode(piece[i % 2], step % 2 * 2 + i / 2);
         }
@@ -322,7 +342,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
           float sum[4] = {};
 #pragma unroll
           for (int step = 0; step < kSteps; step++) {
-            const uint4& v = x[b][(group * kSteps + step) / 2];
+            const uint4 v = is_mine ? x[b][first_piece + step / 2] : uint4{};
             mma(sum, a[step], step % 2 ? v.z : v.x, step % 2 ? v.w : v.y);
           }
 #pragma unroll

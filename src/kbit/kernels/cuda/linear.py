@@ -33,12 +33,14 @@ def _by_row(width: int, format: Format) -> bool:
 def group_size(width: int, format: Format) -> int:
     if _by_row(width, format):
         return 128 if format.bits == 8 else 64
+    if format.block_size == 16:
+        return 16
     return 64 if width % 64 == 0 and (format.block_size or 0) >= 64 else 32
 
 
 def shared_bytes(tiling: Tiling, width: int, format: Format) -> int:
     """The table, the rings and the scales, as linear.cu lays them out; or else the final sums."""
-    table = 0 if format.bits == 8 else 128 * 4**format.bits
+    table = 0 if format.codebook is None else 128 * min(4**format.bits, 256)
     rings = tiling.warps * tiling.depth * 256 * (4 if format.bits == 3 else format.bits)
     scale_stride = ceil_div(width, 128) * (128 // group_size(width, format)) + 1
     scales = 0 if _by_row(width, format) else 16 * tiling.tiles * scale_stride * 4
@@ -68,6 +70,7 @@ def defines(tiling: Tiling, width: int, format: Format, dtype: torch.dtype) -> d
     return {
         "BF16": int(dtype == torch.bfloat16),
         "BITS": format.bits,
+        "TABLE": int(format.codebook is not None),
         "NESTED": int(format.nested),
         "WIDTH": width,
         "GROUP": group_size(width, format),

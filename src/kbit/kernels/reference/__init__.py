@@ -8,10 +8,12 @@ import torch
 from kbit.kernels.reference.codec import plan_dequantize, quantize
 from kbit.kernels.reference.int8 import int8_matmul, quantize_rows
 from kbit.kernels.reference.rounding import fake_quantize, fake_quantize_backward
+from kbit.kernels.reference.search import best_scales
 from kbit.kernels.reference.update import measure, update
 
 __all__ = [
     "OFFERS",
+    "best_scales",
     "fake_quantize",
     "fake_quantize_backward",
     "int8_matmul",
@@ -27,7 +29,7 @@ __all__ = [
 OFFERS = {
     "quantize": range(1, 9),
     "plan_dequantize": (*range(1, 9), "int8"),
-    **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize"), ("int8",)),
+    **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
     "update": (8, 32),
 }
 

@@ -91,6 +91,15 @@ struct RoundingArgs {
   Grid grid;
 };
 
+// All is float32. `size` is a multiple of 8, and unless they are `whole` there are at most 16
+// levels.
+struct SearchArgs {
+  const float *blocks, *weights, *values, *boundaries, *candidates,
+      *zeros;  // weights and zeros may be null
+  float* out;
+  int64_t count, size, tries, levels, whole, refit;
+};
+
 constexpr int kMaxMoments = 3;
 enum Rule : int64_t { kSgd, kLion, kAdam, kAdemamix, kRmsprop, kCenteredRmsprop };
 
@@ -130,6 +139,7 @@ struct Kernels {
   bool (*quantize_rows)(const QuantizeRowsArgs*);
   bool (*int8_matmul)(const Int8MatmulArgs*);
   bool (*round_to_grid)(const RoundingArgs*);
+  bool (*best_scales)(const SearchArgs*);
   bool (*update)(const UpdateArgs*);
 };
 

@@ -270,6 +270,14 @@ class Encoder {
                                          _mm256_extracti128_si256(pairs, 1)));
   }
 
+  // The nearest of 16 ascending values.
+  Vec round(Vec v, const float* values) const {
+    const __m256i at = position(v);
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(values), at),
+                            _mm256_permutevar8x32_ps(load(values + 8), at),
+                            Vec(_mm256_slli_epi32(at, 28)));
+  }
+
  private:
   __m256i position(Vec v) const {
     __m256i path = _mm256_setzero_si256();
@@ -292,7 +300,8 @@ class Encoder {
 #include "int8.h"
 #include "linear.h"
 #include "rounding.h"
+#include "search.h"
 #include "update.h"
 
-const kbit::Kernels kbit::avx2_kernels = {quantize,    dequantize,    linear, quantize_rows,
-                                          int8_matmul, round_to_grid, update};
+const kbit::Kernels kbit::avx2_kernels = {quantize,    dequantize,    linear,      quantize_rows,
+                                          int8_matmul, round_to_grid, best_scales, update};

@@ -92,6 +92,10 @@ void dequantize_runs(const DequantizeArgs args, int64_t begin, int64_t end) {
   }
 }
 
+inline Vec look_up(const float* c, const uint8_t* p) {
+  return Vec{c[p[0]], c[p[1]], c[p[2]], c[p[3]], c[p[4]], c[p[5]], c[p[6]], c[p[7]]};
+}
+
 template <class T>
 void dequantize_8_bits(const DequantizeArgs args, int64_t length, int64_t begin, int64_t end) {
   for (int64_t block = begin; block < end; block++) {
@@ -102,11 +106,9 @@ void dequantize_8_bits(const DequantizeArgs args, int64_t length, int64_t begin,
       for (int i = 0; i < kRun; i += kLanes) {
         const float* c = args.weight.codebook;
         const uint8_t* p = run + i;
-        store(
-            out + i,
-            c ? Vec{c[p[0]], c[p[1]], c[p[2]], c[p[3]], c[p[4]], c[p[5]], c[p[6]], c[p[7]]} * scale
-              : (load(reinterpret_cast<const int8_t*>(p)) - zero) * scale *
-                    float(args.weight.unit));
+        store(out + i, c ? look_up(c, p) * scale
+                         : (load(reinterpret_cast<const int8_t*>(p)) - zero) * scale *
+                               float(args.weight.unit));
       }
       copy_first(static_cast<T*>(args.out) + first, out, last - first);
     });

@@ -3,6 +3,7 @@
 // x is widened to float32 and put in the decoder's order once, so the weights never need sorting.
 #pragma once
 
+#include "codec.h"
 #include "levels.h"
 #include "rounding.h"
 
@@ -33,7 +34,7 @@ void widen_rows(const LinearArgs& args, float* wide, int64_t begin, int64_t end)
       float* panel = wide + panel_offset(args, row, column);
       for (int64_t k = 0; k < lesser(kPanel, padded_width(args) - column); k += kLanes) {
         const Vec values = column + k < args.in_features ? load(x + column + k) : splat(0);
-        store(panel + k, args.weight.codebook ? to_decoder_order(values) : values);
+        store(panel + k, args.weight.bits < 8 ? to_decoder_order(values) : values);
       }
     }
   }
@@ -142,6 +143,7 @@ void decode_strip(const LinearArgs args, int64_t first_row, int64_t column, int6
                   float* strip) {
   const Decoder decoder(Table(args.weight).values);
   const bool by_row = args.weight.block_size == args.in_features;
+  const bool in_halves = !by_row && args.weight.block_size == kRun / 2;
   for (int r = 0; r < kStrip; r++) {
     const int64_t row = lesser(first_row + r, args.out_features - 1);
     const int64_t first = row * args.in_features + column;
@@ -150,13 +152,14 @@ void decode_strip(const LinearArgs args, int64_t first_row, int64_t column, int6
       __builtin_prefetch(run.packed + kStrip * args.in_features * kBits / 8);
       const int64_t block = by_row ? row : (first + k) >> args.weight.block_shift;
       const float scale = block_scale(args.weight, block);
+      const float scales[2] = {scale, in_halves ? block_scale(args.weight, block + 1) : scale};
       Vec values[kVecs];
       decoder.decode<kBits>(run.packed, values);
       if (args.weight.zeros) {
         for (Vec& v : values) v -= args.weight.zeros[block];
       }
       for (int v = 0; v < kVecs; v++) {
-        store(strip + (k + v * kLanes) * kStrip + r * kLanes, values[v] * scale);
+        store(strip + (k + v * kLanes) * kStrip + r * kLanes, values[v] * scales[v / 2]);
       }
     }
   }
@@ -176,6 +179,25 @@ void decode_int8_strip(const LinearArgs args, int64_t first_row, int64_t column,
         const Vec levels = column + k + i < args.in_features ? load(codes + k + i) : splat(0);
         store(strip + (k + i) * kStrip + r * kLanes, (levels - zero) * scale);
       }
+    }
+  }
+}
+
+// For 8-bit codes into a table.
+void decode_byte_strip(const LinearArgs args, int64_t first_row, int64_t column, int64_t width,
+                       float* strip) {
+  for (int r = 0; r < kStrip; r++) {
+    const int64_t row = lesser(first_row + r, args.out_features - 1);
+    const int64_t first = row * args.in_features + column;
+    for (int64_t k = 0; k < width; k += kLanes) {
+      Vec values = {};
+      if (column + k < args.in_features) {
+        const int64_t block =
+            args.weight.block_shift < 0 ? row : (first + k) >> args.weight.block_shift;
+        values = look_up(args.weight.codebook, args.weight.codes + first + k) *
+                 block_scale(args.weight, block);
+      }
+      store(strip + k * kStrip + r * kLanes, values);
     }
   }
 }
@@ -204,8 +226,8 @@ void dot_strip(const float* strip, const float* x, int64_t width, float (*sums)[
 template <class T>
 void multiply_rows(const LinearArgs& args, const float* wide, int64_t begin, int64_t end) {
   alignas(64) float strip[kStrip * kPanel], sums[kBand][kStrips * kStrip];
-  auto decode = decode_int8_strip;
-  if (args.weight.codebook)
+  auto decode = args.weight.codebook ? decode_byte_strip : decode_int8_strip;
+  if (args.weight.bits < 8)
     with_bits(args.weight.bits, [&](auto bits) { decode = decode_strip<bits.value>; });
   for (int64_t band = 0; band < args.rows; band += kBand) {
     const int64_t rows = lesser(kBand, args.rows - band);
@@ -277,6 +299,7 @@ bool multiply_levels(const LinearArgs& args) {
 bool prepare_one_row(const LinearArgs& args, float* x) {
   if (args.rows > 1 || args.weight.zeros) return false;
   if (!args.weight.codebook) return true;
+  if (args.weight.bits == 8 || args.weight.block_size < kRun) return false;
   if (!is_moderate(x, args.in_features)) return false;
   for (int64_t k = 0; k < args.in_features; k += kRun) RowProduct::prepare(x + k);
   return true;
@@ -285,7 +308,7 @@ bool prepare_one_row(const LinearArgs& args, float* x) {
 template <class T>
 bool multiply(const LinearArgs& args) {
   bool done = false;
-  if (args.rows == 1 && args.weight.codebook) {
+  if (args.rows == 1 && args.weight.bits < 8) {
     with_bits(args.weight.bits, [&](auto bits) { done = multiply_levels<T, bits.value>(args); });
   }
   if (done) return true;

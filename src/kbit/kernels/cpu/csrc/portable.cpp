@@ -136,16 +136,20 @@ class Encoder {
   void encode(const Vec (&values)[kVecs], uint8_t* packed) const {
     for (int i = 0; i < kRun; i += 2) {
       const Vec& v = values[i / kLanes];
-      packed[i / 2] = code(v[i % kLanes]) << 4 | code(v[i % kLanes + 1]);
+      packed[i / 2] = order_[position(v[i % kLanes])] << 4 | order_[position(v[i % kLanes + 1])];
     }
   }
 
+  Vec round(Vec v, const float* values) const {
+    for (int i = 0; i < kLanes; i++) v[i] = values[position(v[i])];
+    return v;
+  }
+
  private:
-  int32_t code(float value) const {
-    int position = 0;
-    for (int step = 8; step; step /= 2)
-      position += step * (value > boundaries_[position + step - 1]);
-    return order_[position];
+  int position(float value) const {
+    int at = 0;
+    for (int step = 8; step; step /= 2) at += step * (value > boundaries_[at + step - 1]);
+    return at;
   }
 
   const float* boundaries_;
@@ -159,7 +163,8 @@ class Encoder {
 #include "int8.h"
 #include "linear.h"
 #include "rounding.h"
+#include "search.h"
 #include "update.h"
 
-const kbit::Kernels kbit::portable_kernels = {quantize,    dequantize,    linear, quantize_rows,
-                                              int8_matmul, round_to_grid, update};
+const kbit::Kernels kbit::portable_kernels = {
+    quantize, dequantize, linear, quantize_rows, int8_matmul, round_to_grid, best_scales, update};

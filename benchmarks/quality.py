@@ -1,0 +1,100 @@
+"""Quality against size, across formats and methods, as a table and a picture.
+
+    python benchmarks/quality.py TEXT [--model NAME] [--plot FILE] [--gptq FORMAT ...]
+
+It needs transformers, bitsandbytes and matplotlib. Each gptq run takes minutes on a CPU.
+"""
+
+import argparse
+import copy
+from collections import defaultdict
+from pathlib import Path
+
+import bitsandbytes.functional as peer
+import torch
+import transformers
+from matplotlib.figure import Figure
+from torch import nn
+
+import kbit
+from kbit import Format
+from kbit.model import batches, evaluation, layers
+from kbit.model.selection import select
+from kbit.model.text import read_text
+
+FORMATS = {
+    "nf3 nested": Format("nf3", nested=True),
+    "nf3": Format("nf3"),
+    "nf4 nested": Format("nf4", nested=True),
+    "mxfp4": Format("mxfp4"),
+    "nvfp4": Format("nvfp4"),
+    "int4": Format("int4"),
+    "fp4": Format("fp4"),
+    "nf4": Format("nf4"),
+    "int8": Format("int8"),
+    "fp8": Format("fp8"),
+}
+MIXED = 3.5, 4.5, 6.0
+
+
+def by_bitsandbytes(model: nn.Module, format: Format) -> None:
+    """Its own rounding, decoded into the float layers."""
+    for name, *_ in select(model, ())[0]:
+        weight = layers.weight_of(model, name).data
+        options = {"quant_type": format.name, "compress_statistics": format.nested}
+        weight.copy_(peer.dequantize_4bit(*peer.quantize_4bit(weight.contiguous(), **options)))
+
+
+def plot(points: dict[str, list[tuple[float, float, str]]], file: Path) -> None:
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    for (series, marks), style in zip(points.items(), ".o^sx", strict=False):
+        axes.plot(*zip(*(mark[:2] for mark in marks), strict=True), style, label=series)
+        for bits, kl, name in marks if series != "bitsandbytes" else ():
+            left = series == "rtn"
+            place = {"xytext": (-5 if left else 5, 0), "ha": "right" if left else "left"}
+            axes.annotate(
+                name, (bits, kl), textcoords="offset points", size=7, va="center", **place
+            )
+    axes.set(xlabel="bits per weight", ylabel="KL from the float model, nats", yscale="log")
+    axes.legend()
+    figure.savefig(file, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--gptq", nargs="*", choices=FORMATS, default=["nf4"])
+    parser.add_argument("--plot", type=Path)
+    options = parser.parse_args()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    read = transformers.AutoModelForCausalLM.from_pretrained
+    original = read(options.model, dtype=torch.float32).to(device)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    windows = evaluation.make_windows(tokenizer, read_text(options.text), None)
+    with torch.no_grad():
+        data = batches.for_calibration(original, None, device)
+
+    runs = [(m, n, {"format": FORMATS[n], "method": m}) for m in ("rtn", "search") for n in FORMATS]
+    runs += [("gptq", n, {"format": FORMATS[n], "method": "gptq"}) for n in options.gptq]
+    runs += [("mixed, by search", str(bits), {"bits": bits}) for bits in MIXED]
+    runs += [("bitsandbytes", name, None) for name in ("nf4", "nf4 nested", "fp4")]
+    points = defaultdict(list)
+    for series, name, how in runs:
+        model = copy.deepcopy(original)
+        if how is None:
+            by_bitsandbytes(model, FORMATS[name])
+            bits = next(bits for bits, _, same in points["rtn"] if same == name)
+        else:
+            calibration = None if series in ("rtn", "search") else data
+            bits = kbit.quantize(model, **how, calibration=calibration).bits_per_weight
+        quality = evaluation.compare(original, model, windows, lambda: None)
+        points[series].append((bits, quality.kl, name))
+        print(f"{series:17} {name:11} {bits:5.2f} bits  KL {quality.kl:.4f}", flush=True)
+    if options.plot:
+        plot(points, options.plot)
+
+
+if __name__ == "__main__":
+    main()
