@@ -121,7 +121,7 @@ def test_bits_go_where_they_matter(device, method):
 def test_a_mixed_model_is_saved_under_kbits_name(tmp_path, kind, bits):
     model = tiny_model(kind)
     report = kbit.quantize(model, bits=bits, calibration=text(2))
-    assert bits - 0.3 < report.bits_per_weight <= bits
+    assert bits - 0.65 < report.bits_per_weight <= bits  # the step of one layer to int8
     kbit.save(model, tmp_path)
     assert '"quant_method": "kbit"' in (tmp_path / "config.json").read_text()
     for loaded in kbit.load(tmp_path), type(model).from_pretrained(tmp_path):

@@ -96,8 +96,9 @@ def test_mixed_widths_are_no_bitsandbytes_checkpoint(tmp_path):
     model = tiny_model()
     kbit.quantize(model, "int8", skip="mlp")
     kbit.quantize(model, "nf4")
-    with pytest.raises(ValueError, match="one bit width"):
-        kbit.save(model, tmp_path / "mixed")
+    kbit.save(model, tmp_path)
+    assert '"quant_method": "kbit"' in (tmp_path / "config.json").read_text()
+    assert_equal(logits(kbit.load(tmp_path)), logits(model))
 
 
 def test_loading_makes_no_ties(tmp_path):

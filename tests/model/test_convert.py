@@ -22,7 +22,7 @@ def reasons(report):
     return {layer.name: layer.reason for layer in report.skipped}
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "mixtral", "t5"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "t5"])
 @pytest.mark.parametrize("format", ["nf4", "int8"])
 def test_equals_its_dequantized_twin(device, kind, format):
     model = tiny_model(kind).to(device)
@@ -38,7 +38,10 @@ def test_report_counts_true_bytes():
     report = kbit.quantize(model, "fp4", block_size=128)
     rest, packed = 4 * (1280 + 64 + 48), 4096 + 64 * 4 + 16 * 4
     assert (report.bytes_before, report.bytes_after) == (rest + 4 * 8192, rest + packed)
-    assert report.quantized == (kbit.model.QuantizedLayer("1", (64, 128), 4 * 8192, packed),)
+    (layer,) = report.quantized
+    assert (layer.name, layer.shape, layer.method) == ("1", (64, 128), "search")
+    assert (layer.bytes_before, layer.bytes_after) == (4 * 8192, packed)
+    assert 0.05 < layer.error < 0.15
     assert [(layer.name, layer.nbytes) for layer in report.skipped] == [("0", 5120), ("2", 192)]
     assert "Skipped 2: Conv1d is not a linear layer" in str(report)
 

@@ -19,8 +19,11 @@ def test_measures_agree_with_transformers_and_pytorch():
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("format", "least", "most"), [("nf4", 0.2087, 0.2173), ("int8", 0, 0.017)])
-def test_smollm2_is_as_good_as_with_bitsandbytes(format, least, most):
+@pytest.mark.parametrize(
+    ("format", "method", "least", "most"),
+    [("nf4", "rtn", 0.2087, 0.2173), ("nf4", "search", 0, 0.16), ("int8", "rtn", 0, 0.017)],
+)
+def test_smollm2_is_as_good_as_with_bitsandbytes(format, method, least, most):
     licence = Path("/usr/share/common-licenses/GPL-3")
     if not licence.exists():
         pytest.skip("needs Debian's copy of the GPL")
@@ -29,7 +32,7 @@ def test_smollm2_is_as_good_as_with_bitsandbytes(format, least, most):
     except FileNotFoundError as error:
         pytest.skip(str(error))
     before, after = (kbit.load(folder, dtype=torch.float32) for _ in range(2))
-    kbit.quantize(after, format, method="rtn")
+    kbit.quantize(after, format, method=method)
     windows = evaluation.make_windows(hub.read_tokenizer(folder), read_text(licence), None)
     assert least < evaluation.compare(before, after, windows, lambda: None).kl <= most
 

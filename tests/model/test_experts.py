@@ -18,7 +18,7 @@ def twins(kind, format, device="cpu"):
     for parameter in model.parameters():  # so that the experts matter to the output
         parameter.data.normal_(std=0.2) if parameter.dim() == 3 else None
     twin = copy.deepcopy(model)
-    for layer in kbit.quantize(model, format).quantized:
+    for layer in kbit.quantize(model, format, method="rtn").quantized:
         weight = twin.get_parameter(layer.name + ".weight" * ("experts" not in layer.name)).data
         weight = weight.mT if weight.dim() == 3 and kind == "gpt_oss" else weight
         weight.copy_(kbit.quantize_tensor(weight, format).dequantize())
@@ -28,7 +28,7 @@ def twins(kind, format, device="cpu"):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "format",
-    [kbit.Format("nf4", nested=True), "int8", "affine3", kbit.Format("int4", 1000)],
+    [kbit.Format("nf4", nested=True), "int8", "affine3", "mxfp4", kbit.Format("int4", 1000)],
     ids=str,
 )
 def test_all_experts_are_packed_and_match_their_twin(device, kind, format):
@@ -88,7 +88,7 @@ class Experts(nn.Module):
 def test_any_other_use_of_a_stack_is_right():
     model, x = Experts(), torch.randn(3, 5, 32)
     twin = copy.deepcopy(model)
-    assert [layer.name for layer in kbit.quantize(model, "nf4").quantized] == ["up"]
+    assert [layer.name for layer in kbit.quantize(model, method="rtn").quantized] == ["up"]
     twin.up.data = kbit.quantize_tensor(twin.up, "nf4").dequantize()
     assert isinstance(model.up, QuantExperts)
     assert_close(copy.deepcopy(model)(x), twin(x))

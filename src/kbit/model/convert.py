@@ -70,12 +70,7 @@ def quantize(
         raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_linear")
     groups, skipped = select(model, [skip] if isinstance(skip, str) else list(skip))
 
-    bytes_before, aliases = model_bytes(model), {}
-    for names in groups:
-        if is_finite(dense := layers.weight_of(model, names[0])):
-            aliases[names[0]] = names
-        else:
-            skipped.append(SkippedLayer(names[0], "it has a NaN or an infinity", dense.nbytes))
+    bytes_before, aliases = model_bytes(model), {names[0]: names for names in groups}
     advance = _counter(progress, len(aliases) * (1 if chosen else 2))
     weights = _weights(
         model, [*aliases], chosen, bits, method, calibration, compute_device, advance
@@ -85,6 +80,10 @@ def quantize(
     with batches.evaluating(model):
         for name, weight, used in weights:
             dense = layers.weight_of(model, name).detach()
+            if weight is None:
+                skipped.append(SkippedLayer(name, "it has a NaN or an infinity", dense.nbytes))
+                advance(name)
+                continue
             sizes = (weight.shape[0], weight.shape[1]), dense.nbytes, weight.nbytes
             error = _relative_error(weight, dense)
             quantized[name] = QuantizedLayer(name, *sizes, weight.format, used, error)
@@ -92,7 +91,10 @@ def quantize(
             layers.replace(model, aliases[name], weight.to(dense.device), threshold)
             del dense
             advance(name)
-    backend, in_order = " and ".join(sorted(backends)) or "no", (quantized[n] for n in aliases)
+    backend, in_order = (
+        " and ".join(sorted(backends)) or "no",
+        (quantized[n] for n in aliases if n in quantized),
+    )
     totals = bytes_before, model_bytes(model)
     return Report(chosen, method, backend, tuple(in_order), tuple(skipped), *totals)
 
@@ -106,13 +108,16 @@ def _weights(
     calibration: Iterable[Any] | None,
     compute_device: Device,
     advance: Callable[[str], None],
-) -> Iterator[tuple[str, QuantizedTensor, str]]:
-    """Each layer's quantized weight, and the method that gave it."""
+) -> Iterator[tuple[str, QuantizedTensor | None, str]]:
+    """Each layer's quantized weight, or None if it is not finite, and the method that gave it."""
     needs_data = method == "gptq" or bits is not None
     if calibration is not None and not needs_data:
         raise ValueError(f"calibration data are for gptq and for bits; {method} uses none")
     formats = dict.fromkeys(names, format) if format else {}
     if needs_data and names:
+        for name in names:
+            if not is_finite(layers.weight_of(model, name)):
+                raise ValueError(f"{name} has a NaN or an infinity, so nothing can be calibrated")
         device = torch.device(compute_device or layers.weight_of(model, names[0]).device)
         if bits is not None:
             mixing.budget([layers.weight_of(model, name).shape for name in names], bits)
@@ -127,7 +132,7 @@ def _weights(
     method = "search" if method == "gptq" else method
     for name, own in formats.items():
         dense = layers.weight_of(model, name).detach().to(compute_device)
-        yield name, quantize_tensor(dense, own, method=method), method
+        yield name, quantize_tensor(dense, own, method=method) if is_finite(dense) else None, method
 
 
 def _counter(progress: Progress | None, total: int) -> Callable[[str], None]:

@@ -33,9 +33,16 @@ def quantize_and_release(model: Any, progress: Progress, **options: Any) -> Repo
     def release(name: str, done: int, total: int) -> None:
         if isinstance(operator.attrgetter(name)(model), PackedLayer):
             _discard_pages(weights.pop(name))
+        _trim_heap()
         progress(name, done, total)
 
     return quantize(model, progress=release, **options)
+
+
+def _trim_heap() -> None:
+    """glibc keeps a layer's freed temporaries, and the codes that lie among them split them up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _discard_pages(tensor: Tensor) -> None:
