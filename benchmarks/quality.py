@@ -28,13 +28,11 @@ FORMATS = {
     "nf4 nested": Format("nf4", nested=True),
     "mxfp4": Format("mxfp4"),
     "nvfp4": Format("nvfp4"),
-    "int4": Format("int4"),
     "fp4": Format("fp4"),
     "nf4": Format("nf4"),
     "int8": Format("int8"),
-    "fp8": Format("fp8"),
 }
-MIXED = 3.5, 4.5, 6.0
+MIXED = 3.5, 4.5
 
 
 def by_bitsandbytes(model: nn.Module, format: Format) -> None:
@@ -75,6 +73,7 @@ def main() -> None:
     windows = evaluation.make_windows(tokenizer, read_text(options.text), None)
     with torch.no_grad():
         data = batches.for_calibration(original, None, device)
+        exact = [evaluation.log_probabilities(original, window) for window in windows]
 
     runs = [(m, n, {"format": FORMATS[n], "method": m}) for m in ("rtn", "search") for n in FORMATS]
     runs += [("gptq", n, {"format": FORMATS[n], "method": "gptq"}) for n in options.gptq]
@@ -89,9 +88,11 @@ def main() -> None:
         else:
             calibration = None if series in ("rtn", "search") else data
             bits = kbit.quantize(model, **how, calibration=calibration).bits_per_weight
-        quality = evaluation.compare(original, model, windows, lambda: None)
-        points[series].append((bits, quality.kl, name))
-        print(f"{series:17} {name:11} {bits:5.2f} bits  KL {quality.kl:.4f}", flush=True)
+        with torch.no_grad():
+            found = (evaluation.log_probabilities(model, window) for window in windows)
+            kl = float(sum(map(evaluation.divergence, exact, found))) / sum(map(len, exact))
+        points[series].append((bits, kl, name))
+        print(f"{series:17} {name:11} {bits:5.2f} bits  KL {kl:.4f}", flush=True)
     if options.plot:
         plot(points, options.plot)
 

@@ -183,7 +183,8 @@ def test_formats_of_8_bit_floats_and_scales(backend_device, format, dtype):
 def test_best_scales(backend_device, name, size, weighted, refit):
     blocks, weights = torch.randn(70, size), torch.rand(70, size) if weighted else None
     blocks[3], blocks[4, 1] = 0, torch.nan
-    start = kbit.quantize_tensor(blocks, name, block_size=size if name != "nf4" else 64)
+    with kbit.use_backend("reference"):
+        start = kbit.quantize_tensor(blocks, name, block_size=size if name != "nf4" else 64)
     top = levels_of(start.format, blocks.device).highest
     candidates = torch.tensor([1, 0.8, -0.9, 1.1])[:, None] * blocks.abs().amax(1) / top
     found = []

@@ -109,7 +109,10 @@ class Format:
                 f"block size must be a power of two from 32 to 4096, not {block_size!r}"
             )
         nested = nested or row.scale_table is not None
-        vars(self).update(name=name, block_size=block_size, nested=nested, _table=table)
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "block_size", block_size)
+        object.__setattr__(self, "nested", nested)
+        object.__setattr__(self, "_table", table)
 
     @property
     def bits(self) -> int:

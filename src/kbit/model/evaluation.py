@@ -46,18 +46,21 @@ def make_windows(tokenizer: Any, text: str, context: int | None) -> list[Tensor]
 def compare(before: Any, after: Any, windows: list[Tensor], advance: Callable[[], None]) -> Quality:
     totals = torch.zeros(3, dtype=torch.float64)
     for window in windows:
-        p, q = (_log_probabilities(model, window) for model in (before, after))
+        p, q = (log_probabilities(model, window) for model in (before, after))
         targets = window[1:, None].to(p.device)
         losses = [-log_p.gather(1, targets).sum() for log_p in (p, q)]
-        # A token that the model rules out adds nothing, though 0 * -inf is NaN.
-        kl = (p - q).mul_(p.exp()).masked_fill_(p.isneginf(), 0).sum()
-        totals += torch.stack([*losses, kl]).cpu()
+        totals += torch.stack([*losses, divergence(p, q)]).cpu()
         advance()
     means = totals / sum(len(window) - 1 for window in windows)
     return Quality(means[0].exp().item(), means[1].exp().item(), means[2].item())
 
 
-def _log_probabilities(model: Any, window: Tensor) -> Tensor:
+def divergence(p: Tensor, q: Tensor) -> Tensor:
+    """KL, summed over the rows. A token that `p` rules out adds nothing, though 0 * -inf is NaN."""
+    return (p - q).mul_(p.exp()).masked_fill_(p.isneginf(), 0).sum()
+
+
+def log_probabilities(model: Any, window: Tensor) -> Tensor:
     logits: Tensor = model(window[None].to(model.device), use_cache=False).logits
     return logits[0, :-1].float().log_softmax(-1)
 
