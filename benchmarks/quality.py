@@ -49,12 +49,13 @@ def plot(points: dict[str, list[tuple[float, float, str]]], file: Path) -> None:
     for (series, marks), style in zip(points.items(), ".o^sx", strict=False):
         axes.plot(*zip(*(mark[:2] for mark in marks), strict=True), style, label=series)
         for bits, kl, name in marks if series != "bitsandbytes" else ():
-            left = series == "rtn"
+            left = bits < 4.4 or name == "int8"
             place = {"xytext": (-5 if left else 5, 0), "ha": "right" if left else "left"}
             axes.annotate(
                 name, (bits, kl), textcoords="offset points", size=7, va="center", **place
             )
     axes.set(xlabel="bits per weight", ylabel="KL from the float model, nats", yscale="log")
+    axes.set_xlim(left=2.3)
     axes.legend()
     figure.savefig(file, dpi=110)
 
