@@ -5,7 +5,7 @@ import torch
 from support import DTYPES, assert_close, assert_equal
 
 import kbit
-from kbit.formats.moments import bucket_table, dynamic_code, moment_encoder
+from kbit.formats.moments import dynamic_code, moment_buckets, moment_encoder
 from kbit.kernels import dispatch
 from kbit.kernels.reference.update import decode_moment, encode_moment
 from kbit.kernels.updates import Batch, row_of
@@ -169,7 +169,7 @@ def test_bucket_table_holds_at_both_ends_of_every_bucket(divisor):
     shift, upper = 16 + code.signed, torch.arange(2**16, dtype=torch.int32) << 16
     bits = torch.cat([upper, upper | 0xFFFF])
     bits = bits[bits.view(torch.float32).isfinite()]
-    entries = bucket_table(code)[(bits.long() % 2**32) >> shift]
+    entries = moment_buckets(code)[(bits.long() % 2**32) >> shift]
     boundaries = moment_encoder(code, torch.device("cpu")).boundaries
     want = torch.bucketize(bits.view(torch.float32), boundaries).int()
     assert_equal((entries + (bits ^ bits >> 31)) >> shift & 255, want)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from kbit.formats.codebooks import Codebook
 
+BUCKETS = 2**16
+
 
 class Encoder(NamedTuple):
     """A value above exactly `i` of the ascending `boundaries` has the code `order[i]`.
@@ -23,6 +25,10 @@ class Encoder(NamedTuple):
     """By a float's upper 16 bits, the fewest boundaries that it can be above."""
     steps: int
     """How many more it can be above."""
+    buckets: Tensor
+    """The `bucket_table` for the same bits, which includes the first of those steps."""
+    is_ascending: bool
+    """Whether `order[i]` is `i`."""
 
 
 @functools.lru_cache(maxsize=64)
@@ -38,8 +44,9 @@ def encoder_for(codebook: Codebook, device: torch.device) -> Encoder:
         order, boundaries = order[first_of_equals], _exact_boundaries(ascending[first_of_equals])
     boundaries = torch.cat([boundaries, boundaries.new_tensor([torch.inf])])
     starts, steps = _starts(boundaries)
+    buckets, is_ascending = bucket_table(boundaries, 16), order.tolist() == [*range(len(order))]
     tables = values.to(device), boundaries.to(device), order.to(device, torch.int32)
-    return Encoder(bits, *tables, starts.to(device), steps)
+    return Encoder(bits, *tables, starts.to(device), steps, buckets.to(device), is_ascending)
 
 
 def _exact_boundaries(ascending: Tensor) -> Tensor:
@@ -50,8 +57,24 @@ def _exact_boundaries(ascending: Tensor) -> Tensor:
     return below.where(rounded > middles, rounded)
 
 
+def bucket_table(boundaries: Tensor, shift: int) -> Tensor:
+    """Tells in one lookup how many boundaries a float is above, up to the first in its bucket.
+
+    A bucket is the floats that share their bits above `shift`. With `key` a float's bits, inverted
+    if it is negative, the count is the low byte of `(table[bits >> shift] + key) >> shift`: the sum
+    carries into it at the boundary.
+    """
+    upper = torch.arange(BUCKETS, dtype=torch.int32, device="cpu") << shift
+    lowest = upper.where(upper >= 0, upper + (2**shift - 1))
+    values = lowest.view(torch.float32)
+    counts = torch.bucketize(values, boundaries).masked_fill(values.isnan(), 0)
+    boundary = (boundaries + 0.0).view(torch.int32)[counts]  # no negative zero
+    last = boundary.where(boundary >> shift == upper >> shift, lowest ^ (2**shift - 1))
+    return ((counts + 1 << shift) - (last ^ last >> 31) - 1).to(torch.int32)
+
+
 def _starts(boundaries: Tensor) -> tuple[Tensor, int]:
-    upper = torch.arange(2**16, dtype=torch.int32, device="cpu") << 16
+    upper = torch.arange(BUCKETS, dtype=torch.int32, device="cpu") << 16
     ends = torch.stack([upper, upper | 0xFFFF]).view(torch.float32)
     ends[1] = ends[0].where(ends[0].isinf(), ends[1])
     above = torch.bucketize(ends, boundaries).masked_fill(ends.isnan(), 0)

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from kbit.formats import codebooks
 from kbit.formats.codebooks import Codebook
-from kbit.formats.encoder import Encoder, encoder_for
+from kbit.formats.encoder import Encoder, bucket_table, encoder_for
 
 MOMENT_BLOCK = 256
 # A block whose extreme is below this is stored as zeros, since its inverse would overflow.
 SMALLEST_SCALE = 2.0**-126
-BUCKETS = 2**16
 
 
 class MomentCode(NamedTuple):
@@ -50,19 +49,9 @@ def moment_encoder(code: MomentCode, device: torch.device) -> Encoder:
     return encoder._replace(boundaries=boundaries)
 
 
-def bucket_table(code: MomentCode) -> Tensor:
-    """Finds the nearest dynamic code in one lookup, which is how the tuned kernels do it.
+def moment_buckets(code: MomentCode) -> Tensor:
+    """A `bucket_table` that finds a dynamic code in one lookup, as the tuned kernels do.
 
-    A bucket is the floats that share their bits above `shift`, which is 16, or 17 for the coarser
-    signed code. None has two boundaries in it. With `key` a float's bits, inverted if it is
-    negative, the code is the low byte of `(table[bits >> shift] + key) >> shift`: the sum carries
-    into it at the boundary.
+    Its shift is 16, or 17 for the coarser signed code. No bucket then has two boundaries in it.
     """
-    shift, boundaries = 16 + code.signed, moment_encoder(code, torch.device("cpu")).boundaries
-    upper = torch.arange(BUCKETS, dtype=torch.int32, device="cpu") << shift
-    lowest = upper.where(upper >= 0, upper + (2**shift - 1))
-    values = lowest.view(torch.float32)
-    codes = torch.bucketize(values, boundaries).masked_fill(values.isnan(), 0)
-    boundary = boundaries.view(torch.int32)[codes]
-    last = boundary.where(boundary >> shift == upper >> shift, lowest ^ (2**shift - 1))
-    return ((codes + 1 << shift) - (last ^ last >> 31) - 1).to(torch.int32)
+    return bucket_table(moment_encoder(code, torch.device("cpu")).boundaries, 16 + code.signed)

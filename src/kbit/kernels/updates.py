@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kbit.formats.moments import BUCKETS, MOMENT_BLOCK, MomentCode, bucket_table, moment_encoder
+from kbit.formats.encoder import BUCKETS
+from kbit.formats.moments import MOMENT_BLOCK, MomentCode, moment_buckets, moment_encoder
 from kbit.formats.packing import ceil_div
 
 RULES = ("sgd", "lion", "adam", "ademamix", "rmsprop", "centered_rmsprop")
@@ -102,11 +103,11 @@ def table_of(batch: Batch, tile: int) -> tuple[bytes, list[int]]:
 
 @functools.lru_cache(maxsize=64)
 def code_tables(codes: tuple[MomentCode, ...], device: torch.device) -> Tensor | None:
-    """`CODE_TABLE` int32 for each moment: the bits of its 256 values, then its `bucket_table`."""
+    """`CODE_TABLE` int32 for each moment: the bits of its 256 values, then its `moment_buckets`."""
     tables = [
         table
         for code in codes
-        for table in (moment_encoder(code, _CPU).codebook.view(torch.int32), bucket_table(code))
+        for table in (moment_encoder(code, _CPU).codebook.view(torch.int32), moment_buckets(code))
     ]
     return torch.cat(tables).to(device) if tables else None
 

@@ -17,7 +17,9 @@ from kbit.kernels.triton.decoding import decode, load_scales, load_units, part_d
 from kbit.kernels.triton.launcher import launch, planned
 
 _BOOST = tl.constexpr(BOOST)
-_TILE = 2048  # values per program: the best of 1024 to 8192 on Hopper, with the default 4 warps
+# The best of a sweep on an H100. Lone warps need no barriers to find a block's largest value.
+_QUANTIZED_PER_WARP = 1024
+_TILE = 2048  # values that a program dequantizes
 
 
 @triton.jit
@@ -34,13 +36,23 @@ def times_inverse(x: tl.tensor, scale: tl.tensor, TOP: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def count_in_bucket(
+    x: tl.tensor, buckets: tl.tensor, SHIFT: tl.constexpr, SIGNED: tl.constexpr
+) -> tl.tensor:
+    """Its low byte is what a `bucket_table` says about `x`."""
+    bits = x.to(tl.int32, bitcast=True)
+    key = bits ^ bits >> 31 if SIGNED else bits
+    return tl.load(buckets + (bits.to(tl.uint32) >> SHIFT)) + key >> SHIFT
+
+
+@triton.jit
 def quantize_kernel(
     values: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     boundaries: tl.tensor,
     order: tl.tensor,
-    starts: tl.tensor,
+    buckets: tl.tensor,
     count: tl.tensor,
     size: tl.tensor,
     BITS: tl.constexpr,
@@ -62,10 +74,11 @@ def quantize_kernel(
         x = tl.div_rn(x, tl.where(scale == 0, float("inf"), scale)[:, None])
     else:
         x = times_inverse(x, scale[:, None], 1)
-    position = tl.load(starts + (x.to(tl.uint32, bitcast=True) >> 16)).to(tl.uint32)
-    for _ in range(STEPS):
-        position += (x > tl.load(boundaries + position)).to(tl.uint32)
-    code = tl.load(order + position)
+    code = count_in_bucket(x, buckets, 16, True) & 255
+    for _ in range(STEPS - 1):
+        code += (x > tl.load(boundaries + code)).to(tl.int32)
+    if order is not None:
+        code = tl.load(order + code)
     if BITS == 4:
         high, low = tl.split(tl.reshape(code, (BLOCKS, BYTES, 2)))
         code = high << 4 | low
@@ -80,11 +93,12 @@ def quantize(
     blocks = ceil_div(count, block_size)
     codes = values.new_empty(packed_size(count, encoder.bits), dtype=torch.uint8)
     found = values.new_empty(blocks, dtype=torch.float32) if scales is None else scales
-    per_program = ceil_div(_TILE, block_size)
+    order = None if encoder.is_ascending else encoder.order
+    per_program = ceil_div(_QUANTIZED_PER_WARP, block_size)
     launch(
         quantize_kernel,
         (ceil_div(blocks, per_program),),
-        (values, codes, found, encoder.boundaries, encoder.order, encoder.starts),
+        (values, codes, found, encoder.boundaries, order, encoder.buckets),
         count,
         len(codes),
         BITS=encoder.bits,
@@ -92,6 +106,7 @@ def quantize(
         BLOCKS=per_program,
         FIND_SCALES=scales is None,
         STEPS=encoder.steps,
+        num_warps=ceil_div(block_size, _QUANTIZED_PER_WARP),
     )
     return codes, found
 

@@ -34,32 +34,47 @@ def _load(
 
 
 @triton.jit
+def _store(
+    codes: tl.tensor,
+    outliers: tl.tensor,
+    k: tl.tensor,
+    inside: tl.tensor,
+    found: tl.tensor,
+    large: tl.tensor,
+) -> None:
+    tl.store(codes + k, found, inside)
+    if outliers is not None:
+        # Programs that race store the same. Looking first spares most of them the store.
+        known = tl.load(outliers + k, inside, other=1)
+        tl.store(outliers + k, large, large & (known == 0))
+
+
+@triton.jit
 def absmax_rows_kernel(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     outliers: tl.tensor,
     threshold: tl.tensor,
-    width: tl.tensor,
+    WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One program per row. Its second pass finds the row in the cache."""
+    """One program per row. It keeps the last tile, and finds any others again in the cache."""
     row = tl.program_id(0).to(tl.int64)
-    largest = tl.zeros((TILE,), tl.int32)
-    for start in range(0, width, TILE):
-        k = start + tl.arange(0, TILE)
-        values, large = _load(x + row * width + k, k < width, outliers, threshold)
+    x, codes = x + row * WIDTH, codes + row * WIDTH
+    LAST: tl.constexpr = (WIDTH - 1) // TILE * TILE
+    k, last = tl.arange(0, TILE), LAST + tl.arange(0, TILE)
+    kept, kept_large = _load(x + last, last < WIDTH, outliers, threshold)
+    largest = magnitude_bits(kept)
+    for start in range(0, LAST, TILE):
+        values, large = _load(x + start + k, k < TILE, outliers, threshold)
         largest = tl.maximum(largest, magnitude_bits(values))
     scale = tl.max(largest).to(tl.float32, bitcast=True)
     tl.store(scales + row, scale)
-    for start in range(0, width, TILE):
-        k = start + tl.arange(0, TILE)
-        values, large = _load(x + row * width + k, k < width, outliers, threshold)
-        tl.store(codes + row * width + k, _encode(values, scale), k < width)
-        if outliers is not None:
-            # Programs that race store the same. Looking first spares most of them the store.
-            known = tl.load(outliers + k, k < width, other=1)
-            tl.store(outliers + k, large, large & (known == 0))
+    _store(codes, outliers, last, last < WIDTH, _encode(kept, scale), kept_large)
+    for start in range(0, LAST, TILE):
+        values, large = _load(x + start + k, k < TILE, outliers, threshold)
+        _store(codes, outliers, start + k, k < TILE, _encode(values, scale), large)
 
 
 @triton.jit
@@ -91,10 +106,17 @@ def quantize_rows(
     outliers = x.new_zeros(width if threshold else 0, dtype=torch.bool)
     if threshold or (scales is None and x.is_contiguous()):
         scales = x.new_empty(rows, dtype=torch.float32)
-        tile = min(4096, max(128, triton.next_power_of_2(width)))
         tensors = x.contiguous(), codes, scales, outliers if threshold else None
+        # On an H100, keeping more than 4096 values left too few programs in flight.
+        tile = min(4096, max(128, 1 << (width - 1).bit_length()))
         launch(
-            absmax_rows_kernel, (rows,), tensors, float(threshold), width, TILE=tile, num_warps=8
+            absmax_rows_kernel,
+            (rows,),
+            tensors,
+            float(threshold),
+            WIDTH=width,
+            TILE=tile,
+            num_warps=8,
         )
         return codes, scales, outliers
     if scales is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kbit.formats.moments import MOMENT_BLOCK, SMALLEST_SCALE
 from kbit.kernels.triton import launcher
-from kbit.kernels.triton.codec import magnitude_bits
+from kbit.kernels.triton.codec import count_in_bucket, magnitude_bits
 from kbit.kernels.triton.rules import apply_rule
 from kbit.kernels.updates import (
     CODE_TABLE,
@@ -75,7 +75,7 @@ def _load_moments(
 def _encode(
     moment: tl.tensor, scale: tl.tensor, buckets: tl.tensor, SIGNED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The codes, by way of the `bucket_table`, and the scale: as given, or the extreme."""
+    """The codes, by way of `moment_buckets`, and the scale: as given, or the extreme."""
     if scale is None:
         bits = moment.to(tl.uint32, bitcast=True)
         if SIGNED:  # with the sign as the lowest bit, one unsigned maximum finds the extreme
@@ -87,12 +87,7 @@ def _encode(
         extreme = scale
     extreme = tl.where(tl.abs(extreme) < _SMALLEST_SCALE, 0.0, extreme)
     x = moment * tl.div_rn(1.0, tl.where(extreme == 0, float("inf"), extreme))
-    SHIFT: tl.constexpr = 16 + SIGNED
-    key = x.to(tl.int32, bitcast=True)
-    if SIGNED:
-        key ^= key >> 31
-    entry = tl.load(buckets + (x.to(tl.uint32, bitcast=True) >> SHIFT))
-    return ((entry + key) >> SHIFT).to(tl.uint8), extreme
+    return count_in_bucket(x, buckets, 16 + SIGNED, SIGNED).to(tl.uint8), extreme
 
 
 @triton.jit
