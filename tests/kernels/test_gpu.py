@@ -19,7 +19,7 @@ def rand(*shape):
 @pytest.mark.parametrize("format", ["nf4", kbit.Format("nf4", nested=True), "int8"], ids=str)
 def test_full_size_layers(shape, format):
     weight, bias = kbit.quantize_tensor(rand(*shape), format), rand(shape[0])
-    for rows in (1, 13, 24, 100):
+    for rows in (1, 13, 24, 100, 128):
         x = rand(rows, shape[1])
         assert kbit.which_backend(x, weight) == ("cuda", True)
         y = kbit.linear(x, weight, bias)
@@ -27,9 +27,10 @@ def test_full_size_layers(shape, format):
         assert_equal(kbit.linear(x, weight, bias), y)
 
 
-def test_overlapping_launches_wait_for_their_inputs():
+@pytest.mark.parametrize("rows", [4, 40])
+def test_overlapping_launches_wait_for_their_inputs(rows):
     """Each kernel reads what the one before it wrote: first the weight, then the activations."""
-    values, start = rand(4096, 4096) / 64, rand(4, 4096)
+    values, start = rand(4096, 4096) / 64, rand(rows, 4096)
 
     def chain(after_each):
         x = start
@@ -75,7 +76,7 @@ def test_few_rows_need_no_dense_weight_and_no_synchronisation(dtype):
     assert torch.cuda.max_memory_allocated() - before == y.nbytes
 
 
-@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("rows", [1, 100, 300])
 @pytest.mark.parametrize("trainable", [False, True])
 def test_llm_int8_never_synchronises(rows, trainable):
     layer = kbit.nn.Linear8bitLt(512, 256, True, trainable, threshold=6.0).to(
@@ -99,14 +100,43 @@ def test_full_size_llm_int8():
         assert_close(y, layer(x))
 
 
-def test_more_than_two_to_the_32_elements():
+@pytest.fixture
+def _much_memory():
     if torch.cuda.mem_get_info()[0] < 24 * 2**30:
         pytest.skip("needs 24 GiB of free GPU memory")
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.usefixtures("_much_memory")
+def test_more_than_two_to_the_32_elements():
     values, x = rand(2**20 + 48, 4096), rand(2, 4096)
     tail = kbit.quantize_tensor(values[-64:])
     weight = kbit.quantize_tensor(values)
     del values
     assert_equal(weight.dequantize()[-64:], tail.dequantize())
-    for inputs in (x, x.float()):
+    for inputs in (x, x.float(), rand(40, 4096)):
         assert_close(kbit.linear(inputs, weight)[:, -64:], exact_linear(inputs, tail))
-    torch.cuda.empty_cache()
+
+
+@pytest.mark.usefixtures("_much_memory")
+def test_llm_int8_with_more_than_two_to_the_31_elements():
+    values, x = rand(2**19 + 48, 4096), rand(4200, 4096)
+    x[::3, ::100] = 30
+    whole, tail = (
+        kbit.nn.QuantLinear.from_quantized(kbit.quantize_tensor(rows, "int8"))
+        for rows in (values, values[-64:])
+    )
+    assert_close(whole(x)[:, -64:], tail(x))
+
+
+@pytest.mark.usefixtures("_much_memory")
+def test_optimizer_step_on_more_than_two_to_the_31_elements():
+    whole = torch.nn.Parameter(rand(2**31 + 8192))
+    tail = torch.nn.Parameter(whole.detach()[-8192:].clone())
+    whole.grad = torch.randn_like(whole)
+    tail.grad = whole.grad[-8192:].clone()
+    optimizer = kbit.optim.AdamW8bit([whole, tail], lr=0.1)
+    for _ in range(2):
+        optimizer.step()
+    assert_equal(whole[-8192:], tail)

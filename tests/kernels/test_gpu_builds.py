@@ -9,9 +9,19 @@ from support import run_python
 from kbit import Format
 
 pytest.importorskip("cuda.bindings")
-from kbit.kernels.cuda import compiler, linear
+from kbit.kernels.cuda import compiler, few_rows, many_rows
+from kbit.kernels.cuda.driver import Device
+from kbit.kernels.cuda.int8_matmul import choose, choose_gather
 
-SMALL = linear.defines(linear.Tiling(1, 1, 16, 2), 64, Format("nf4"), torch.float16)
+DEVICES = {80: Device(80, 108, 163 * 1024), 90: Device(90, 132, 227 * 1024)}
+SMALL = few_rows.choose(1, (16, 64), Format("nf4"), torch.float16, DEVICES[80])
+
+
+def build(kernel, arch=80):
+    assert kernel.shared_bytes <= DEVICES[arch].shared_limit
+    cubin = compiler.compile_cubin(f"{kernel.name}.cu", kernel.defines, arch)
+    assert cubin.startswith(b"\x7fELF")
+    return cubin
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +29,7 @@ def _empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KBIT_CACHE_DIR", str(tmp_path))
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", DEVICES)
 def test_triton_compiles(arch):
     pytest.importorskip("triton")
     printed = run_python(Path(__file__).with_name("compile_triton.py"), arch, TRITON_INTERPRET=None)
@@ -38,7 +48,7 @@ def test_triton_compiles(arch):
     }
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", DEVICES)
 @pytest.mark.parametrize(
     ("rows", "shape", "format", "dtype"),
     [
@@ -54,31 +64,46 @@ def test_triton_compiles(arch):
         (100, (4096, 11008), Format("nf4", 256, True), torch.bfloat16),
     ],
 )
-def test_cuda_compiles(arch, rows, shape, format, dtype):
-    tiling = linear.choose_tiling(rows, shape, format, 108, 163 * 1024)
-    cubin = compiler.compile_cubin(
-        "linear.cu", linear.defines(tiling, shape[1], format, dtype), arch
-    )
-    assert cubin.startswith(b"\x7fELF")
+def test_few_rows_compiles(arch, rows, shape, format, dtype):
+    build(few_rows.choose(rows, shape, format, dtype, DEVICES[arch]), arch)
+
+
+@pytest.mark.parametrize(
+    ("rows", "shape", "format", "dtype"),
+    [
+        (256, (14336, 4096), Format("nf4", nested=True), torch.bfloat16),
+        (40, (4096, 14336), Format("int8"), torch.float16),
+        (100, (1536, 1056), Format("nvfp4"), torch.float16),
+        (64, (4096, 4096), Format("int4", 4096), torch.bfloat16),
+    ],
+)
+def test_many_rows_compiles_for_sm_90_alone(rows, shape, format, dtype):
+    build(many_rows.choose(rows, shape, format, dtype, DEVICES[90]), 90)
+    assert many_rows.choose(rows, shape, format, dtype, DEVICES[80]) is None
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(300, torch.float16), (4096, torch.bfloat16)])
+def test_int8_matmul_compiles(rows, dtype):
+    build(choose(rows, 4096, dtype, DEVICES[90]), 90)
+    build(choose_gather(4096, dtype, DEVICES[90]), 90)
 
 
 def test_tiling_fits_a_small_gpu_or_declines():
-    limit = 99 * 1024
-    tiling = linear.choose_tiling(1, (8192, 28672), Format("nf4"), 82, limit)
-    assert linear.shared_bytes(tiling, 28672, Format("nf4")) <= limit
-    assert linear.choose_tiling(1, (16, 2**20), Format("nf4"), 82, limit) is None
+    case = Format("nf4"), torch.float16, Device(86, 82, 99 * 1024)
+    assert few_rows.choose(1, (8192, 28672), *case).shared_bytes <= 99 * 1024
+    assert few_rows.choose(1, (16, 2**20), *case) is None
 
 
 def test_cache_is_used_and_repaired(tmp_path, monkeypatch):
-    cubin = compiler.compile_cubin("linear.cu", SMALL, 80)
+    cubin = build(SMALL)
     (cached,) = tmp_path.iterdir()
     cached.write_bytes(cached.read_bytes()[:-10])
-    assert compiler.compile_cubin("linear.cu", SMALL, 80) == cubin
+    assert build(SMALL) == cubin
     monkeypatch.setattr(compiler, "_run_nvrtc", None)
-    assert compiler.compile_cubin("linear.cu", SMALL, 80) == cubin
+    assert build(SMALL) == cubin
 
 
 def test_cache_that_cannot_be_written(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("KBIT_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    assert compiler.compile_cubin("linear.cu", SMALL, 80).startswith(b"\x7fELF")
+    build(SMALL)

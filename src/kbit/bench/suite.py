@@ -14,7 +14,7 @@ from kbit.formats import Format, QuantizedTensor
 from kbit.formats.packing import ceil_div
 from kbit.kernels import dispatch
 from kbit.ops import quantize_tensor, which_backend
-from kbit.ops.int8_linear import FEW_ROWS
+from kbit.ops.int8_linear import has_few_rows
 
 # Copies of a weight take turns until their codes alone fill this much, which no cache holds.
 _ROTATED_BYTES = 128 * 2**20
@@ -82,7 +82,7 @@ def time_layers(
 
 
 def _backend(x: Tensor, weight: QuantizedTensor) -> str:
-    if weight.format.name == "int8" and len(x) > FEW_ROWS:
+    if weight.format.name == "int8" and not has_few_rows(x, weight.shape[1]):
         return f"{dispatch.pick('int8_matmul', x.device, 'int8')[0]}, int8 activations"
     return str(which_backend(x, weight))
 

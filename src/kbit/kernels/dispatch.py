@@ -131,28 +131,30 @@ def quantize(
 def quantize_rows(
     x: Tensor, scales: Tensor | None, threshold: float = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _int8_backend("quantize_rows", x).quantize_rows(x, scales, threshold)
+    usable = x.numel() and x.dtype in KERNEL_TYPES
+    backend = _serving("quantize_rows", x.device)[0] if usable else _require("reference")
+    return backend.quantize_rows(x, scales, threshold)
 
 
 def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
-    usable = b.numel() and (scaling is None or scaling.dtype in KERNEL_TYPES)
-    backend = _int8_backend("int8_matmul", a) if usable else _require("reference")
-    return backend.int8_matmul(a.contiguous(), b.contiguous(), scaling)
+    usable = a.numel() and b.numel() and (scaling is None or scaling.dtype in KERNEL_TYPES)
+    for backend in _serving("int8_matmul", a.device) if usable else [_require("reference")]:
+        if (product := backend.int8_matmul(a.contiguous(), b.contiguous(), scaling)) is not None:
+            return product
+    raise AssertionError("the reference takes every product")
 
 
-def _int8_backend(operation: str, x: Tensor) -> Backend:
-    """The reference also takes what no kernel does: float64, and empty tensors."""
-    usable = x.numel() and x.dtype != torch.float64
-    return pick(operation, x.device, "int8")[1] if usable else _require("reference")
+def _serving(operation: str, device: torch.device) -> list[Backend]:
+    """The `candidates` for signed integers, remembered."""
+    key = operation, device
+    if (found := plans.get(key)) is None:
+        found = plans[key] = [backend for _, backend in candidates(operation, device, "int8")]
+    return found
 
 
 def rounding_backend(x: Tensor, grid: Grid) -> Backend:
-    key = x.device, x.dtype, grid.kind
-    if (backend := plans.get(key)) is None:
-        usable = x.dtype in KERNEL_TYPES and grid.kind != "nf4"
-        backend = pick("fake_quantize", x.device, "int8")[1] if usable else _require("reference")
-        plans[key] = backend
-    return cast(Backend, backend)
+    usable = x.dtype in KERNEL_TYPES and grid.kind != "nf4"
+    return _serving("fake_quantize", x.device)[0] if usable else _require("reference")
 
 
 def best_scales(

@@ -110,8 +110,8 @@ class Backend(Protocol):
         counts as zero and marks its column as an outlier column; otherwise there are no bools.
         """
 
-    def int8_matmul(self, a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
-        """`a @ b.T` for int8 matrices: exact in int32, or scaled."""
+    def int8_matmul(self, a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor | None:
+        """`a @ b.T` for int8 matrices: exact in int32, or scaled. None leaves it to the next."""
 
     def fake_quantize(self, x: Tensor, how: Rounding) -> Tensor:
         """A backend with it has the next one too. Only the reference has NF4's grid."""

@@ -20,8 +20,9 @@ class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc]
     The constructor quantizes `nn.Linear`'s random start; `from_linear` takes a trained layer. The
     state dict has the keys of a bitsandbytes layer, and loading a float one quantizes it.
 
-    In int8 and with more than 64 rows, it multiplies by LLM.int8: the input is quantized too,
-    except for columns with a magnitude of `threshold` or more. A threshold of 0 excepts none.
+    In int8 and with more than 64 rows, or 256 on a GPU, it multiplies by LLM.int8: the input is
+    quantized too, except for columns with a magnitude of `threshold` or more. A threshold of 0
+    excepts none.
 
     >>> layer = QuantLinear.from_linear(nn.Linear(128, 64), "nf4")
     >>> layer(torch.ones(3, 128)).shape

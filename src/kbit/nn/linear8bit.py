@@ -16,8 +16,9 @@ class Linear8bitLt(Int8Layer, nn.Linear):
     """A linear layer in row-wise int8, with input columns that reach `threshold` kept in float.
 
     With `has_fp16_weights` the weight stays a trainable float, and is quantized in each call.
-    Without, it becomes int8 when the layer is first moved; up to 64 rows, such a layer leaves its
-    whole input in float. As in bitsandbytes, a forward pass casts the bias to the input's dtype.
+    Without, it becomes int8 when the layer is first moved; up to 64 rows, or 256 on a GPU, such a
+    layer leaves its whole input in float. As in bitsandbytes, a forward pass casts the bias to the
+    input's dtype.
 
     `index` is only kept. `memory_efficient_backward` is always so: no float weight is saved.
     """

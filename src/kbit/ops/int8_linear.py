@@ -17,9 +17,6 @@ from kbit.ops.int8 import quantize_rows, scaled_matmul
 from kbit.ops.matmul import check_operands, linear_on_parts
 from kbit.ops.modes import autocast, needs_gradient
 
-# Up to here a frozen layer keeps its activations in float, which is faster and more exact.
-FEW_ROWS = 64
-
 Granularity = Literal["tensor", "vector", "minmax"]
 
 
@@ -153,11 +150,16 @@ def int8_linear(
     return y.view(*x.shape[:-1], height), inputs.outliers
 
 
+def has_few_rows(x: Tensor, width: int) -> bool:
+    """Whether a frozen layer keeps its activations in float, which is faster and more exact."""
+    return x.numel() <= (256 if x.is_cuda else 64) * width
+
+
 def frozen_int8_linear(
     x: Tensor, layout: Layout, parts: list[Tensor], bias: Tensor | None, threshold: float
 ) -> tuple[Tensor, Tensor | None]:
     """LLM.int8 on a stored weight. With few rows there is no decomposition, and so no columns."""
-    if x.numel() <= FEW_ROWS * layout.shape[-1]:
+    if has_few_rows(x, layout.shape[-1]):
         return linear_on_parts(x, layout, parts, bias), None
     codes, scales = parts
     weight = Operand(

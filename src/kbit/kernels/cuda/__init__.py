@@ -1,14 +1,15 @@
-"""CUDA C++, compiled at run time, for what Triton does not do fast enough: the few-row matmul."""
+"""CUDA C++, compiled at run time, for the matmuls that Triton does not do fast enough."""
 
 import torch
 
 from kbit.kernels.cuda import compiler
+from kbit.kernels.cuda.int8_matmul import int8_matmul
 from kbit.kernels.cuda.linear import plan_linear
 from kbit.kernels.interface import BackendUnavailableError, require_gpu
 
-__all__ = ["OFFERS", "load", "plan_linear", "runs_on"]
+__all__ = ["OFFERS", "int8_matmul", "load", "plan_linear", "runs_on"]
 
-OFFERS = {"plan_linear": (1, 2, 3, 4, 8, "int8")}
+OFFERS = {"plan_linear": (1, 2, 3, 4, 8, "int8"), "int8_matmul": ("int8",)}
 
 
 def load() -> str:

@@ -39,19 +39,23 @@ def cache_folder() -> Path:
 
 def compile_cubin(file: str, defines: Mapping[str, int], arch: int) -> bytes:
     """Machine code for `sm_<arch>` from a source file of this package."""
-    source = (Path(__file__).parent / file).read_bytes()
-    options = [f"-arch=sm_{arch}", "-std=c++17", *(f"-D{k}={v}" for k, v in defines.items())]
-    key = hashlib.sha256(source + repr((options, version())).encode()).hexdigest()
+    folder = Path(__file__).parent
+    source = (folder / file).read_bytes()
+    headers = {path.name.encode(): path.read_bytes() for path in sorted(folder.glob("*.cuh"))}
+    target = "sm_90a" if arch == 90 else f"sm_{arch}"  # with the instructions of that one alone
+    options = [f"-arch={target}", "-std=c++17", *(f"-D{k}={v}" for k, v in defines.items())]
+    key = hashlib.sha256(repr((source, headers, options, version())).encode()).hexdigest()
     path = cache_folder() / f"{key}.cubin"
     cubin = _read(path)
     if cubin is None:
-        cubin = _run_nvrtc(file, source, options)
+        cubin = _run_nvrtc(file, source, headers, options)
         _write(path, cubin)
     return cubin
 
 
-def _run_nvrtc(file: str, source: bytes, options: list[str]) -> bytes:
-    program = checked(nvrtc.nvrtcCreateProgram(source, file.encode(), 0, [], []))
+def _run_nvrtc(file: str, source: bytes, headers: dict[bytes, bytes], options: list[str]) -> bytes:
+    included = len(headers), [*headers.values()], [*headers]
+    program = checked(nvrtc.nvrtcCreateProgram(source, file.encode(), *included))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if status != 0:

@@ -2,15 +2,15 @@
 
 import ctypes
 import functools
-import os
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from cuda.bindings import driver
 
 from kbit.kernels.cuda.compiler import checked, compile_cubin
+from kbit.kernels.cuda.driver import call_in_context, entry_point, in_context, properties
 
 # CUlaunchConfig: grid, block, bytes of shared memory, stream, attributes and their count.
 _CONFIG = struct.Struct("7IPPI4x")
@@ -24,83 +24,50 @@ _OVERLAP = ctypes.create_string_buffer(
 )
 
 
-@functools.cache
-def _launch_kernel_ex() -> Callable[..., int]:
-    """The driver's entry point itself: its wrapper takes longer than the launch."""
-    entry = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuLaunchKernelEx
-    entry.argtypes = (
-        ctypes.c_char_p,
-        ctypes.c_void_p,
-        ctypes.POINTER(ctypes.c_char_p),
-        ctypes.c_void_p,
-    )
-    return entry
+class Kernel(NamedTuple):
+    """The function `name` of `<name>.cu`, and how to build and launch it."""
 
-
-def architecture(device: int) -> int:
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
-
-
-@functools.cache
-def shared_memory_limit(device: int) -> int:
-    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-    return int(checked(driver.cuDeviceGetAttribute(attribute, device)))
-
-
-@functools.cache
-def _context(device: int) -> Any:
-    """The context that PyTorch uses too."""
-    return checked(driver.cuDevicePrimaryCtxRetain(device))
-
-
-def _in_context(device: int, action: Callable[[], Any]) -> Any:
-    checked(driver.cuCtxPushCurrent(_context(device)))
-    try:
-        return action()
-    finally:
-        checked(driver.cuCtxPopCurrent())
+    name: str
+    defines: dict[str, int]
+    grid: tuple[int, int]
+    threads: int
+    shared_bytes: int
 
 
 @functools.cache
 def _function(name: str, defines: tuple[tuple[str, int], ...], device: int) -> int:
-    cubin = compile_cubin(f"{name}.cu", dict(defines), architecture(device))
+    architecture, _, shared_limit = properties(device)
+    cubin = compile_cubin(f"{name}.cu", dict(defines), architecture)
 
     def load() -> int:
         module = checked(driver.cuModuleLoadData(cubin))
         function = checked(driver.cuModuleGetFunction(module, name.encode()))
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, attribute, shared_memory_limit(device)))
+        checked(driver.cuFuncSetAttribute(function, attribute, shared_limit))
         return int(function)
 
-    return int(_in_context(device, load))
+    return int(in_context(device, load))
 
 
-def launcher(
-    name: str,
-    defines: dict[str, int],
-    device: int,
-    grid: tuple[int, int],
-    threads: int,
-    shared_bytes: int,
-) -> Callable[[bytes], None]:
-    """A function that launches kernel `name` of `<name>.cu` with one packed struct as argument.
+def launcher(kernel: Kernel, device: int) -> Callable[[bytes], None]:
+    """A function that launches the kernel with one packed struct as argument.
 
-    From sm_90 on the kernel may start early, so it must run `griddepcontrol.wait` before it
-    reads or writes global memory.
+    The kernel must call `await_previous_kernel`.
     """
-    function = _function(name, tuple(defines.items()), device)
-    launch_kernel_ex = _launch_kernel_ex()
+    function = _function(kernel.name, tuple(kernel.defines.items()), device)
+    pointer, string = ctypes.c_void_p, ctypes.c_char_p
+    launch_kernel = entry_point(
+        "cuLaunchKernelEx", string, pointer, ctypes.POINTER(string), pointer
+    )
     current_stream = torch._C._cuda_getCurrentRawStream
     current_device = torch._C._cuda_getDevice
-    shape = (*grid, 1, threads, 1, 1, shared_bytes)
-    attributes = ctypes.addressof(_OVERLAP), int(architecture(device) >= 90)
+    shape = (*kernel.grid, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+    attributes = ctypes.addressof(_OVERLAP), int(properties(device).architecture >= 90)
 
     def launch(args: bytes) -> None:
         config = _CONFIG.pack(*shape, current_stream(device), *attributes)
-        call = config, function, ctypes.c_char_p(args), None
-        # Another device may be current, or none at all in a new thread.
-        if current_device() != device or launch_kernel_ex(*call):
-            checked((driver.CUresult(_in_context(device, lambda: launch_kernel_ex(*call))),))
+        call = config, function, string(args), None
+        if current_device() != device or launch_kernel(*call):
+            call_in_context(device, launch_kernel, *call)
 
     return launch

@@ -6,39 +6,14 @@
 // mma.m16n8k16; the rows of x are its 8 columns. Scales multiply the fp32 sums, so they are never
 // rounded.
 //
-// Compile-time parameters:
-//   BF16     1 for bfloat16, 0 for float16
-//   BITS     1 to 4, or 8
-//   TABLE    1 if codes are indices into a codebook, 0 for signed bytes
-//   BY_ROW   1 if there is a scale per row, 0 for blocks whose size is a power of two
-//   NESTED   1 if scales are 8-bit codes
+// Compile-time parameters, beside those of the headers:
 //   WIDTH    columns of the weight. As a constant it turns most addresses into immediates.
-//   GROUP    16, 32, 64 or 128: a run of columns that never crosses a block
 //   TILES    16-row tiles of the weight per thread block
 //   BATCHES  8-row batches of x per thread block
 //   WARPS    warps per thread block
 //   DEPTH    slots in each warp's ring
 
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using i64 = long long;
-
-struct Args {
-  const u16* x;
-  const u16* bias;
-  u16* y;
-  const u8* codes;
-  const void* scales;
-  const float* codebook;
-  const float* outer_scales;
-  const float* scale_codebook;
-  const float* scale_offset;
-  const float* zeros;  // always null
-  i64 bits, block_size, block_shift;
-  double unit;
-  i64 rows, out_features, in_features;
-};
+#include "weight.cuh"
 
 constexpr int kThreads = 32 * WARPS;
 constexpr int kTileRows = 16 * TILES;
@@ -51,32 +26,8 @@ constexpr int kChunks = (WIDTH + kChunk - 1) / kChunk;
 constexpr int kRowBytes = WIDTH * BITS / 8;
 constexpr int kScaleStride = kChunks * kGroups + 1;  // odd, so that rows fall in different banks
 constexpr int kCopyBytes = kRowBytes % 16 ? 4 : 16;
-// Each pair of codes, or 8-bit code, has a copy of its values per bank, so that lookups never
-// conflict.
-constexpr int kTableBytes = TABLE * 32 * 4 << (BITS == 8 ? 8 : 2 * BITS);
 constexpr int kRingBytes = WARPS * DEPTH * kSlotBytes;
 constexpr int kSumStride = kTileRows + 4;  // spreads a fragment's stores over all banks
-
-extern __shared__ __align__(128) u8 shared[];  // the table, the rings, the scales
-
-#if BF16
-#define ELEMENT "bf16"
-#else
-#define ELEMENT "f16"
-#endif
-
-__device__ inline u32 round_pair(float low, float high) {
-  u32 pair;
-  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-__device__ inline float widen(u16 value) {
-  if (BF16) return __uint_as_float(u32(value) << 16);
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
-  return wide;
-}
 
 __device__ inline void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT
@@ -108,17 +59,33 @@ __device__ inline void read_slot(u32 slot, Words& words) {
   }
 }
 
-// The `index`th pair of values. One dot product picks their byte and makes its table address.
-__device__ inline u32 decode(const u32 (&word)[1], int index) {
-  const u32 offset = __dp4a(word[0], 128u << 8 * index, threadIdx.x % 32 * 4);
-  return *reinterpret_cast<const u32*>(shared + offset);
-}
+// The `index`th pair of values.
+__device__ inline u32 decode(const u32 (&word)[1], int index) { return look_up(word[0], index); }
 
 #elif BITS < 4
 
 __device__ inline u32 slot_offset(int row, int index) {
   return row * kSlotStride + (index ^ row * kSlotStride / 128 % (kSlotStride / 16)) * 16;
 }
+
+#if BITS == 2
+
+__device__ inline void read_slot(u32 slot, Words& words) {
+  const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    asm volatile("ld.shared.u16 %0, [%1];"
+                 : "=r"(words[i / 2][i % 2][0])
+                 : "r"(slot + slot_offset(quad + i % 2 * 8, i / 4) + i / 2 % 2 * 8 + 2 * member)
+                 : "memory");
+  }
+}
+
+__device__ inline u32 decode(const u32 (&word)[1], int index) {
+  return index % 2 ? look_up(word[0] & 0x0f0f, index / 2) : look_up(word[0] & 0xf0f0, index / 2, 4);
+}
+
+#else
 
 // A lane's BITS bytes go to the top of a word, the first one highest.
 __device__ inline void read_slot(u32 slot, Words& words) {
@@ -144,6 +111,7 @@ __device__ inline u32 decode(const u32 (&word)[1], int index) {
   return *reinterpret_cast<const u32*>(shared + (pair | threadIdx.x % 32 * 4));
 }
 
+#endif
 #else
 
 __device__ inline u32 slot_offset(int row, int index) {
@@ -161,31 +129,12 @@ __device__ inline void read_slot(u32 slot, Words& words) {
   }
 }
 
-#if TABLE
-
 __device__ inline u32 decode(const u32 (&word)[2], int index) {
-  const auto entry = [&](int byte) {
-    const u32 offset = __dp4a(word[index / 2], 128u << 8 * byte, threadIdx.x % 32 * 4);
-    return *reinterpret_cast<const u32*>(shared + offset);
-  };
-  return __byte_perm(entry(index % 2 * 2), entry(index % 2 * 2 + 1), 0x5410);
+  const int first = index % 2 * 2;
+  if (!TABLE) return signed_pair(word[index / 2], 0, first);
+  return __byte_perm(look_up(word[index / 2], first), look_up(word[index / 2], first + 1), 0x5410);
 }
 
-#else
-
-// A signed byte is its low 7 bits less its top bit. Each part, put in the mantissa of a float whose
-// last place is 1, comes out as that float plus the part, and their difference is exact.
-__device__ inline u32 decode(const u32 (&word)[2], int index) {
-  constexpr u32 kBase = BF16 ? 0x43434343 : 0x64646464, kMinusOne = BF16 ? 0xbf80bf80 : 0xbc00bc00;
-  const u32 both = __byte_perm(word[index / 2], kBase, index % 2 ? 0x4342 : 0x4140);
-  u32 pair;
-  asm("fma.rn." ELEMENT "x2 %0, %1, %2, %3;"
-      : "=r"(pair)
-      : "r"(both & 0xff80ff80), "r"(kMinusOne), "r"(both & 0xff7fff7f));
-  return pair;
-}
-
-#endif
 #endif
 
 // Decodes this block's scales, one per group, with zeros past the end of a row.
@@ -199,17 +148,13 @@ __device__ inline void stage_scales(const Args& args, int first_row, float* stag
   const int shift = int(args.block_shift) - (GROUP == 64 ? 6 : GROUP == 32 ? 5 : 4);
   const float offset = NESTED ? *args.scale_offset : 0;
   for (int first = lane; first < kColumns; first += 32 * kSteps) {
-    float scale[kRows][kSteps];
-    u32 code[kRows][kSteps];
+    StoredScale scale[kRows][kSteps];
 #pragma unroll
     for (int r = 0; r < kRows; r++) {
       const i64 row = min(first_row + warp + r * WARPS, int(args.out_features) - 1);
 #pragma unroll
       for (int s = 0; s < kSteps; s++) {
-        const i64 block = (row * groups + min(first + 32 * s, groups - 1)) >> shift;
-        if (NESTED) code[r][s] = static_cast<const u8*>(args.scales)[block];
-        scale[r][s] =
-            NESTED ? args.outer_scales[block >> 8] : static_cast<const float*>(args.scales)[block];
+        scale[r][s].load(args, (row * groups + min(first + 32 * s, groups - 1)) >> shift);
       }
     }
 #pragma unroll
@@ -217,8 +162,7 @@ __device__ inline void stage_scales(const Args& args, int first_row, float* stag
 #pragma unroll
       for (int s = 0; s < kSteps; s++) {
         const int group = first + 32 * s;
-        float value = scale[r][s];
-        if (NESTED) value = __fadd_rn(__fmul_rn(args.scale_codebook[code[r][s]], value), offset);
+        const float value = scale[r][s].decode(args, offset);
         if (group < kColumns)
           staged[(warp + r * WARPS) * kScaleStride + group] = group < groups ? value : 0;
       }
@@ -241,7 +185,7 @@ __device__ inline void load_x(const u16* from, int rows, int chunk, uint4 (&x)[B
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    linear(const __grid_constant__ Args args) {
+    few_rows(const __grid_constant__ Args args) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int quad = lane / 4, member = lane % 4;  // a fragment's row, and the place within it
   const int height = int(args.out_features);
@@ -250,21 +194,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int last_row = min(height - first_row, kTileRows) - 1;
   const u8* codes = args.codes + i64(first_row) * kRowBytes;
 
-  const u32 ring = u32(__cvta_generic_to_shared(shared)) + kTableBytes + warp * DEPTH * kSlotBytes;
+  const u32 ring = shared_address(kTableBytes + warp * DEPTH * kSlotBytes);
   float* scales = reinterpret_cast<float*>(shared + kTableBytes + kRingBytes);
 
-#if __CUDA_ARCH__ >= 900
-  // This kernel may start before the previous one ends. Until the wait it only draws scales into
-  // L2, which stays right whatever that kernel still writes. Prefetching codes too was no faster.
-  constexpr int kScaleBytes = NESTED ? 1 : 4;
-  const i64 begin = (i64(first_row) * WIDTH >> args.block_shift) * kScaleBytes;
-  const i64 end = (i64(first_row + last_row + 1) * WIDTH >> args.block_shift) * kScaleBytes;
-  for (i64 at = begin + threadIdx.x * 128; !BY_ROW && at < end; at += kThreads * 128) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(args.scales) + at));
-  }
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  prefetch_scales(args, i64(first_row) * WIDTH, i64(first_row + last_row + 1) * WIDTH, threadIdx.x,
+                  kThreads);
+  await_previous_kernel();
 
   // Starts copying the warp's `step`th tile from `chunk` on. Past the end, it copies zeros.
   const auto fetch = [&](int slot, int chunk, int step) {
@@ -291,18 +226,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
 
-  const float entry = BITS < 8 ? args.codebook[lane % (1 << BITS)] : 0;
+  const float entry = load_entry(args);
 #pragma unroll
   for (int slot = 0; slot < DEPTH; slot++) fetch(slot, warp, slot);
   if (!BY_ROW) stage_scales(args, first_row, scales);
-#pragma unroll
-  for (int i = threadIdx.x; i < kTableBytes / 16; i += kThreads) {
-    const int both = i / 8;
-    const u32 pair = BITS == 8 ? round_pair(args.codebook[both], 0)
-                               : round_pair(__shfl_sync(~0u, entry, both >> BITS),
-                                            __shfl_sync(~0u, entry, both % (1 << BITS)));
-    reinterpret_cast<uint4*>(shared)[i] = make_uint4(pair, pair, pair, pair);
-  }
+  fill_table<kThreads>(args, entry);
   __syncthreads();
 
   float total[TILES][BATCHES][4] = {};
@@ -373,10 +301,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       float value = 0;
 #pragma unroll
       for (int w = 0; w < WARPS; w++) value += sums[(w * 8 + x_row) * kSumStride + row];
-      if (BY_ROW)
-        value *= static_cast<const float*>(args.scales)[first_row + row] * float(args.unit);
-      if (args.bias) value += widen(args.bias[first_row + row]);
-      args.y[i64(first_x + 8 * b + x_row) * height + first_row + row] = u16(round_pair(value, 0));
+      Finish finish;
+      finish.load(args, first_row + row);
+      args.y[i64(first_x + 8 * b + x_row) * height + first_row + row] =
+          u16(round_pair(finish(value), 0));
     }
   }
 }

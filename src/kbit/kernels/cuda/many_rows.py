@@ -1,0 +1,112 @@
+"""The tiles of many_rows.cu, and its tensor maps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from kbit.formats import Format
+from kbit.formats.packing import ceil_div
+from kbit.kernels.cuda import weight
+from kbit.kernels.cuda.driver import Device
+from kbit.kernels.cuda.launcher import Kernel
+from kbit.kernels.cuda.tensor_maps import mapper
+
+_MAX_ROWS = 2048  # beyond these, dequantizing is a small part of a dense matmul
+
+
+class _Tiling(NamedTuple):
+    """The parameters of the same names, and the microseconds for 256 columns of each share."""
+
+    rows: int
+    tiles: int
+    shares: int
+    time: float
+
+
+# Times are fitted to a sweep of 16 shapes on an H100, which they predict within about 5%.
+_TILINGS = (
+    _Tiling(16, 1, 2, 1.06),
+    _Tiling(16, 1, 4, 1.79),
+    _Tiling(16, 2, 2, 1.65),
+    _Tiling(32, 1, 2, 1.07),
+    _Tiling(32, 1, 4, 1.85),
+    _Tiling(32, 2, 2, 1.71),
+    _Tiling(64, 1, 2, 1.26),
+    _Tiling(64, 2, 1, 1.18),
+    _Tiling(96, 1, 2, 1.46),
+    _Tiling(96, 2, 1, 1.40),
+    _Tiling(128, 1, 2, 1.68),
+    _Tiling(128, 2, 1, 1.59),
+    _Tiling(192, 2, 1, 2.06),
+    _Tiling(256, 2, 1, 2.50),
+)
+
+
+def choose(
+    rows: int, shape: Sequence[int], format: Format, dtype: torch.dtype, device: Device
+) -> Kernel | None:
+    """None where it cannot run, or where few_rows.cu or a dense matmul is faster."""
+    values = shape[0] * shape[1]
+    if device.architecture != 90 or (format.bits != 4 and format.codebook is not None):
+        return None
+    if not (64 if values <= 2**20 else 16 if values < 48e6 else 8) < rows <= _MAX_ROWS:
+        return None
+    time, tiling, split = min(_estimates(rows, shape, device))
+    if time > 6 + values * (0.95e-6 + max(0.7e-6, rows * 2.6e-9)):  # dequantize, then multiply
+        return None
+    return _kernel(tiling, split, rows, shape, format, dtype, device)
+
+
+def _estimates(
+    rows: int, shape: Sequence[int], device: Device
+) -> Iterator[tuple[float, _Tiling, int]]:
+    for tiling in _TILINGS:
+        chunks = ceil_div(shape[1], 256 * tiling.shares)
+        tiles = ceil_div(shape[0], 64 * tiling.tiles) * ceil_div(rows, tiling.rows)
+        for split in (1, 2, 4):
+            # A cluster cannot straddle two groups of processors, so those of 4 leave some idle.
+            at_once = device.processors * (0.75 if split == 4 else 1) // split
+            ends = (
+                3
+                + tiling.rows * tiling.tiles / 250
+                + (split > 1) * (1.3 + split * tiling.shares / 8)
+            )
+            if split <= chunks and at_once:
+                each = ends + ceil_div(chunks, split) * tiling.time
+                yield ceil_div(tiles, int(at_once)) * each, tiling, split
+
+
+def _kernel(
+    tiling: _Tiling,
+    split: int,
+    rows: int,
+    shape: Sequence[int],
+    format: Format,
+    dtype: torch.dtype,
+    device: Device,
+) -> Kernel:
+    groups, table = tiling.tiles * tiling.shares, weight.table_bytes(format)
+    code_slot, x_slot = groups * 64 * 128, tiling.shares * tiling.rows * 128
+    code_depth = 8 // groups + (format.bits == 8)
+    x_depth = min(8, (device.shared_limit - 256 - table - code_depth * code_slot) // x_slot)
+    sums = tiling.shares * tiling.rows * (64 * tiling.tiles + 4) * 4
+    own = {"ROWS": tiling.rows, "TILES": tiling.tiles, "SHARES": tiling.shares, "SPLIT": split}
+    own |= {"CODE_DEPTH": code_depth, "X_DEPTH": x_depth}
+    return Kernel(
+        "many_rows",
+        weight.defines(shape[1], format, dtype) | own,
+        (ceil_div(shape[0], 64 * tiling.tiles) * split, ceil_div(rows, tiling.rows)),
+        128 * groups + (128 if tiling.rows > 128 else 64),
+        max(table + code_depth * code_slot + x_depth * x_slot, sums) + 16 * (code_depth + x_depth),
+    )
+
+
+def tensor_maps(
+    kernel: Kernel, rows: int, shape: Sequence[int], device: int
+) -> Callable[[int, int], bytes]:
+    """A function from the addresses of x and the codes to what precedes the kernel's `Args`."""
+    (height, width), own = shape, kernel.defines
+    x = mapper(device, (rows, 2 * width), (own["ROWS"], 128))
+    codes = mapper(device, (height, width * own["BITS"] // 8), (64 * own["TILES"], 128))
+    return lambda x_at, codes_at: x(x_at) + codes(codes_at)

@@ -1,0 +1,96 @@
+"""The kernels for sm_90, each tiling forced in turn on sizes that no tile divides."""
+
+import dataclasses
+
+import pytest
+import torch
+from support import assert_close, assert_equal, exact_linear
+
+import kbit
+from kbit import Format
+from kbit.kernels import dispatch, reference
+from kbit.kernels.interface import Scaling
+from kbit.ops import int8
+
+pytest.importorskip("cuda.bindings")
+from kbit.kernels import cuda
+from kbit.kernels.cuda import many_rows
+
+pytestmark = pytest.mark.gpu
+
+NESTED = Format("nf4", nested=True)
+
+
+def rand(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+@pytest.fixture(autouse=True)
+def _on_sm_90():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def force(tiling, split):
+        monkeypatch.setattr(many_rows, "_estimates", lambda *_: [(0, tiling, split)])
+        dispatch.plans.clear()
+
+    yield force
+    dispatch.plans.clear()
+
+
+@pytest.mark.parametrize("format", [NESTED, Format("int8")], ids=str)
+@pytest.mark.parametrize("split", [1, 2, 4])
+@pytest.mark.parametrize("tiling", many_rows._TILINGS, ids=lambda t: "-".join(map(str, t[:3])))
+def test_every_tiling(force, tiling, split, format):
+    force(tiling, split)
+    height = 199 + split
+    weight, bias = kbit.quantize_tensor(rand(height, 9280), format), rand(height)
+    x = rand(70 + tiling.rows, 9280)
+    y = kbit.linear(x, weight, bias)
+    assert_close(y, exact_linear(x, weight, bias))
+    assert_equal(kbit.linear(x, weight, bias), y)
+
+
+@pytest.mark.parametrize("size", [1, 1e-3, 5e3])
+@pytest.mark.parametrize(
+    "format",
+    [Format("fp4", 32), Format("nvfp4"), Format("int4", 608), Format("int4"), Format("nf4", 4096)],
+    ids=str,
+)
+def test_scales_fit_in_float16_whenever_the_weights_do(force, format, size):
+    force(many_rows._TILINGS[6], 2)
+    weight = kbit.quantize_tensor(rand(70, 608, dtype=torch.float32) * size, format)
+    x = rand(70, 608, dtype=torch.float16) / 100
+    assert_close(kbit.linear(x, weight), exact_linear(x, weight))
+
+
+def test_stored_codebook_of_any_size(force):
+    force(many_rows._TILINGS[6], 1)
+    weight, x = kbit.quantize_tensor(rand(70, 576)), rand(70, 576, dtype=torch.float16)
+    odd = dataclasses.replace(weight, codebook=weight.codebook * 1e6, scales=weight.scales / -1e6)
+    assert_close(kbit.linear(x, odd), exact_linear(x, odd))
+
+
+def test_nan_stays_in_its_row_and_column(force):
+    force(many_rows._TILINGS[6], 1)
+    values, x = rand(70, 576), rand(70, 576)
+    values[5, 0] = values[9, 575] = x[1, 575] = torch.nan
+    assert_equal(kbit.linear(x, kbit.quantize_tensor(values)).isnan(), (x @ values.T).isnan())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("columns", [None, 0, 3, 70, 208])
+@pytest.mark.parametrize("sizes", [(1, 8), (300, 1000), (1000, 4104), (2100, 6920)], ids=str)
+def test_int8_matmul(sizes, columns, dtype):
+    rows, height = sizes
+    x, bias = rand(rows, 208, dtype=dtype).clamp(-4, 4), rand(height, dtype=dtype)
+    if columns:
+        x[torch.randint(rows, (columns,)), torch.randperm(208)[:columns]] = 50
+    a, a_scales, outliers = int8.quantize_rows(x, None, 0 if columns is None else 6)
+    b, b_scales, _ = int8.quantize_rows(rand(height, 208))
+    scaling = Scaling(dtype, a_scales, b_scales, bias if columns else None, x, outliers)
+    expected = reference.int8_matmul(a, b, scaling._replace(dtype=torch.float32))
+    assert_close(cuda.int8_matmul(a, b, scaling), expected)
