@@ -5,6 +5,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import kbit
+from kbit.kernels import dispatch
+from kbit.ops import planning
 
 
 @pytest.fixture
@@ -30,6 +32,24 @@ def test_weight_without_columns_gives_the_bias(device):
     assert_equal(y, bias.expand(2, 3))
 
 
+@pytest.fixture(params=["in C++", "in Python"])
+def _either_guard(request, monkeypatch):
+    dispatch.plans.clear()
+    if request.param == "in Python":
+        monkeypatch.setattr(planning, "_TensorGuards", None)
+
+
+@pytest.mark.usefixtures("_either_guard")
+def test_a_plan_serves_only_calls_like_its_own(weight, monkeypatch):
+    x = torch.randn(64, 64, device=weight.device)
+    for view, bias in (x, x[0, :48]), (x.T, x[0, :48]), (x, x[:48, 0]), (x.half(), None):
+        assert_close(kbit.linear(view, weight, bias), exact_linear(view, weight, bias))
+    kbit.linear(x[None, :1], weight)
+    monkeypatch.setattr(dispatch, "plan_linear", None)  # a stride that is never taken is no change
+    assert_close(kbit.linear(x[None, :9][:, -1:], weight)[0], exact_linear(x[8:9], weight), 1e-4)
+
+
+@pytest.mark.usefixtures("_either_guard")
 def test_bad_arguments_are_refused_even_after_a_good_call(weight):
     x = torch.randn(2, 64, device=weight.device)
     kbit.linear(x, weight, x[0, :48])

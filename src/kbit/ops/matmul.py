@@ -12,9 +12,11 @@ from kbit.formats.tensor import Layout, assemble, check_float_type, layout_of, p
 from kbit.kernels import dispatch
 from kbit.kernels.interface import LinearKernel, Rounding
 from kbit.ops.modes import autocast, is_observed, needs_gradient
-from kbit.ops.planning import contiguous, describe, remember
+from kbit.ops.planning import contiguous, guard, remember
 from kbit.ops.registry import compose, implement
 from kbit.ops.rounding import fake_quantize
+
+_MAX_VARIANTS = 16  # of calls with one layout and input size: tracked or not, and the like
 
 
 class Route(NamedTuple):
@@ -95,17 +97,26 @@ def _run(
     bias: Tensor | None,
     grid: Grid | None = None,
 ) -> Tensor:
-    key: tuple[Any, ...] = (layout, grid, x.shape, x.dtype, x.device, *map(describe, parts))
-    if bias is not None:
-        key += (bias.shape, bias.dtype, bias.device)
-        bias = bias.contiguous()
-    kernel: LinearKernel | None = dispatch.plans.get(key)
-    if kernel is None:
-        weight = assemble(layout, parts, torch.float32)
-        check_operands(x, weight.shape, weight.device, bias)
-        rounds = dispatch.plan_rounded_linear(x, weight, grid) if grid else None
-        kernel = remember(key, rounds or dispatch.plan_linear(x, weight).kernel)
-    return kernel(x.contiguous(), contiguous(parts), bias)
+    tensors = (x, *parts) if bias is None else (x, *parts, bias)
+    key = layout, grid, x.shape, x.dtype, x.device, len(parts), bias is None
+    variants: list[tuple[Callable[..., bool], LinearKernel]] = dispatch.plans.get(key, [])
+    for holds, kernel in variants:
+        if holds(*tensors):
+            return kernel(x, parts, bias)
+    if not all(map(Tensor.is_contiguous, tensors)):
+        bias = None if bias is None else bias.contiguous()
+        return _run(x.contiguous(), layout, contiguous(parts), bias, grid)
+    kernel = _plan(x, assemble(layout, parts, torch.float32), bias, grid)
+    remember(key, [(guard(tensors), kernel), *variants][:_MAX_VARIANTS])
+    return kernel(x, parts, bias)
+
+
+def _plan(
+    x: Tensor, weight: QuantizedTensor, bias: Tensor | None, grid: Grid | None
+) -> LinearKernel:
+    check_operands(x, weight.shape, weight.device, bias)
+    rounds = dispatch.plan_rounded_linear(x, weight, grid) if grid else None
+    return rounds or dispatch.plan_linear(x, weight).kernel
 
 
 def _run_operator(

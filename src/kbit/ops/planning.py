@@ -4,15 +4,19 @@ With few rows, the Python around a kernel can easily take longer than the kernel
 """
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from kbit.kernels import dispatch
+from kbit.ops.modes import is_lazy
 
 _Kernel = TypeVar("_Kernel")
 _MAX_PLANS = 4096
+# torch.compile's own check, in C++. It is private, and only a shortcut.
+_TensorGuards = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)
 
 describe = operator.attrgetter("dtype", "nbytes", "device")
 """All that a plan depends on in one of a weight's parts."""
@@ -23,6 +27,31 @@ def remember(key: Hashable, kernel: _Kernel) -> _Kernel:
         dispatch.plans.clear()
     dispatch.plans[key] = kernel
     return kernel
+
+
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that as many other tensors have these types, dtypes, devices, sizes and strides.
+
+    It may be stricter than that, as about `requires_grad`. It holds no tensor.
+    """
+    if _TensorGuards is None:
+        expected = [*map(_signature, tensors)]
+        return lambda *others: [*map(_signature, others)] == expected
+    sizes, strides = [[*tensor.shape] for tensor in tensors], [*map(_strides, tensors)]
+    guards = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    check: Callable[..., bool] = guards.check
+    return check
+
+
+def _strides(tensor: Tensor) -> list[int | None]:
+    """Those that matter."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return [stride if size > 1 else None for size, stride in pairs]
+
+
+def _signature(tensor: Tensor) -> tuple[object, ...]:
+    strides = _strides(tensor) if tensor.layout == torch.strided else None
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, strides, is_lazy(tensor)
 
 
 def contiguous(parts: Sequence[Tensor]) -> Sequence[Tensor]:
