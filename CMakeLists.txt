@@ -21,9 +21,11 @@ target_compile_features(core PRIVATE cxx_std_17)
 target_compile_options(core PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-exceptions)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64")
-  target_sources(core PRIVATE ${source}/avx2.cpp)
-  target_compile_definitions(core PRIVATE KBIT_AVX2)
+  target_sources(core PRIVATE ${source}/avx2.cpp ${source}/avx512.cpp)
+  target_compile_definitions(core PRIVATE KBIT_X86)
   set_source_files_properties(${source}/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(${source}/avx512.cpp PROPERTIES COMPILE_OPTIONS
+    "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vbmi;-mavx512vnni;-mfma;-mprefer-vector-width=512")
 endif()
 
 install(TARGETS core LIBRARY DESTINATION kbit/kernels/cpu)

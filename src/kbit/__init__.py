@@ -16,7 +16,7 @@ from kbit.integrations.registration import register_when_imported as _register_w
 from kbit.kernels import use_backend
 from kbit.kernels.interface import BackendUnavailableError
 from kbit.model import Report, dequantize, load, quantize, save
-from kbit.ops import linear, quantize_tensor, which_backend
+from kbit.ops import int8_activations, linear, quantize_tensor, which_backend
 
 if TYPE_CHECKING:
     from kbit.integrations.transformers import KbitConfig as KbitConfig
@@ -39,6 +39,7 @@ __all__ = [
     "export_onnx",
     "features",
     "functional",
+    "int8_activations",
     "linear",
     "load",
     "matmul",

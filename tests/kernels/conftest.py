@@ -9,11 +9,24 @@ from kbit.kernels import cpu
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def _use_instruction_set(name, monkeypatch):
+    if name not in cpu.library.available():
+        pytest.skip(f"this processor has no {name}")
+    monkeypatch.setattr(cpu, "_best", lambda: (name, cpu.library.available()[name]))
+
+
+@pytest.fixture(params=cpu.library.INSTRUCTION_SETS, ids="cpu-{}".format)
+def instruction_set(request, monkeypatch):
+    """Forces each build of the CPU kernels in turn."""
+    _use_instruction_set(request.param, monkeypatch)
+    with kbit.use_backend("cpu"):
+        yield
+
+
 @pytest.fixture(
     params=[
         "reference",
-        "cpu-avx2",
-        "cpu-portable",
+        *(f"cpu-{name}" for name in cpu.library.INSTRUCTION_SETS),
         "triton",
         pytest.param("reference-gpu", marks=pytest.mark.gpu),
         pytest.param("cuda", marks=pytest.mark.gpu),
@@ -23,9 +36,7 @@ def backend_device(request, monkeypatch):
     """Forces each backend in turn, and gives the device that it runs on."""
     name, _, variant = request.param.partition("-")
     if name == "cpu":
-        if variant not in cpu.library.available():
-            pytest.skip(f"this processor has no {variant}")
-        monkeypatch.setattr(cpu, "_best", lambda: (variant, cpu.library.available()[variant]))
+        _use_instruction_set(variant, monkeypatch)
     if name == "triton":
         pytest.importorskip("triton")
         dtype = getattr(request.node, "callspec", None) and request.node.callspec.params.get(

@@ -206,10 +206,12 @@ def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> Linea
         for _, backend in candidates("plan_rounded_linear", x.device, codes_of(weight.format)):
             if kernel := backend.plan_rounded_linear(x, weight, grid):
                 return kernel
-    multiply, how = plan_linear(x, weight).kernel, Rounding(grid, x.numel())
-    if not x.numel():
-        return multiply
-    fake_quantize = rounding_backend(x, grid).fake_quantize
+    multiply = plan_linear(x, weight).kernel
+    return after_rounding(multiply, x, grid) if x.numel() else multiply
+
+
+def after_rounding(multiply: LinearKernel, x: Tensor, grid: Grid) -> LinearKernel:
+    fake_quantize, how = rounding_backend(x, grid).fake_quantize, Rounding(grid, x.numel())
     return lambda x, parts, bias: multiply(fake_quantize(x, how), parts, bias)
 
 

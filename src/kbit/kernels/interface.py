@@ -101,6 +101,9 @@ class Backend(Protocol):
     ) -> LinearKernel | None:
         """The same, for `x` rounded to a grid with a scale of its own."""
 
+    def plan_int8_activations(self, x: Tensor, weight: QuantizedTensor) -> LinearKernel:
+        """The matmul in int8, for 4-bit codes in whole runs and without zero points."""
+
     def quantize_rows(
         self, x: Tensor, scales: Tensor | None, threshold: float
     ) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,6 +11,7 @@ from kbit.formats.grid import Grid
 from kbit.formats.tensor import Layout, assemble, check_float_type, layout_of, parts_of
 from kbit.kernels import dispatch
 from kbit.kernels.interface import LinearKernel, Rounding
+from kbit.ops import activations
 from kbit.ops.modes import autocast, is_observed, needs_gradient
 from kbit.ops.planning import contiguous, guard, remember
 from kbit.ops.registry import compose, implement
@@ -26,8 +27,18 @@ class Route(NamedTuple):
     fused: bool
     """False if the backend dequantizes the weight for PyTorch's dense matmul."""
 
+    @property
+    def int8_activations(self) -> bool:
+        """Whether `kbit.int8_activations` takes effect."""
+        return False
+
     def __str__(self) -> str:
-        return self.backend if self.fused else f"{self.backend} + dense matmul"
+        route = self.backend if self.fused else f"{self.backend} + dense matmul"
+        return f"{route}, int8 activations" if self.int8_activations else route
+
+
+class _Int8Route(Route):
+    int8_activations = True
 
 
 def linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
@@ -44,6 +55,8 @@ def which_backend(x: Tensor, weight: QuantizedTensor) -> Route:
     """Say what would serve `linear(x, weight)`."""
     x = autocast(x)
     check_operands(x, weight.shape, weight.device, None)
+    if activations.is_on() and (plan := activations.plan(x, weight)):
+        return _Int8Route(plan.backend, plan.fused)
     plan = dispatch.plan_linear(x, weight)
     return Route(plan.backend, plan.fused)
 
@@ -116,7 +129,9 @@ def _plan(
 ) -> LinearKernel:
     check_operands(x, weight.shape, weight.device, bias)
     rounds = dispatch.plan_rounded_linear(x, weight, grid) if grid else None
-    return rounds or dispatch.plan_linear(x, weight).kernel
+    return activations.with_switch(
+        rounds or dispatch.plan_linear(x, weight).kernel, x, weight, grid
+    )
 
 
 def _run_operator(

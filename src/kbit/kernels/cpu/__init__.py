@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ OFFERS = {
     "plan_dequantize": (1, 2, 3, 4, 8, "int8"),
     **dict.fromkeys(("plan_linear", "plan_rounded_linear"), (1, 2, 3, 4, 8, "int8")),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
+    "plan_int8_activations": (4,),
     "update": (8, 32),
 }
 
@@ -40,6 +41,7 @@ OFFERS = {
 _MAX_ROWS_IF_NARROWER = 32
 _ROUNDED_PIECE = 2**15  # of a block, for one thread
 _UPDATE_TILE = 4096  # values that one thread steps at a time
+_NO_GRID = Grid(0, 0, scale=0)
 _address = Tensor.data_ptr
 
 
@@ -72,10 +74,11 @@ def quantize(
     codes = values.new_empty(packed_size(count, encoder.bits), dtype=torch.uint8)
     if scales is None:
         scales = values.new_empty(ceil_div(count, block_size), dtype=torch.float32)
-    starts = encoder.starts if encoder.bits == 8 else None
-    addresses = _addresses(values, codes, scales, encoder.boundaries, encoder.order, starts)
+    buckets = encoder.buckets if encoder.is_ascending and encoder.steps <= 1 else None
+    searches = (encoder.starts, buckets) if encoder.bits == 8 else (None, None)
+    addresses = _addresses(values, codes, scales, encoder.boundaries, encoder.order, *searches)
     sizes = block_size, count, find_scales, KERNEL_TYPES.index(values.dtype)
-    _check(_best()[1].quantize(struct.pack("6Q4q", *addresses, *sizes)))
+    _check(_best()[1].quantize(struct.pack("7Q4q", *addresses, *sizes)))
     return codes, scales
 
 
@@ -96,20 +99,30 @@ def _grid_args(grid: Grid) -> bytes:
 
 
 def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
-    return plan_rounded_linear(x, weight, Grid(0, 0, scale=0))
+    return plan_rounded_linear(x, weight, _NO_GRID)
 
 
 def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> LinearKernel | None:
-    height, width = weight.shape
-    rows = x.numel() // width
+    width = weight.shape[1]
     instruction_set, kernels = _best()
     narrower = instruction_set != torch.backends.cpu.get_cpu_capability().lower()
-    on_bytes = width % 8 == 0 and has_row_scales(weight)
-    if not (on_bytes or has_whole_runs(weight)) or (narrower and rows > _MAX_ROWS_IF_NARROWER):
+    if narrower and x.numel() > _MAX_ROWS_IF_NARROWER * width:
         return None
-    pack, sizes = linear_args(weight, rows)
+    on_bytes = width % 8 == 0 and has_row_scales(weight)
+    return _linear(kernels.linear, x, weight, grid) if on_bytes or has_whole_runs(weight) else None
+
+
+def plan_int8_activations(x: Tensor, weight: QuantizedTensor) -> LinearKernel:
+    return _linear(_best()[1].int8_activation_linear, x, weight, _NO_GRID)
+
+
+def _linear(
+    linear: Callable[[bytes], bool], x: Tensor, weight: QuantizedTensor, grid: Grid
+) -> LinearKernel:
+    height, width = weight.shape
+    pack, sizes = linear_args(weight, x.numel() // width)
     sizes += struct.pack("q", KERNEL_TYPES.index(x.dtype)) + _grid_args(grid)
-    out_shape, linear = (*x.shape[:-1], height), kernels.linear
+    out_shape = *x.shape[:-1], height
 
     def kernel(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         y = x.new_empty(*out_shape)  # parsed faster than a tuple

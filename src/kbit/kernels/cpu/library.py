@@ -9,7 +9,7 @@ import torch
 
 from kbit.kernels.interface import BackendUnavailableError
 
-INSTRUCTION_SETS = ("avx2", "portable")  # best first
+INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # best first
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
 
@@ -23,6 +23,7 @@ class Kernels(ctypes.Structure):
             "quantize",
             "dequantize",
             "linear",
+            "int8_activation_linear",
             "quantize_rows",
             "int8_matmul",
             "round_to_grid",

@@ -7,6 +7,7 @@ import torch
 
 from kbit.kernels.reference.codec import plan_dequantize, quantize
 from kbit.kernels.reference.int8 import int8_matmul, quantize_rows
+from kbit.kernels.reference.int8_activations import plan_int8_activations
 from kbit.kernels.reference.rounding import fake_quantize, fake_quantize_backward
 from kbit.kernels.reference.search import best_scales
 from kbit.kernels.reference.update import measure, update
@@ -20,6 +21,7 @@ __all__ = [
     "load",
     "measure",
     "plan_dequantize",
+    "plan_int8_activations",
     "quantize",
     "quantize_rows",
     "runs_on",
@@ -30,6 +32,7 @@ OFFERS = {
     "quantize": range(1, 9),
     "plan_dequantize": (*range(1, 9), "int8"),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
+    "plan_int8_activations": (4,),
     "update": (8, 32),
 }
 

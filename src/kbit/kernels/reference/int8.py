@@ -27,7 +27,7 @@ def quantize_rows(
 def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
     product = a.new_zeros(len(a), len(b), dtype=torch.int32)
     for left, right in zip(a.split(_EXACT_TERMS, 1), b.split(_EXACT_TERMS, 1), strict=True):
-        product += _float_product(left, right).to(torch.int32)
+        product += float_product(left, right).to(torch.int32)
     if scaling is None:
         return product
     y = product * (scaling.a_scales * (1 / INT8_MAX))[:, None]
@@ -40,9 +40,9 @@ def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
 def outlier_product(x: Tensor, a: Tensor, a_scales: Tensor, b: Tensor, outliers: Tensor) -> Tensor:
     """What quantizing `x` to `a` lost in the marked columns, times `b.T`."""
     lost = x.float() - a * (a_scales * (1 / INT8_MAX))[:, None]
-    return _float_product(lost.masked_fill_(~outliers, 0), b)
+    return float_product(lost.masked_fill_(~outliers, 0), b)
 
 
-def _float_product(a: Tensor, b: Tensor) -> Tensor:
+def float_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.T` in float32. Autocast leaves a call with `out` alone."""
     return torch.mm(a.float(), b.float().T, out=a.new_empty(len(a), len(b), dtype=torch.float32))

@@ -1,16 +1,31 @@
 #include "api.h"
 
 #include <string.h>
+#include <sys/mman.h>
 
 kbit::ParallelFor kbit::thread_pool = nullptr;
 
+void kbit::prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t at = reinterpret_cast<uintptr_t>(start);
+  const uintptr_t first = (at + kPage - 1) & -kPage, last = (at + bytes) & -kPage;
+  // It is only advice, so a refusal does not matter.
+  if (start && first + kPage < last)
+    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
 const kbit::Kernels* kbit_kernels(const char* instruction_set) {
-#ifdef KBIT_AVX2
+#ifdef KBIT_X86
   // Every processor with AVX2 and FMA has F16C too.
-  if (!strcmp(instruction_set, "avx2") && __builtin_cpu_supports("avx2") &&
-      __builtin_cpu_supports("fma")) {
-    return &kbit::avx2_kernels;
-  }
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi") &&
+                      __builtin_cpu_supports("avx512vnni");
+  if (avx512 && !strcmp(instruction_set, "avx512")) return &kbit::avx512_kernels;
+  if (avx2 && !strcmp(instruction_set, "avx2")) return &kbit::avx2_kernels;
 #endif
   return strcmp(instruction_set, "portable") ? nullptr : &kbit::portable_kernels;
 }

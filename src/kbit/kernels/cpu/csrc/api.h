@@ -36,6 +36,7 @@ struct QuantizeArgs {
   const float* boundaries;
   const int32_t* order;
   const uint8_t* starts;  // set for 8-bit codes, null for 4-bit ones
+  const float* buckets;   // or null; they replace the three tables above
   int64_t block_size, count, find_scales;
   Dtype dtype;
 };
@@ -136,6 +137,7 @@ struct Kernels {
   bool (*quantize)(const QuantizeArgs*);
   bool (*dequantize)(const DequantizeArgs*);
   bool (*linear)(const LinearArgs*);
+  bool (*int8_activation_linear)(const LinearArgs*);  // for 4-bit codes without zero points
   bool (*quantize_rows)(const QuantizeRowsArgs*);
   bool (*int8_matmul)(const Int8MatmulArgs*);
   bool (*round_to_grid)(const RoundingArgs*);
@@ -143,12 +145,15 @@ struct Kernels {
   bool (*update)(const UpdateArgs*);
 };
 
-extern const Kernels portable_kernels, avx2_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
 extern ParallelFor thread_pool;
+
+// For fresh memory that is about to be filled. Faults on small pages take longer than the filling.
+void prefer_huge_pages(void* start, int64_t bytes);
 
 }  // namespace kbit
 
-// The kernels for "portable" or "avx2", or null if this build or this processor lacks them.
+// The kernels for "portable", "avx2" or "avx512", or null if this build or processor lacks them.
 KBIT_EXPORT const kbit::Kernels* kbit_kernels(const char* instruction_set);
 
 // With null, all work runs on the calling thread.

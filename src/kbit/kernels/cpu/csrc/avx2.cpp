@@ -1,12 +1,12 @@
 // The kernels for AVX2 with FMA and F16C.
-#include <immintrin.h>
+#define KBIT_LANES 8
 
-#include "common.h"
+#include "x86.h"
 
 namespace kbit {
 namespace {
 
-using Vec = __m256;
+constexpr int kRegisters = 16;
 
 inline __m128i load_bytes(const void* from) {
   return _mm_loadu_si128(static_cast<const __m128i*>(from));
@@ -15,9 +15,14 @@ inline void store_bytes(void* to, __m128i bytes) {
   _mm_storeu_si128(static_cast<__m128i*>(to), bytes);
 }
 
-inline Vec splat(float value) { return _mm256_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec root(Vec v) { return _mm256_sqrt_ps(v); }
+inline Vec permute(Vec v, Ints from) { return _mm256_permutevar8x32_ps(v, __m256i(from)); }
+
+template <class Index>
+[[gnu::always_inline]] inline Vec look_up(const float* table, const Index* at) {
+  return look_up_eight(table, at);
+}
 
 // Each lane is two 16-bit integers, and gets the sum of their products.
 inline Ints multiply_pairs(Ints a, Ints b) {
@@ -45,20 +50,22 @@ inline void store(Half* to, Vec v) {
   store_bytes(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 inline void store(BFloat* to, Vec v) {
-  const __m256i bits = _mm256_castps_si256(v);
-  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-  const __m256i rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff)));
-  const __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(v, v, _CMP_UNORD_Q));
-  const __m256i top = _mm256_srli_epi32(_mm256_or_si256(rounded, nan), 16);
+  const auto top = __m256i(bfloat_bits(v));
   store_bytes(to, _mm_packus_epi32(_mm256_castsi256_si128(top), _mm256_extracti128_si256(top, 1)));
 }
 
 // The lanes are integers from 0 to 255.
-inline void store_low_bytes(uint8_t* to, Vec lanes) {
-  const __m256i bits = _mm256_castps_si256(lanes);
-  const __m128i words =
-      _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
-  _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packus_epi16(words, words));
+inline __m256i to_bytes(const Ints (&lanes)[4]) {
+  const auto pair = [&](int i) {
+    return _mm256_packus_epi32(__m256i(lanes[i]), __m256i(lanes[i + 1]));
+  };
+  return _mm256_permutevar8x32_epi32(_mm256_packus_epi16(pair(0), pair(2)),
+                                     _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+inline void store_low_bytes(uint8_t* to, const Bits (&lanes)[4]) {
+  const auto low = [&](int v) { return Ints(lanes[v] & 255); };
+  write(to, to_bytes({low(0), low(1), low(2), low(3)}));
 }
 
 inline __m128 fold(Vec v) { return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1); }
@@ -74,15 +81,64 @@ inline void add_sums(float* to, Vec a, Vec b, Vec c, Vec d) {
   _mm_storeu_ps(to, _mm_loadu_ps(to) + fold(halves));
 }
 
-// As integers, magnitudes keep their order and a NaN is the largest.
-inline Vec max_magnitude(Vec largest, Vec v) {
-  const __m256i magnitude = _mm256_castps_si256(_mm256_andnot_ps(splat(-0.0f), v));
-  return _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(largest), magnitude));
+inline uint32_t largest_lane(Bits lanes) {
+  __m128i four = _mm_max_epu32(_mm256_castsi256_si128(__m256i(lanes)),
+                               _mm256_extracti128_si256(__m256i(lanes), 1));
+  four = _mm_max_epu32(four, _mm_shuffle_epi32(four, 0b01001110));
+  return _mm_cvtsi128_si32(_mm_max_epu32(four, _mm_shuffle_epi32(four, 0b10110001)));
 }
-inline float max_magnitude(Vec v) {
-  v = max_magnitude(v, _mm256_permute2f128_ps(v, v, 1));
-  v = max_magnitude(v, _mm256_permute_ps(v, 0b01001110));
-  return max_magnitude(v, _mm256_permute_ps(v, 0b10110001))[0];
+
+inline void transpose(Ints (&rows)[kLanes]) {
+  Vec pairs[kLanes], fours[kLanes];
+  for (int i = 0; i < kLanes; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(Vec(rows[i]), Vec(rows[i + 1]));
+    pairs[i + 1] = _mm256_unpackhi_ps(Vec(rows[i]), Vec(rows[i + 1]));
+  }
+  for (int i = 0; i < kLanes; i += 2) {
+    const int from = i / 4 * 4 + i % 4 / 2;
+    fours[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0b01000100);
+    fours[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0b11101110);
+  }
+  for (int i = 0; i < 4; i++) {
+    rows[i] = Ints(_mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20));
+    rows[i + 4] = Ints(_mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31));
+  }
+}
+
+// Levels are stored with this added.
+constexpr int kLevelBias = 0;
+
+// Signed bytes of x, ready for add_products.
+//
+// The instruction wants one factor unsigned, and with a bias a pair of products would overflow its
+// 16 bits. So x gives its signs to the levels, by inverting them: negating takes a multiplier's
+// turn.
+struct Factor {
+  explicit Factor(Ints bytes)
+      : parts{Ints(_mm256_abs_epi8(__m256i(bytes))),
+              Ints(_mm256_cmpgt_epi8(__m256i{}, __m256i(bytes)))} {}
+  Ints parts[2];
+};
+
+// Each lane gets the sum of its four products, off by what levels of zero would give.
+inline Ints add_products(Ints sums, Ints levels, const Factor& x) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(x.parts[0]), __m256i(levels ^ x.parts[1]));
+  sums += multiply_pairs(Ints(pairs), Ints{} + 0x10001);
+  asm("" : "+x"(sums));  // or the compiler puts the sums off, and spills their terms
+  return sums;
+}
+
+// For each byte, the entry of a nibble_table at its low half.
+inline Ints look_up_nibbles(Ints table, Bits codes) {
+  return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(codes & 0x0f0f0f0f)));
+}
+
+// A run's positions among the 16 ascending values become its codes, by a nibble_table.
+inline void pack_nibbles(uint8_t* to, const Ints (&positions)[kVecs], Ints order) {
+  const __m256i codes = _mm256_shuffle_epi8(__m256i(order), to_bytes(positions));
+  const __m256i pairs = _mm256_maddubs_epi16(codes, _mm256_set1_epi16(0x0110));
+  store_bytes(to,
+              _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1)));
 }
 
 // The decoder gives each 8 values as the four even ones, then the four odd ones.
@@ -102,13 +158,6 @@ inline __m256i load_codes<4>(const uint8_t* packed) {
   const __m256i twice = _mm256_broadcastsi128_si256(load_bytes(packed));
   const __m256i shifted = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(4, 4, 0, 0));
   return _mm256_and_si256(shifted, _mm256_set1_epi8(15));
-}
-
-template <class T>
-T read(const void* from) {
-  T value;
-  memcpy(&value, from, sizeof value);
-  return value;
 }
 
 // 16-bit word j of a lane is to hold codes 4j + lane and 4j + lane + 2. Each is brought to the top
@@ -160,9 +209,7 @@ inline __m256i load_codes<1>(const uint8_t* packed) {
 // One byte of each of 16 entries, as a table for _mm256_shuffle_epi8.
 template <class Entry>
 __m256i byte_plane(Entry entry, int byte) {
-  uint8_t plane[16];
-  for (int code = 0; code < 16; code++) plane[code] = uint32_t(entry(code)) >> 8 * byte;
-  return _mm256_broadcastsi128_si256(load_bytes(plane));
+  return __m256i(nibble_table([&](int code) { return uint32_t(entry(code)) >> 8 * byte; }));
 }
 
 // Looks up each of a float's four bytes with one shuffle, so the values are exact.
@@ -199,7 +246,7 @@ class RowProduct {
   explicit RowProduct(const float* codebook) {
     const Vec magnitudes =
         max_magnitude(max_magnitude(splat(0), load(codebook)), load(codebook + 8));
-    const float largest = max_magnitude(magnitudes);
+    const float largest = bit_cast<float>(largest_lane(Bits(magnitudes)));
     const auto rounded = [&](int code) {
       return _mm_cvtss_si32(_mm_set_ss(codebook[code] / largest * kMax));
     };
@@ -234,7 +281,7 @@ class RowProduct {
     return sums;
   }
 
-  float finish(Vec sums) const { return sum(sums) * (unit_ / kHeadroom); }
+  Vec finish(Vec sums) const { return sums * (unit_ / kHeadroom); }
 
  private:
   static constexpr float kMax = 32767;
@@ -243,65 +290,18 @@ class RowProduct {
   float unit_;
 };
 
-// A binary search over the 15 boundaries. Each step's candidates fit in one register.
-class Encoder {
- public:
-  Encoder(const float* boundaries, const int32_t* order) {
-    for (int step = 0; step < 4; step++) {
-      float candidates[kLanes] = {};
-      for (int i = 0; i < 1 << step; i++) candidates[i] = boundaries[(2 * i + 1) * (8 >> step) - 1];
-      steps_[step] = load(candidates);
-    }
-    uint8_t codes[16];
-    for (int i = 0; i < 16; i++) codes[i] = order[i];
-    order_ = _mm256_broadcastsi128_si256(load_bytes(codes));
-  }
+}  // namespace
+}  // namespace kbit
 
-  void encode(const Vec (&values)[kVecs], uint8_t* packed) const {
-    __m256i found[kVecs];
-    for (int v = 0; v < kVecs; v++) found[v] = position(values[v]);
-    const __m256i mixed = _mm256_packus_epi16(_mm256_packus_epi32(found[0], found[1]),
-                                              _mm256_packus_epi32(found[2], found[3]));
-    const __m256i positions =
-        _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-    const __m256i pairs =
-        _mm256_maddubs_epi16(_mm256_shuffle_epi8(order_, positions), _mm256_set1_epi16(0x0110));
-    store_bytes(packed, _mm_packus_epi16(_mm256_castsi256_si128(pairs),
-                                         _mm256_extracti128_si256(pairs, 1)));
-  }
+#include "plain.h"
 
-  // The nearest of 16 ascending values.
-  Vec round(Vec v, const float* values) const {
-    const __m256i at = position(v);
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(values), at),
-                            _mm256_permutevar8x32_ps(load(values + 8), at),
-                            Vec(_mm256_slli_epi32(at, 28)));
-  }
+namespace kbit {
+namespace {
 
- private:
-  __m256i position(Vec v) const {
-    __m256i path = _mm256_setzero_si256();
-    for (int step = 0; step < 4; step++) {
-      const Vec boundary = _mm256_permutevar8x32_ps(steps_[step], path);
-      const __m256i above = _mm256_castps_si256(_mm256_cmp_ps(v, boundary, _CMP_GT_OQ));
-      path = _mm256_sub_epi32(_mm256_add_epi32(path, path), above);
-    }
-    return path;
-  }
-
-  Vec steps_[4];
-  __m256i order_;
-};
+using ByteDecoder = PlainByteDecoder;
 
 }  // namespace
 }  // namespace kbit
 
-#include "codec.h"
-#include "int8.h"
-#include "linear.h"
-#include "rounding.h"
-#include "search.h"
-#include "update.h"
-
-const kbit::Kernels kbit::avx2_kernels = {quantize,    dequantize,    linear,      quantize_rows,
-                                          int8_matmul, round_to_grid, best_scales, update};
+#define KBIT_KERNELS avx2_kernels
+#include "kernels.h"

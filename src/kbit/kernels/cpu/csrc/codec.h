@@ -1,62 +1,95 @@
-// Quantize and dequantize, over the Vec, Decoder and Encoder of the including file.
+// Quantize and dequantize, over the Vec, Decoder and ByteDecoder of the including file.
 #pragma once
+
+#include "encoders.h"
 
 namespace kbit {
 namespace {
 
+// Zeros follow the first `count` elements, if those do not fill a Vec.
+template <class T>
+Vec load_first(const T* from, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  T padded[kLanes] = {};
+  if (count > 0) memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+inline float max_magnitude(Vec v) { return bit_cast<float>(largest_lane(Bits(v) & 0x7fffffff)); }
+
+template <class T>
+[[gnu::always_inline]] inline float largest_magnitude(const T* values, int64_t count) {
+  Vec largest = splat(0);
+  int64_t i = 0;
+#pragma GCC unroll 4
+  for (; i + kLanes <= count; i += kLanes) largest = max_magnitude(largest, load(values + i));
+  if (i < count) largest = max_magnitude(largest, load_first(values + i, count - i));
+  return max_magnitude(largest);
+}
+
 template <class T>
 float find_scale(const QuantizeArgs& args, int64_t block, int64_t begin, int64_t end) {
-  const T* values = static_cast<const T*>(args.values);
   if (args.find_scales) {
-    Vec largest = splat(0);
-    for_each_run(values, begin, end, [&](const T* run, int64_t) {
-      for (int v = 0; v < kVecs; v++) largest = max_magnitude(largest, load(run + v * kLanes));
-    });
-    args.scales[block] = max_magnitude(largest);
+    args.scales[block] = largest_magnitude(static_cast<const T*>(args.values) + begin, end - begin);
   }
   return args.scales[block];
 }
 
 template <class T>
 void quantize_to_4_bits(const QuantizeArgs args, int64_t first_block, int64_t last_block) {
-  const Encoder encoder(args.boundaries, args.order);
+  const Encoder encoder(args.boundaries);
+  const Ints order = nibble_table([&](int position) { return args.order[position]; });
   for (int64_t block = first_block; block < last_block; block++) {
     const int64_t begin = block * args.block_size,
                   end = lesser(begin + args.block_size, args.count);
     const Inverse by(find_scale<T>(args, block, begin, end));
     for_each_run(static_cast<const T*>(args.values), begin, end, [&](const T* run, int64_t first) {
-      Vec scaled[kVecs];
-      for (int v = 0; v < kVecs; v++) scaled[v] = load(run + v * kLanes) * by.boost * by.inverse;
+      prefetch(run + args.block_size + kPrefetch / sizeof(T), kRun);
+      Ints positions[kVecs];
+      for (int v = 0; v < kVecs; v++)
+        positions[v] = encoder.position(load(run + v * kLanes) * by.boost * by.inverse);
       uint8_t packed[kRunBytes];
-      encoder.encode(scaled, packed);
+      pack_nibbles(packed, positions, order);
       copy_first(args.codes + first / 2, packed, (end - first + 1) >> 1);
     });
   }
 }
 
+inline uint8_t search_code(const QuantizeArgs& args, float value) {
+  size_t position = args.starts[bit_cast<uint32_t>(value) >> 16];
+  position += value > args.boundaries[position];  // unpredictable, so not a branch
+  while (__builtin_expect(value > args.boundaries[position], 0)) position++;
+  return args.order[position];
+}
+
 template <class T>
 void quantize_to_8_bits(const QuantizeArgs args, int64_t first_block, int64_t last_block) {
+  constexpr int kLength = 64;
   for (int64_t block = first_block; block < last_block; block++) {
     const int64_t begin = block * args.block_size,
                   end = lesser(begin + args.block_size, args.count);
     const float scale = find_scale<T>(args, block, begin, end);
     const float divisor = scale == 0 ? __builtin_inff() : scale;
-    for_each_run(static_cast<const T*>(args.values), begin, end, [&](const T* run, int64_t first) {
-      float scaled[kRun];
-      for (int i = 0; i < kRun; i += kLanes) store(scaled + i, load(run + i) / divisor);
-      uint8_t codes[kRun];
-      for (int i = 0; i < kRun; i++) {
-        size_t position = args.starts[bit_cast<uint32_t>(scaled[i]) >> 16];
-        position += scaled[i] > args.boundaries[position];  // unpredictable, so not a branch
-        while (__builtin_expect(scaled[i] > args.boundaries[position], 0)) position++;
-        codes[i] = args.order[position];
-      }
-      copy_first(args.codes + first, codes, end - first);
-    });
+    for_each_run<kLength>(static_cast<const T*>(args.values), begin, end,
+                          [&](const T* run, int64_t first) {
+                            prefetch(run + args.block_size + kPrefetch / sizeof(T), kLength);
+                            float scaled[kLength];
+                            for (int i = 0; i < kLength; i += kLanes)
+                              store(scaled + i, load(run + i) / divisor);
+                            uint8_t codes[kLength];
+                            if (args.buckets) {
+                              encode_in_buckets<16, kLength>(codes, scaled, args.buckets);
+                            } else {
+                              for (int i = 0; i < lesser(kLength, end - first); i++)
+                                codes[i] = search_code(args, scaled[i]);
+                            }
+                            copy_first(args.codes + first, codes, end - first);
+                          });
   }
 }
 
 bool quantize(const QuantizeArgs* args) {
+  prefer_huge_pages(args->codes, args->starts ? args->count : args->count / 2);
   return with_dtype(args->dtype, [&](auto element) {
     using T = decltype(element);
     const int64_t blocks = ceil_div(args->count, args->block_size);
@@ -92,35 +125,47 @@ void dequantize_runs(const DequantizeArgs args, int64_t begin, int64_t end) {
   }
 }
 
-inline Vec look_up(const float* c, const uint8_t* p) {
-  return Vec{c[p[0]], c[p[1]], c[p[2]], c[p[3]], c[p[4]], c[p[5]], c[p[6]], c[p[7]]};
-}
-
-template <class T>
-void dequantize_8_bits(const DequantizeArgs args, int64_t length, int64_t begin, int64_t end) {
+template <class T, class Decode>
+void dequantize_bytes(const DequantizeArgs args, int64_t begin, int64_t end, Decode decode) {
+  const int64_t length = args.weight.block_size;
   for (int64_t block = begin; block < end; block++) {
     const float scale = block_scale(args.weight, block), zero = block_zero(args.weight, block);
     const int64_t last = lesser((block + 1) * length, args.count);
-    for_each_run(args.weight.codes, block * length, last, [&](const uint8_t* run, int64_t first) {
-      T out[kRun];
-      for (int i = 0; i < kRun; i += kLanes) {
-        const float* c = args.weight.codebook;
-        const uint8_t* p = run + i;
-        store(out + i, c ? look_up(c, p) * scale
-                         : (load(reinterpret_cast<const int8_t*>(p)) - zero) * scale *
-                               float(args.weight.unit));
-      }
-      copy_first(static_cast<T*>(args.out) + first, out, last - first);
-    });
+    for_each_run<kLongRun>(
+        args.weight.codes, block * length, last, [&](const uint8_t* run, int64_t first) {
+          Vec values[4];
+          decode(run, values);
+          T out[kLongRun];
+          for (int v = 0; v < 4; v++)
+            store(out + v * kLanes, (values[v] - zero) * scale * float(args.weight.unit));
+          copy_first(static_cast<T*>(args.out) + first, out, last - first);
+        });
   }
+}
+
+// Calls `body(decode)`, where `decode(codes, values)` gives a long run before its scale.
+template <class Body>
+auto with_byte_decoder(const Weight& weight, Body body) {
+  if (weight.codebook) {
+    const ByteDecoder decoder(weight.codebook);
+    return body([&](const uint8_t* codes, Vec(&values)[4]) { decoder.decode(codes, values); });
+  }
+  return body([](const uint8_t* codes, Vec(&values)[4]) {
+    for (int v = 0; v < 4; v++)
+      values[v] = load(reinterpret_cast<const int8_t*>(codes) + v * kLanes);
+  });
 }
 
 bool dequantize(const DequantizeArgs* args) {
   return with_dtype(args->dtype, [&](auto element) {
     using T = decltype(element);
+    prefer_huge_pages(args->out, args->count * sizeof(T));
     const int64_t length = args->weight.bits == 8 ? args->weight.block_size : kRun;
     return parallel_for(ceil_div(args->count, length), length, [&](int64_t begin, int64_t end) {
-      if (args->weight.bits == 8) return dequantize_8_bits<T>(*args, length, begin, end);
+      if (args->weight.bits == 8) {
+        return with_byte_decoder(
+            args->weight, [&](auto decode) { dequantize_bytes<T>(*args, begin, end, decode); });
+      }
       with_bits(args->weight.bits,
                 [&](auto bits) { dequantize_runs<T, bits.value>(*args, begin, end); });
     });

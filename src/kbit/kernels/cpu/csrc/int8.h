@@ -6,46 +6,50 @@
 namespace kbit {
 namespace {
 
+// Each lane's code is in its low byte.
+inline Bits round_to_int8(Vec v, const Inverse& by) {
+  v = v * by.boost * (by.inverse * 127);
+  v = v == v ? v : splat(0);
+  v = v > -127 ? v : splat(-127);
+  return Bits((v < 127 ? v : splat(127)) + kRounder);
+}
+
 template <class T>
 void quantize_row(const QuantizeRowsArgs args, int64_t row) {
   const T* values = static_cast<const T*>(args.values) + row * args.width;
-  const auto widen = [&](const T* run, int64_t first, float (&wide)[kRun]) {
-    for (int i = 0; i < kRun; i += kLanes) store(wide + i, load(run + i));
+  const auto widen = [&](const T* run, int64_t first, Vec(&wide)[4]) {
+    for (int v = 0; v < 4; v++) wide[v] = load(run + v * kLanes);
     if (args.threshold == 0) return;
     const float threshold = args.threshold;
-    Vec largest = splat(0);
-    for (int i = 0; i < kRun; i += kLanes) largest = max_magnitude(largest, load(wide + i));
-    if (max_magnitude(largest) < threshold) return;
-    for (int i = 0; i < lesser(kRun, args.width - first); i++) {
-      if (!(__builtin_fabsf(wide[i]) >= threshold)) continue;
-      wide[i] = 0;
+    if (largest_magnitude(run, kLongRun) < threshold) return;
+    float flat[kLongRun];
+    memcpy(flat, wide, sizeof flat);
+    for (int i = 0; i < lesser(kLongRun, args.width - first); i++) {
+      if (!(__builtin_fabsf(flat[i]) >= threshold)) continue;
+      flat[i] = 0;
       __atomic_store_n(args.outliers + first + i, true, __ATOMIC_RELAXED);
     }
+    memcpy(wide, flat, sizeof flat);
   };
   if (args.find_scales) {
     Vec largest = splat(0);
-    for_each_run(values, 0, args.width, [&](const T* run, int64_t first) {
-      float wide[kRun];
+    for_each_run<kLongRun>(values, 0, args.width, [&](const T* run, int64_t first) {
+      Vec wide[4];
       widen(run, first, wide);
-      for (int i = 0; i < kRun; i += kLanes) largest = max_magnitude(largest, load(wide + i));
+      for (Vec v : wide) largest = max_magnitude(largest, v);
     });
     args.scales[row] = max_magnitude(largest);
   }
   const Inverse by(args.scales[row]);
-  for_each_run(values, 0, args.width, [&](const T* run, int64_t first) {
-    float wide[kRun];
+  auto* const to = reinterpret_cast<uint8_t*>(args.codes) + row * args.width;
+  for_each_run<kLongRun>(values, 0, args.width, [&](const T* run, int64_t first) {
+    Vec wide[4];
     widen(run, first, wide);
-    for (int i = 0; i < kRun; i += kLanes) {
-      Vec v = load(wide + i) * by.boost * (by.inverse * 127);
-      v = v == v ? v : splat(0);
-      v = v > -127 ? v : splat(-127);
-      v = v < 127 ? v : splat(127);
-      // The sum's last place is 1, so it rounds to even and leaves the code in its low byte.
-      store(wide + i, v + 0x1.8p23f);
-    }
-    int8_t codes[kRun];
-    for (int i = 0; i < kRun; i++) codes[i] = bit_cast<int32_t>(wide[i]);
-    copy_first(args.codes + row * args.width + first, codes, args.width - first);
+    Bits rounded[4];
+    for (int v = 0; v < 4; v++) rounded[v] = round_to_int8(wide[v], by);
+    uint8_t codes[kLongRun];
+    store_low_bytes(codes, rounded);
+    copy_first(to + first, codes, args.width - first);
   });
 }
 
@@ -124,8 +128,8 @@ void multiply_integers(const Int8MatmulArgs args, const int16_t* wide, int64_t b
 
 bool int8_matmul(const Int8MatmulArgs* arguments) {
   const Int8MatmulArgs args = *arguments;
-  const Buffer buffer(ceil_div(args.rows * args.width, 2));
-  int16_t* wide = reinterpret_cast<int16_t*>(buffer.data);
+  const Buffer<int16_t> buffer(args.rows * args.width);
+  int16_t* wide = buffer.data;
   const auto widen = [=](int64_t begin, int64_t end) {
     for (int64_t column = 0; column < args.width; column += kIntPanel) {
       const int64_t width = lesser(kIntPanel, args.width - column);

@@ -22,7 +22,7 @@ class LevelProduct {
 
   static bool suits(const LinearArgs& args) {
     const Weight& weight = args.weight;
-    if (kBits == 3 || weight.zeros || weight.block_size != args.in_features) return false;
+    if (weight.block_size != args.in_features) return false;
     for (int code = 0; code < 1 << kBits; code++) {
       if (weight.codebook[code] != kLowest + code * kStep) return false;
     }
@@ -34,8 +34,7 @@ class LevelProduct {
     constexpr int kEach = 2 * kFields;
     Vec values[kEach], largest = splat(0x1p-100f);
     for (int i = 0; i < kEach; i++) {
-      const auto at = [&](int lane) { return x[lane * kEach + i]; };
-      values[i] = Vec{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+      values[i] = generate<Vec>([&](int lane) { return x[lane * kEach + i]; });
       largest = max_magnitude(largest, values[i]);
     }
     const Vec inverse = 32767 / largest;

@@ -1,10 +1,12 @@
 // The kernels for any processor, in the compiler's generic vectors.
+#define KBIT_LANES 8
+
 #include "common.h"
 
 namespace kbit {
 namespace {
 
-using Vec = float __attribute__((vector_size(4 * kLanes)));
+constexpr int kRegisters = 16;
 
 inline float widen(float value) { return value; }
 inline float widen(int8_t value) { return value; }
@@ -49,11 +51,17 @@ void store(T* to, Vec v) {
   for (int i = 0; i < kLanes; i++) narrow(to + i, v[i]);
 }
 
-inline void store_low_bytes(uint8_t* to, Vec lanes) {
-  for (int i = 0; i < kLanes; i++) to[i] = bit_cast<uint32_t>(lanes[i]);
+inline void store_low_bytes(uint8_t* to, const Bits (&lanes)[4]) {
+  for (int i = 0; i < kLongRun; i++) to[i] = lanes[i / kLanes][i % kLanes];
 }
 
-inline Vec splat(float x) { return Vec{x, x, x, x, x, x, x, x}; }
+inline Vec permute(Vec v, Ints from) {
+  return generate<Vec>([&](int i) { return v[from[i] & (kLanes - 1)]; });
+}
+template <class Index>
+Vec look_up(const float* table, const Index* at) {
+  return generate<Vec>([&](int i) { return table[at[i]]; });
+}
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 inline Vec root(Vec v) {
   for (int i = 0; i < kLanes; i++) v[i] = __builtin_sqrtf(v[i]);
@@ -74,19 +82,48 @@ inline void add_sums(float* to, Vec a, Vec b, Vec c, Vec d) {
   to[0] += sum(a), to[1] += sum(b), to[2] += sum(c), to[3] += sum(d);
 }
 
-// As integers, magnitudes keep their order and a NaN is the largest.
-inline float max_magnitude(float largest, float value) {
-  value = __builtin_fabsf(value);
-  return bit_cast<int32_t>(value) > bit_cast<int32_t>(largest) ? value : largest;
-}
-inline Vec max_magnitude(Vec largest, Vec v) {
-  for (int i = 0; i < kLanes; i++) largest[i] = max_magnitude(largest[i], v[i]);
+inline uint32_t largest_lane(Bits lanes) {
+  uint32_t largest = 0;
+  for (int i = 0; i < kLanes; i++) largest = lanes[i] > largest ? lanes[i] : largest;
   return largest;
 }
-inline float max_magnitude(Vec v) {
-  float largest = 0;
-  for (int i = 0; i < kLanes; i++) largest = max_magnitude(largest, v[i]);
-  return largest;
+
+inline void transpose(Ints (&rows)[kLanes]) {
+  int32_t old[kLanes][kLanes];
+  memcpy(old, rows, sizeof old);
+  for (int i = 0; i < kLanes; i++) rows[i] = generate<Ints>([&](int j) { return old[j][i]; });
+}
+
+constexpr int kLevelBias = 0;
+
+using Words = int16_t __attribute__((vector_size(sizeof(Ints))));
+
+struct Factor {
+  explicit Factor(Ints bytes)
+      : parts{Ints(Words(Bits(bytes) << 8) >> 8), Ints(Words(bytes) >> 8)} {}
+  Ints parts[2];
+};
+
+// Two products of bytes fit in 16 bits, since neither factor is -128.
+inline Ints add_products(Ints sums, Ints levels, const Factor& x) {
+  const Factor w(levels);
+  const auto pairs =
+      Ints(Words(w.parts[0]) * Words(x.parts[0]) + Words(w.parts[1]) * Words(x.parts[1]));
+  return sums + (pairs >> 16) + (Ints(Bits(pairs) << 16) >> 16);
+}
+
+inline Ints look_up_nibbles(Ints table, Bits codes) {
+  uint8_t entries[sizeof table], bytes[sizeof codes];
+  write(entries, table), write(bytes, codes);
+  for (uint8_t& byte : bytes) byte = entries[byte & 15];
+  return read<Ints>(bytes);
+}
+
+inline void pack_nibbles(uint8_t* to, const Ints (&positions)[kVecs], Ints order) {
+  uint8_t codes[sizeof order];
+  write(codes, order);
+  const auto code = [&](int i) { return codes[positions[i / kLanes][i % kLanes]]; };
+  for (int i = 0; i < kRun; i += 2) to[i / 2] = code(i) << 4 | code(i + 1);
 }
 
 class Decoder {
@@ -98,10 +135,8 @@ class Decoder {
     for (int v = 0; v < kVecs; v++) {
       uint32_t word = 0;
       for (int i = 0; i < kBits; i++) word = word << 8 | packed[v * kBits + i];
-      const auto at = [&](int i) {
-        return codebook_[word >> (7 - i) * kBits & ((1 << kBits) - 1)];
-      };
-      values[v] = Vec{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+      values[v] = generate<Vec>(
+          [&](int i) { return codebook_[word >> (7 - i) * kBits & ((1 << kBits) - 1)]; });
     }
   }
 
@@ -109,62 +144,19 @@ class Decoder {
   float codebook_[16];
 };
 
-class RowProduct {
- public:
-  explicit RowProduct(const float* codebook) : decoder_(codebook) {}
+}  // namespace
+}  // namespace kbit
 
-  static void prepare(float*) {}
+#include "plain.h"
 
-  template <int kBits>
-  Vec add_run(const uint8_t* packed, const float* prepared, Vec sums) const {
-    Vec values[kVecs];
-    decoder_.decode<kBits>(packed, values);
-    for (int v = 0; v < kVecs; v++) sums += values[v] * load(prepared + v * kLanes);
-    return sums;
-  }
+namespace kbit {
+namespace {
 
-  float finish(Vec sums) const { return sum(sums); }
-
- private:
-  Decoder decoder_;
-};
-
-class Encoder {
- public:
-  Encoder(const float* boundaries, const int32_t* order) : boundaries_(boundaries), order_(order) {}
-
-  void encode(const Vec (&values)[kVecs], uint8_t* packed) const {
-    for (int i = 0; i < kRun; i += 2) {
-      const Vec& v = values[i / kLanes];
-      packed[i / 2] = order_[position(v[i % kLanes])] << 4 | order_[position(v[i % kLanes + 1])];
-    }
-  }
-
-  Vec round(Vec v, const float* values) const {
-    for (int i = 0; i < kLanes; i++) v[i] = values[position(v[i])];
-    return v;
-  }
-
- private:
-  int position(float value) const {
-    int at = 0;
-    for (int step = 8; step; step /= 2) at += step * (value > boundaries_[at + step - 1]);
-    return at;
-  }
-
-  const float* boundaries_;
-  const int32_t* order_;
-};
+using RowProduct = PlainRowProduct<Decoder>;
+using ByteDecoder = PlainByteDecoder;
 
 }  // namespace
 }  // namespace kbit
 
-#include "codec.h"
-#include "int8.h"
-#include "linear.h"
-#include "rounding.h"
-#include "search.h"
-#include "update.h"
-
-const kbit::Kernels kbit::portable_kernels = {
-    quantize, dequantize, linear, quantize_rows, int8_matmul, round_to_grid, best_scales, update};
+#define KBIT_KERNELS portable_kernels
+#include "kernels.h"

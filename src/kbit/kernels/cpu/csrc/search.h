@@ -1,6 +1,8 @@
 // The choice among each block's candidate scales, as in reference/search.py.
 #pragma once
 
+#include "encoders.h"
+
 namespace kbit {
 namespace {
 
@@ -34,6 +36,10 @@ void search_blocks(const SearchArgs args, int64_t begin, int64_t end, Round roun
 }
 
 bool best_scales(const SearchArgs* args) {
+#if KBIT_LANES > 8
+  // Sums in another order could choose other scales, and a model should not depend on its host.
+  return avx2_kernels.best_scales(args);
+#else
   return parallel_for(args->count, args->size * args->tries, [&](int64_t begin, int64_t end) {
     if (args->whole) {
       const Vec lowest = splat(args->values[0]), highest = splat(args->values[args->levels - 1]);
@@ -43,14 +49,17 @@ bool best_scales(const SearchArgs* args) {
       });
     }
     float values[16], boundaries[16];
-    const int32_t order[16] = {};
     for (int i = 0; i < 16; i++) {
       values[i] = args->values[lesser(i, args->levels - 1)];
       boundaries[i] = i + 1 < args->levels ? args->boundaries[i] : __builtin_inff();
     }
-    const Encoder encoder(boundaries, order);
-    search_blocks(*args, begin, end, [&](Vec v) { return encoder.round(v, values); });
+    const Encoder encoder(boundaries);
+    search_blocks(*args, begin, end, [&](Vec v) {
+      const Ints at = encoder.position(v);
+      return at < 8 ? permute(load(values), at) : permute(load(values + 8), at);
+    });
   });
+#endif
 }
 
 }  // namespace

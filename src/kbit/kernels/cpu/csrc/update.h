@@ -4,10 +4,10 @@
 // are compiled once, and not for each dtype and kind of state.
 #pragma once
 
+#include "codec.h"
+
 namespace kbit {
 namespace {
-
-using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr int kBlock = 256;
 
@@ -39,13 +39,12 @@ void narrow_block(T* to, const float* from, int64_t count) {
   }
 }
 
-void decode_block(float* to, const uint8_t* codes, int64_t count, const float* c, float scale) {
-  for_each_run(codes, 0, count, [&](const uint8_t* run, int64_t first) {
-    for (int i = 0; i < kRun; i += kLanes) {
-      const uint8_t* p = run + i;
-      store(to + first + i,
-            Vec{c[p[0]], c[p[1]], c[p[2]], c[p[3]], c[p[4]], c[p[5]], c[p[6]], c[p[7]]} * scale);
-    }
+void decode_block(float* to, const uint8_t* codes, int64_t count, const ByteDecoder& decoder,
+                  float scale) {
+  for_each_run<kLongRun>(codes, 0, count, [&](const uint8_t* run, int64_t first) {
+    Vec values[4];
+    decoder.decode(run, values);
+    for (int v = 0; v < 4; v++) store(to + first + v * kLanes, values[v] * scale);
   });
 }
 
@@ -58,28 +57,16 @@ float extreme(const float* values) {
     const Bits bits = bit_cast<Bits>(load(values + i)), key = bits << 1 | ~bits >> 31;
     keys = key > keys ? key : keys;
   }
-  uint32_t key = 0;
-  for (int i = 0; i < kLanes; i++) key = keys[i] > key ? keys[i] : key;
+  const uint32_t key = largest_lane(keys);
   return bit_cast<float>(key >> 1 | ~key << 31);
 }
 
-// formats/moments.py explains the bucket table.
 template <int kShift>
-void encode_block(uint8_t* to, const float* from, int64_t count, const int32_t* b, float scale) {
+void encode_block(uint8_t* to, float* from, int64_t count, const float* buckets, float scale) {
   const float inverse = scale == 0 ? 0 : 1 / scale;
-  Bits buckets[kBlock / kLanes];
-#pragma GCC unroll 8
-  for (int i = 0; i < kBlock; i += kLanes) {
-    buckets[i / kLanes] = bit_cast<Bits>(load(from + i) * inverse) >> kShift;
-  }
+  for (int i = 0; i < kBlock; i += kLanes) store(from + i, load(from + i) * inverse);
   uint8_t codes[kBlock];
-  for (int i = 0; i < kBlock; i += kLanes) {
-    const uint32_t* p = reinterpret_cast<const uint32_t*>(buckets) + i;
-    const Ints entry = {b[p[0]], b[p[1]], b[p[2]], b[p[3]], b[p[4]], b[p[5]], b[p[6]], b[p[7]]};
-    const Ints bits = bit_cast<Ints>(load(from + i) * inverse);
-    const Bits sum = bit_cast<Bits>(entry) + bit_cast<Bits>(bits ^ bits >> 31);
-    store_low_bytes(codes + i, bit_cast<Vec>(sum >> kShift & 255));
-  }
+  encode_in_buckets<kShift, kBlock>(codes, from, buckets);
   copy_first(to, codes, count);
 }
 
@@ -124,7 +111,7 @@ void apply_rule(const Coefficients c, int64_t moments, float gradient_scale, Blo
 
 void round_stochastically(float* values, uint32_t first) {
   for (int i = 0; i < kBlock; i += kLanes) {
-    Bits noise = Bits{0, 1, 2, 3, 4, 5, 6, 7} + (first + i);
+    Bits noise = Bits(lane_numbers()) + (first + i);
     noise = (noise ^ noise >> 16) * 0x85ebca6b;
     noise = (noise ^ noise >> 13) * 0xc2b2ae35;
     const Vec v = load(values + i);
@@ -136,7 +123,10 @@ void round_stochastically(float* values, uint32_t first) {
 class Stepper {
  public:
   Stepper(const UpdateArgs& args, int64_t index)
-      : args_(args), index_(index), row_(row(args, index)) {}
+      : args_(args),
+        index_(index),
+        row_(row(args, index)),
+        decoders_{decoder(0), decoder(1), decoder(2)} {}
 
   static const TableRow& row(const UpdateArgs& args, int64_t index) {
     const int64_t width = sizeof(TableRow) + args.moments * (args.codes ? 2 : 1) * sizeof(void*);
@@ -163,6 +153,10 @@ class Stepper {
   }
   const float* codebook(int moment) const { return args_.codes + moment * (256 + 65536); }
 
+  ByteDecoder decoder(int moment) const {
+    return ByteDecoder(args_.codes && moment < args_.moments ? codebook(moment) : kNoCodebook);
+  }
+
   void compute(int64_t first, int64_t count) {
     if (count < kBlock) block_ = {};
     int input = 0;
@@ -181,7 +175,7 @@ class Stepper {
     for (int m = 0; m < args_.moments; m++) {
       if (args_.codes) {
         const float scale = state<float>(args_.moments + m)[first / kBlock];
-        decode_block(block_.moments[m], read(state<uint8_t>(m)), count, codebook(m), scale);
+        decode_block(block_.moments[m], read(state<uint8_t>(m)), count, decoders_[m], scale);
       } else {
         widen_block(block_.moments[m], read(state<float>(m)), count);
       }
@@ -230,25 +224,26 @@ class Stepper {
       float scale = args_.factor_rows > 2 ? factor(2 + m) : extreme(block_.moments[m]);
       if (__builtin_fabsf(scale) < 0x1p-126f) scale = 0;
       state<float>(args_.moments + m)[first / kBlock] = scale;
-      (codebook(m)[0] < 0 ? encode_block<17>
-                          : encode_block<16>)(state<uint8_t>(m) + first, block_.moments[m], count,
-                                              reinterpret_cast<const int32_t*>(codebook(m) + 256),
-                                              scale);
+      (codebook(m)[0] < 0 ? encode_block<17> : encode_block<16>)(state<uint8_t>(m) + first,
+                                                                 block_.moments[m], count,
+                                                                 codebook(m) + 256, scale);
     }
   }
 
   const UpdateArgs& args_;
   const int64_t index_;
   const TableRow& row_;
+  const ByteDecoder decoders_[kMaxMoments];
   Block block_;
 };
 
 bool update(const UpdateArgs* args) {
   return parallel_for(args->tiles, 8 * args->tile, [&](int64_t begin, int64_t end) {
-    for (int64_t tile = begin, index = 0; tile < end; tile++) {
-      while (index + 1 < args->tensors && Stepper::row(*args, index + 1).first_tile <= tile)
-        index++;
-      Stepper(*args, index).run(tile);
+    for (int64_t tile = begin, index = 0; tile < end; index++) {
+      const bool is_last = index + 1 == args->tensors;
+      const int64_t last = is_last ? end : lesser(end, Stepper::row(*args, index + 1).first_tile);
+      if (tile >= last) continue;
+      for (Stepper stepper(*args, index); tile < last; tile++) stepper.run(tile);
     }
   });
 }

@@ -1,0 +1,14 @@
+// The table of an instruction set's kernels, over all that the including file defines.
+#pragma once
+
+#include "codec.h"
+#include "int8.h"
+#include "int8_activations.h"
+#include "linear.h"
+#include "rounding.h"
+#include "search.h"
+#include "update.h"
+
+const kbit::Kernels kbit::KBIT_KERNELS = {
+    quantize,      dequantize,  linear, int8_activation_linear, quantize_rows, int8_matmul,
+    round_to_grid, best_scales, update};

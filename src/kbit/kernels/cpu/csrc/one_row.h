@@ -1,0 +1,151 @@
+// One row of x by a weight, over the RowProduct of the including file. Codes go straight into sums.
+#pragma once
+
+#include "levels.h"
+#include "matmul.h"
+
+namespace kbit {
+namespace {
+
+// A piece of a weight row. The last may go on into the next row, where x is padded with zeros.
+struct Piece {
+  const uint8_t* packed;
+  const float* scales;  // from that of its first column on
+  int64_t column;
+  bool whole;
+};
+
+// `add(piece, sums)` takes `kColumns` columns, and `scale(sums, scales)` a row's finished sums.
+template <int kBits, int kColumns, class Add, class Scale>
+bool sum_pieces(const LinearArgs args, int64_t begin, int64_t end, Add add, Scale scale) {
+  constexpr int kBytes = kColumns * kBits / 8, kBatch = 16;
+  const RowScales row_scales(args, kBatch);
+  if (!row_scales.ready()) return false;
+  const int64_t width = args.in_features, row_bytes = width / 8 * kBits, shift = row_scales.shift;
+  for (int64_t first = begin; first < end; first += kBatch) {
+    const int64_t count = lesser(kBatch, end - first);
+    const float* all_scales = row_scales.of_rows(first, count);
+    float sums[kBatch] = {};
+    for (int64_t at = 0; at < count; at += kStrip) {
+      const auto row = [&](int r) { return lesser(at + r, count - 1); };
+      const uint8_t* codes[kStrip];
+      const float* scales[kStrip];
+      for (int r = 0; r < kStrip; r++) {
+        codes[r] = args.weight.codes + (first + row(r)) * row_bytes;
+        scales[r] = all_scales + row(r) * row_scales.stride;
+      }
+      const uint8_t* next = codes[0] + kStrip * row_bytes + kPrefetch;
+      Vec totals[kStrip] = {};
+      int64_t k = 0;
+      for (int64_t byte = 0; k + kColumns <= width; k += kColumns, byte += kBytes) {
+        next = prefetch(next, kStrip * kBytes);
+#pragma GCC unroll 4
+        for (int r = 0; r < kStrip; r++) {
+          totals[r] = add(Piece{codes[r] + byte, scales[r] + (k >> shift), k, true}, totals[r]);
+        }
+      }
+      if (k < width) {
+        prefetch(next, kStrip * kBytes);
+#pragma GCC unroll 4
+        for (int r = 0; r < kStrip; r++) {
+          const Run<kBits, kColumns> run(args.weight, (first + row(r)) * width + k,
+                                         args.out_features * width);
+          totals[r] = add(Piece{run.packed, scales[r] + (k >> shift), k, false}, totals[r]);
+        }
+      }
+      for (int r = 0; r < kStrip; r++) totals[r] = scale(totals[r], scales[r]);
+      add_sums(sums + at, totals[0], totals[1], totals[2], totals[3]);
+    }
+    finish(args, sums, 0, first, count);
+  }
+  return true;
+}
+
+template <int kBits, int kColumns, class Add, class Scale>
+bool multiply_one_row(const LinearArgs& args, Add add, Scale scale) {
+  return parallel_for(
+      args.out_features, args.in_features,
+      [&](int64_t begin, int64_t end) {
+        return sum_pieces<kBits, kColumns>(args, begin, end, add, scale);
+      },
+      16);
+}
+
+bool multiply_signed_bytes(const LinearArgs& args, const float* x) {
+  const auto add = [x](Piece piece, Vec sums) {
+    const auto* codes = reinterpret_cast<const int8_t*>(piece.packed);
+    for (int i = 0; i < kRun; i += kLanes)
+      sums = fma(load(codes + i), load(x + piece.column + i), sums);
+    return sums;
+  };
+  const float unit = args.weight.unit;
+  return multiply_one_row<8, kRun>(
+      args, add, [=](Vec sums, const float* scale) { return sums * (*scale * unit); });
+}
+
+template <int kBits>
+bool multiply_levels(const LinearArgs& args, const float* x) {
+  using Product = LevelProduct<kBits>;
+  const int64_t count = ceil_div(args.in_features, Product::kChunk);
+  const Buffer<typename Product::Chunk> prepared(count);
+  if (!prepared.data) return false;
+  for_each_run<Product::kChunk>(x, 0, args.in_features, [&](const float* run, int64_t first) {
+    Product::prepare(run, prepared.data[first / Product::kChunk]);
+  });
+  const auto add = [chunks = prepared.data](Piece piece, Vec sums) {
+    return Product::add_chunk(piece.packed, chunks[uint64_t(piece.column) / Product::kChunk], sums);
+  };
+  return multiply_one_row<kBits, Product::kChunk>(
+      args, add, [](Vec sums, const float* scale) { return sums * *scale; });
+}
+
+// `kRuns` runs share a scale.
+template <int kBits, int kRuns>
+bool multiply_runs(const LinearArgs& args, const float* x) {
+  const RowProduct product(Table(args.weight).values);
+  const auto add = [=](Piece piece, Vec total) {
+    Vec sums = splat(0);
+    for (int run = 0; run < kRuns; run++) {
+      sums = product.add_run<kBits>(piece.packed + run * 4 * kBits, x + piece.column + run * kRun,
+                                    sums);
+    }
+    return fma(sums, splat(*piece.scales), total);
+  };
+  return multiply_one_row<kBits, kRuns * kRun>(
+      args, add, [=](Vec sums, const float*) { return product.finish(sums); });
+}
+
+// Whether a row can be rounded to integers: it is neither tiny, nor infinite or NaN.
+bool is_moderate(const float* x, int64_t width) {
+  const float largest = largest_magnitude(x, width);
+  return largest > 0x1p-60f && largest < __builtin_inff();
+}
+
+// `x` is in float32, and padded to whole runs.
+bool suits_one_row(const LinearArgs& args, const float* x) {
+  const Weight& weight = args.weight;
+  if (args.rows > 1 || weight.zeros) return false;
+  if (!weight.codebook) return true;
+  return weight.bits < 8 && weight.block_size >= kRun && is_moderate(x, args.in_features);
+}
+
+// `x` is also in the decoder's order, if the codes are narrower than a byte. It is overwritten.
+bool multiply_one_row(const LinearArgs& args, float* x) {
+  if (!args.weight.codebook) return multiply_signed_bytes(args, x);
+  const int64_t width = args.in_features;
+  return with_bits(args.weight.bits, [&](auto bits) {
+    constexpr int kBits = bits.value;
+    if constexpr (kBits != 3) {
+      if (LevelProduct<kBits>::suits(args)) {
+        for (int64_t k = 0; k < width; k += kLanes) store(x + k, from_decoder_order(load(x + k)));
+        return multiply_levels<kBits>(args, x);
+      }
+    }
+    for (int64_t k = 0; k < width; k += kRun) RowProduct::prepare(x + k);
+    return (width | args.weight.block_size) % (2 * kRun) ? multiply_runs<kBits, 1>(args, x)
+                                                         : multiply_runs<kBits, 2>(args, x);
+  });
+}
+
+}  // namespace
+}  // namespace kbit
