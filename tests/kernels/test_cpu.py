@@ -14,6 +14,7 @@ from support import (
 )
 
 import kbit
+from kbit.kernels.cpu import library
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def _three_threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.usefixtures("_three_threads")
+@pytest.mark.usefixtures("_three_threads", "instruction_set")
 def test_work_split_among_threads():
     values = torch.randn(1001, 1120)
     weight = kbit.quantize_tensor(values, nested=True)
@@ -35,6 +36,16 @@ def test_work_split_among_threads():
     for rows in (1, 5, 140):
         x = torch.randn(rows, 1120)
         assert_close(kbit.linear(x, weight), exact_linear(x, weight), matmul_tolerance(x))
+        with kbit.int8_activations():
+            y = kbit.linear(x, weight)
+            with kbit.use_backend("reference"):
+                assert_close(y, kbit.linear(x, weight))
+
+
+def test_core_from_other_source_is_refused(monkeypatch):
+    monkeypatch.setattr(library, "_INTERFACE_VERSION", 1)
+    with pytest.raises(kbit.BackendUnavailableError, match="out of date"):
+        library._library.__wrapped__()
 
 
 def test_calls_from_several_threads(device):

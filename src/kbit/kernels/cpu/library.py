@@ -10,6 +10,7 @@ import torch
 from kbit.kernels.interface import BackendUnavailableError
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # best first
+_INTERFACE_VERSION = 2
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
 
@@ -33,15 +34,22 @@ class Kernels(ctypes.Structure):
     )
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
+def _path() -> str:
     # Named like an extension module so that Python's finders locate it, in editable installs too.
     spec = importlib.util.find_spec("kbit.kernels.cpu._core")
     if spec is None or spec.origin is None:
         raise BackendUnavailableError(
             "the C++ core was not built; reinstall kbit with pip where there is a C++17 compiler"
         )
-    library = ctypes.CDLL(spec.origin)
+    return spec.origin
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(_path())
+    # An editable install keeps its binary when the source moves on.
+    if getattr(library, "kbit_interface_version", int)() != _INTERFACE_VERSION:
+        raise BackendUnavailableError("the C++ core is out of date; reinstall kbit with pip")
     library.kbit_kernels.restype = ctypes.POINTER(Kernels)
     library.kbit_set_thread_pool.restype = None
     library.kbit_set_thread_pool(_torch_parallel_for())

@@ -16,6 +16,8 @@ void kbit::prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] int6
 #endif
 }
 
+int kbit_interface_version() { return 2; }
+
 const kbit::Kernels* kbit_kernels(const char* instruction_set) {
 #ifdef KBIT_X86
   // Every processor with AVX2 and FMA has F16C too.

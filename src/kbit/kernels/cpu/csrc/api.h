@@ -153,6 +153,9 @@ void prefer_huge_pages(void* start, int64_t bytes);
 
 }  // namespace kbit
 
+// Goes up with each change to this file's structs, as it does in library.py.
+KBIT_EXPORT int kbit_interface_version();
+
 // The kernels for "portable", "avx2" or "avx512", or null if this build or processor lacks them.
 KBIT_EXPORT const kbit::Kernels* kbit_kernels(const char* instruction_set);
 
