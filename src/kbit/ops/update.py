@@ -1,11 +1,12 @@
 """An optimizer step on many parameters at once, and the checks that make it safe."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from kbit.formats import shards
 from kbit.formats.moments import MOMENT_BLOCK, MomentCode
 from kbit.formats.packing import ceil_div
 from kbit.formats.tensor import FLOAT_TYPES
@@ -17,7 +18,7 @@ from kbit.ops.modes import is_lazy
 
 
 class Work(NamedTuple):
-    """Checked parameters, none of them empty, that could be one `Batch` if they were contiguous."""
+    """Checked parameters that could be one `Batch` if they were contiguous."""
 
     params: Sequence[Tensor]
     grads: Sequence[Tensor]
@@ -28,6 +29,11 @@ class Work(NamedTuple):
     """They tell a parameter from its optimizer's others."""
     histories: Sequence[Tensor]
     """Of the gradients' norms, if those are clipped."""
+    wholes: Sequence[Tensor] = ()
+    """The `DTensor`s, all cut alike, if the parameters are their shards, which may be empty.
+
+    All ranks then take the step together, and its norms are those of the wholes.
+    """
 
     def select(self, indices: Sequence[int]) -> "Work":
         """The indices ascend."""
@@ -83,6 +89,8 @@ def scale_count(param: Tensor) -> int:
 
 def row_for(param: Tensor, grad: Tensor, state: Sequence[Tensor]) -> Row | None:
     """None if a kernel cannot read them where they are."""
+    if not param.numel():
+        return 0, b""
     readable = all(t.is_contiguous() and not is_lazy(t) for t in (param, grad))
     return row_of(param, state) if readable else None
 
@@ -95,13 +103,15 @@ def step(
     rule: Rule, codes: tuple[MomentCode, ...], work: Work, count: int, how: Modifiers
 ) -> Tensor | None:
     """Take step number `count`. With `max_unorm` and one parameter, return its direction's norm."""
-    params, grads, states, rows, positions, histories = work
+    params, grads, states, rows, positions, histories, wholes = work
     if None in rows:
         return _step_strided(rule, codes, work, count, how)
     batch, norms = Batch(params, grads, states, cast(Sequence[Row], rows), codes), None
     if how.stochastic and params[0].dtype == torch.bfloat16:
         # No generator is involved, so replicas agree and a resumed run repeats itself.
         seeds = [(count * 0x9E3779B1 + position * 0x7FEB352D) % 2**32 for position in positions]
+        for index, whole in enumerate(wholes):  # a value's noise is the same in any shard
+            seeds[index] = (seeds[index] + shards.first_index(whole)) % 2**32
         batch = batch._replace(seeds=seeds)
     whole_scales = bool(codes) and not how.block_wise
     if how.lr is not None or how.percentile < HISTORY or how.max_unorm or whole_scales:
@@ -109,42 +119,84 @@ def step(
         if how.lr is not None:
             factors[1] = how.lr.reshape(())
         if how.percentile < HISTORY:
-            factors[0] = _clip(batch, histories, count, how.percentile)
+            factors[0] = _clip(batch, histories, wholes, count, how.percentile)
         if how.max_unorm or whole_scales:
-            measured = dispatch.measure(rule, batch._replace(factors=factors))
+            measured = _measure(rule, batch._replace(factors=factors), wholes)
             if how.max_unorm:
                 norms = measured[2]
                 factors[1] *= _trust(measured[1], norms, how)
             if whole_scales:
                 factors = torch.cat([factors, measured[3:]])
         batch = batch._replace(factors=factors)
-    dispatch.update(rule, batch)
+    if wholes:
+        batch = _without_empty(batch)[0]
+        torch.autograd.graph.increment_version(wholes)
+    if batch.params:
+        dispatch.update(rule, batch)
     torch.autograd.graph.increment_version(params)
     return norms
+
+
+def _without_empty(batch: Batch) -> tuple[Batch, list[int] | slice]:
+    """What kernels can take, and its columns in `batch`."""
+    held = [index for index, (size, _) in enumerate(batch.rows) if size]
+    if len(held) == len(batch.rows):
+        return batch, slice(None)
+    columns = {
+        name: getattr(batch, name) for name in ("params", "grads", "states", "rows", "seeds")
+    }
+    kept: Any = {name: column and [column[i] for i in held] for name, column in columns.items()}
+    factors = None if batch.factors is None else batch.factors[:, held].contiguous()
+    return batch._replace(factors=factors, **kept), held
+
+
+def _measure(rule: Rule, batch: Batch, wholes: Sequence[Tensor]) -> Tensor:
+    """Three norms for each parameter, and with codes the extreme of each moment."""
+    if not wholes:
+        return dispatch.measure(rule, batch)
+    own = batch.params[0].new_zeros(3 + len(batch.codes), len(wholes), dtype=torch.float64)
+    batch, columns = _without_empty(batch)
+    if batch.params:
+        own[:, columns] = dispatch.measure(rule, batch)[: len(own)].double()
+    reductions = torch.distributed.ReduceOp
+    parts = [shards.combine(wholes[0], own[:3].square(), reductions.SUM).sqrt()]
+    if batch.codes:
+        parts.append(shards.combine(wholes[0], own[3:], reductions.MAX))
+    return torch.cat(parts).float()
 
 
 def _step_strided(
     rule: Rule, codes: tuple[MomentCode, ...], work: Work, count: int, how: Modifiers
 ) -> Tensor | None:
     """State is in row-major order, so a tensor in another goes through a copy, one at a time."""
+    if work.wholes:  # strides may differ among the ranks, but their launches must not
+        params, grads = ([*map(_readable, column)] for column in (work.params, work.grads))
+        rows = [*map(row_for, params, grads, work.states)]
+        norms = step(rule, codes, work._replace(params=params, grads=grads, rows=rows), count, how)
+        for param, copy in zip(work.params, params, strict=True):
+            param.copy_(copy)
+        return norms
     norms = None
     for index, (param, grad) in enumerate(zip(work.params, work.grads, strict=True)):
         if work.rows[index] is None:
-            copy, grad = (
-                t.new_empty(t.shape).copy_(t) if is_lazy(t) else t.contiguous()
-                for t in (param, grad)
-            )
-            norms = step(rule, codes, work.select([index]).on(copy, grad), count, how)
+            copy = _readable(param)
+            norms = step(rule, codes, work.select([index]).on(copy, _readable(grad)), count, how)
             param.copy_(copy)
     if plain := [index for index, row in enumerate(work.rows) if row]:
         step(rule, codes, work.select(plain), count, how)
     return norms
 
 
-def _clip(batch: Batch, histories: Sequence[Tensor], count: int, percentile: int) -> Tensor:
+def _readable(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape).copy_(tensor) if is_lazy(tensor) else tensor.contiguous()
+
+
+def _clip(
+    batch: Batch, histories: Sequence[Tensor], wholes: Sequence[Tensor], count: int, percentile: int
+) -> Tensor:
     rows = [row_of(param, ()) for param in batch.params]
     stateless = Batch(batch.params, batch.grads, [()] * len(rows), rows, ())
-    norms, history = dispatch.measure(rules.sgd(count, 0), stateless)[0], torch.stack([*histories])
+    norms, history = _measure(rules.sgd(count, 0), stateless, wholes)[0], torch.stack([*histories])
     updated = history.clone()
     factors = clip_at_percentile(norms, updated, count, percentile)[1]
     # Zeros, as from LoRA's first step or an idle expert, would clip all later gradients to zero.

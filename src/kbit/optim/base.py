@@ -11,11 +11,12 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from kbit import _alias
+from kbit.formats import shards
 from kbit.formats.serialization import CheckpointError
 from kbit.kernels.updates import Rule
 from kbit.ops import rules, update
 from kbit.ops.clipping import HISTORY
-from kbit.optim import loading, settings
+from kbit.optim import loading, resharding, settings, sharding
 from kbit.optim.checking import Checker, Roster
 from kbit.optim.overrides import by_override, current_overrides
 from kbit.optim.settings import Options, Settings
@@ -116,9 +117,13 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
                     [*map(self.state.__getitem__, params)],
                     [start + i for i in indices],
                 )
-                rosters.append(
-                    (own, self._checker.roster(params, grads, positions, entries, policy))
-                )
+                columns = params, grads, positions, entries, policy
+                if known := self._checker.recall(*columns):
+                    rosters.append((own, known))
+                elif shards.any_sharded(params):
+                    rosters += [(own, each) for each in sharding.rosters(self._checker, *columns)]
+                else:
+                    rosters.append((own, self._checker.roster(*columns)))
             start += len(everyone)
         return rosters
 
@@ -162,6 +167,19 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
         coded_from = group["min_8bit_size"] if group["optim_bits"] == 8 else math.inf
         history = group["percentile_clipping"] < HISTORY
         return group, Policy(slots, coded_from, group["is_paged"], history, initial)
+
+    @_disable_dynamo
+    def state_dict(self) -> dict[str, Any]:
+        """The state of a `DTensor` comes as `DTensor`s, for `torch.distributed.checkpoint`."""
+
+        def spread(_: Any, saved: dict[str, Any]) -> None:
+            for own, other in zip(self.param_groups, saved["param_groups"], strict=True):
+                for param, index in zip(own["params"], other["params"], strict=True):
+                    if shards.is_sharded(param) and (entry := saved["state"].get(index)):
+                        saved["state"][index] = resharding.export_entry(param, entry, self._slots)
+
+        with self.register_state_dict_post_hook(spread, prepend=True):
+            return super().state_dict()
 
     @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -208,10 +226,11 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
                 if not (found := entries.pop(index, None)):
                     continue
                 override = overrides.get(id(param), {})
-                if loading.was_kept_wide(param, found, other, any_coded) and len(found) > 1:
-                    kept_wide.add(param)
-                    override = {"optim_bits": 32} | override
                 try:
+                    if loading.was_kept_wide(param, found, other, any_coded) and len(found) > 1:
+                        loading.check_not_cast(found)
+                        kept_wide.add(param)
+                        override = {"optim_bits": 32} | override
                     state[param] = self._import_entry(param, found, self._plan(group, override)[1])
                 except CheckpointError as error:
                     raise CheckpointError(
@@ -221,9 +240,10 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
 
     def _import_entry(self, param: Tensor, saved: Entry, policy: Policy) -> Entry:
         entry = loading.import_entry(param, saved, self._slots)
+        entry = resharding.import_entry(param, entry, self._slots)
         held = tuple(slot for slot in self._slots if slot in policy.slots or slot.keys[0] in entry)
         self._checker.storage.conform(
-            param, entry, policy._replace(slots=held).layout(param), loading=True
+            shards.local(param), entry, policy._replace(slots=held).layout(param), loading=True
         )
         return entry
 

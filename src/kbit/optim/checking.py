@@ -43,6 +43,8 @@ class Roster(NamedTuple):
     entries: Sequence[Entry]
     facts: Sequence[_Facts]
     state: dict[str, list[Tensor]]
+    wholes: Sequence[Tensor] = ()
+    """The `DTensor`s, if the parameters are their shards."""
 
     def advance(self) -> Iterator[tuple[Layout, update.Work, int]]:
         """Count a step, and give the work for each launch with its step's number."""
@@ -61,7 +63,9 @@ class Roster(NamedTuple):
             parts = [self.state[key] for key in layout.keys]
             states = [*zip(*parts, strict=True)] if parts else [()] * len(rows)
             histories = self.state.get(HISTORY_KEY, ())
-            work = update.Work(self.params, self.grads, states, rows, self.positions, histories)
+            work = update.Work(
+                self.params, self.grads, states, rows, self.positions, histories, self.wholes
+            )
             yield layout, work.select(indices), step
 
 
@@ -70,7 +74,7 @@ class _Guard:
 
     def __init__(self, roster: Roster, policy: Policy) -> None:
         assert _TensorGuards
-        params, grads, _, entries, self.facts, state = roster
+        params, grads, _, entries, self.facts, state, _ = roster
         tensors = [*params, *grads]
         sizes, strides = [[*t.shape] for t in tensors], [[*t.stride()] for t in tensors]
         guards = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
@@ -108,6 +112,21 @@ class Checker:
         self._last: dict[int, _Guard] = {}  # these two go by a roster's first position
         self._previous: dict[int, list[int]] = {}
 
+    def recall(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        positions: Sequence[int],
+        entries: Sequence[Entry],
+        policy: Policy,
+    ) -> Roster | None:
+        """What `roster` would give, if nothing has changed since the last step."""
+        if not (last := self._last.get(positions[0])):
+            return None
+        state = _state_by_key(entries, policy)
+        same = last.holds(params, grads, entries, state, policy)
+        return Roster(params, grads, positions, entries, last.facts, state) if same else None
+
     def roster(
         self,
         params: Sequence[Tensor],
@@ -117,9 +136,7 @@ class Checker:
         policy: Policy,
     ) -> Roster:
         """State is created or converted where it needs to be."""
-        state, last = _state_by_key(entries, policy), self._last.get(positions[0])
-        if last and last.holds(params, grads, entries, state, policy):
-            return Roster(params, grads, positions, entries, last.facts, state)
+        state = _state_by_key(entries, policy)
         try:
             signatures = _signatures(params, grads, entries, state, policy)
         except (AttributeError, TypeError, RuntimeError):  # the full check says what is wrong

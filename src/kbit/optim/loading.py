@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kbit.formats.serialization import CheckpointError
+from kbit.formats.shards import local
 from kbit.ops.update import scale_count
 from kbit.optim.settings import DEFAULTS, STORAGE, Settings
 from kbit.optim.storage import HISTORY_KEY, Entry, Slot
@@ -78,6 +79,19 @@ def import_entry(param: Tensor, saved: Mapping[str, Any], slots: Sequence[Slot])
 def is_coded(entry: object) -> bool:
     values = {**entry, **entry.get(_WRAPPER, {})}.get("state1") if isinstance(entry, dict) else None
     return getattr(values, "dtype", None) == torch.uint8
+
+
+def check_not_cast(entry: Entry) -> None:
+    """`torch.distributed.checkpoint` copies codes into float32 state, and skips their scales."""
+    values = entry.get("state1")
+    if isinstance(values, Tensor) and (values := local(values)).numel() and not values.is_meta:
+        least, most = values.aminmax()
+        # A block's extreme has the code 255, and a signed zero 127.
+        if ((least >= 0 and most == 255) or least == most == 127) and not values.frac().any():
+            raise CheckpointError(
+                "state1 was cast from 8-bit codes to floats; "
+                "load it into an optimizer with the optim_bits and min_8bit_size that saved it"
+            )
 
 
 def was_kept_wide(param: Tensor, entry: Entry, saved: Settings, any_coded: bool) -> bool:

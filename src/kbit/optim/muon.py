@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from kbit.formats import shards
 from kbit.kernels.updates import Rule
 from kbit.ops import rules, update
 from kbit.optim.base import Optimizer
@@ -19,7 +20,10 @@ _ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
 
 class Muon8bit(Optimizer):
-    """`torch.optim.Muon`, for matrices. It orthogonalizes one at a time, in a bfloat16 copy."""
+    """`torch.optim.Muon`, for matrices. It orthogonalizes one at a time, in a bfloat16 copy.
+
+    Of a sharded matrix, each rank gathers and orthogonalizes the whole.
+    """
 
     _slots = (Slot(1, "momentum_buffer"),)
     _hallmark = "ns_steps"
@@ -77,9 +81,14 @@ class Muon8bit(Optimizer):
             blend = param.new_zeros(param.shape, dtype=torch.bfloat16)
             one = work.select([index]).on(blend, work.grads[index])
             update.step(momentum, layout.codes, one, step, on_state)
-            ratio = _lr_ratio(param.shape[0], param.shape[1], group["adjust_lr_fn"])
+            whole = one.wholes[0] if one.wholes else param
+            if one.wholes:
+                direction = _orthogonalize(shards.gather(whole, blend), group)[shards.region(whole)]
+            else:
+                direction = _orthogonalize(blend, group)
+            ratio = _lr_ratio(whole.shape[0], whole.shape[1], group["adjust_lr_fn"])
             plain = rules.with_step_size(rules.sgd(step, 0), lr, group["weight_decay"], True, ratio)
-            one = update.alone(param, _orthogonalize(blend, group), (), work.positions[index])
+            one = one._replace(states=[()]).on(param, direction)
             update.step(plain, (), one, step, on_param)
 
 

@@ -122,7 +122,7 @@ class Storage:
             else:
                 new |= self._create(param, slot, layout)
         if HISTORY_KEY in entry:
-            history = _checked(entry, HISTORY_KEY, (HISTORY,))
+            history = checked(entry, HISTORY_KEY, (HISTORY,))
             new[HISTORY_KEY] = history.to(param.device, torch.float32, copy=loading)
         elif layout.history:  # nothing is clipped until real norms have replaced these
             new[HISTORY_KEY] = param.new_full((HISTORY,), torch.inf, dtype=torch.float32)
@@ -165,7 +165,7 @@ class Storage:
     def _convert(
         self, param: Tensor, entry: Entry, slot: Slot, layout: Layout, loading: bool
     ) -> Entry:
-        values, scales, table = _stored(param, entry, slot, loading)
+        values, scales, table = stored(param, entry, slot, loading)
         code, kept = dynamic_code(slot.divisor), [values] if scales is None else [values, scales]
         if table is None or not layout.coded:
             same_code = table is None and not layout.coded
@@ -181,7 +181,7 @@ class Storage:
         if same_code:
             for target, part in zip(targets, kept, strict=True):
                 target.copy_(part)
-        else:
+        elif param.numel():
             _recode(targets, code, kept, table, slot.stacked or 1, param.device)
         return new
 
@@ -202,7 +202,7 @@ def _usable(tensor: Tensor, param: Tensor, layout: Layout) -> bool:
     return in_reach and tensor.is_contiguous() and tensor.dtype in (torch.uint8, torch.float32)
 
 
-def _checked(entry: Entry, key: str, *shapes: tuple[int, ...], codes: bool = False) -> Tensor:
+def checked(entry: Entry, key: str, *shapes: tuple[int, ...], codes: bool = False) -> Tensor:
     tensor = entry.get(key)
     if type(tensor) is not Tensor or tensor.layout != torch.strided:
         raise CheckpointError(f"{key} {'is no plain tensor' if key in entry else 'is missing'}")
@@ -213,22 +213,22 @@ def _checked(entry: Entry, key: str, *shapes: tuple[int, ...], codes: bool = Fal
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def _stored(
+def stored(
     param: Tensor, entry: Entry, slot: Slot, loading: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """A slot's checked values, its scales for blocks of 256 however they were stored, its table."""
     (values_key, scales_key, table_key), (shape, scales_shape) = slot.keys, slot.shapes(param)
-    values = _checked(entry, values_key, shape, codes=True)
+    values = checked(entry, values_key, shape, codes=True)
     if values.dtype != torch.uint8:
         if scales_key in entry:
             raise CheckpointError(f"{values_key} has scales, but was cast to {values.dtype}")
         return values, None, None
     *rows, blocks = scales_shape
     old_shape = (*rows, ceil_div(param.numel(), _OLD_BLOCK))
-    scales = _checked(entry, scales_key, scales_shape, old_shape if loading else scales_shape)
+    scales = checked(entry, scales_key, scales_shape, old_shape if loading else scales_shape)
     if scales.shape != scales_shape:
         scales = scales.repeat_interleave(_OLD_BLOCK // MOMENT_BLOCK, -1)[..., :blocks]
-    return values, scales, _checked(entry, table_key, (256,))
+    return values, scales, checked(entry, table_key, (256,))
 
 
 def _recode(
