@@ -16,6 +16,7 @@ from kbit.integrations.registration import register_when_imported as _register_w
 from kbit.kernels import use_backend
 from kbit.kernels.interface import BackendUnavailableError
 from kbit.model import Report, dequantize, load, quantize, save
+from kbit.nn.sharding import make_shardable
 from kbit.ops import int8_activations, linear, quantize_tensor, which_backend
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ __all__ = [
     "int8_activations",
     "linear",
     "load",
+    "make_shardable",
     "matmul",
     "matmul_4bit",
     "merge_lora",

@@ -169,7 +169,7 @@ def _read_own_state(
     entries: Mapping[str, Any], prefix: str
 ) -> tuple[Layout, torch.dtype, list[Tensor]]:
     try:
-        header = _decode_json(entries[prefix + _OWN_HEADER])
+        header = decode_json(entries[prefix + _OWN_HEADER])
         check_version(header.pop("version", None))
         _check_header(header, own=True)
         format = Format(
@@ -243,7 +243,7 @@ def _read_header(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         raise CheckpointError(f"{prefix}{HEADER_KEY}nf4 (or fp4) is missing")
     try:
         if keys:
-            header = _decode_json(entries[keys[0]])
+            header = decode_json(entries[keys[0]])
         else:
             fields = _FIELDS | _NESTED_FIELDS
             header = {name: entries[prefix + name] for name in fields if prefix + name in entries}
@@ -256,7 +256,7 @@ def _read_header(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return header
 
 
-def _decode_json(blob: object) -> dict[str, Any]:
+def decode_json(blob: object) -> dict[str, Any]:
     if not isinstance(blob, Tensor) or blob.dtype != torch.uint8 or blob.is_meta:
         raise ValueError("it is not a uint8 tensor with data")
     if blob.numel() > _MAX_HEADER_BYTES:

@@ -11,6 +11,7 @@ from torch.types import Device
 
 from kbit.formats.format import SCALES_PER_OUTER, Format, has_zeros
 from kbit.formats.packing import ceil_div, packed_size
+from kbit.formats.shards import is_sharded
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 PART_NAMES = (
@@ -202,6 +203,8 @@ def assemble(layout: Layout, parts: Sequence[Tensor], dtype: torch.dtype) -> Qua
     for name, part in zip(names, parts, strict=False):
         if not isinstance(part, Tensor):
             raise PartError(name, "is missing")
+        if is_sharded(part):
+            raise PartError(name, "is sharded; it is whole only in the forward pass of FSDP2")
         if part.dim() != 1 or part.stride(0) != 1:
             part = part.contiguous().as_strided((part.numel(),), (1,))
         if name == "codes" and part.dtype != torch.uint8:

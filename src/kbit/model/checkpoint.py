@@ -17,6 +17,7 @@ from kbit.formats.serialization import (
 )
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.model import atomic, files, hub, layers
+from kbit.model.convert import check_model
 from kbit.model.pretrained import checked_threshold, load_pretrained, save_pretrained
 from kbit.model.restore import load_into
 
@@ -31,6 +32,7 @@ def save(model: nn.Module, path: str | os.PathLike[str], *, tokenizer: Any = Non
         path: A folder, in which other files are kept; or a `.safetensors` file for tensors alone.
         tokenizer: Saved in the folder too.
     """
+    check_model(model)
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
     target, state = Path(path).expanduser(), model.state_dict()
     for key, value in state.items():

@@ -11,6 +11,7 @@ from torch.types import Device
 
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.format import as_format, check_for_layers, is_own
+from kbit.formats.shards import any_sharded
 from kbit.kernels import dispatch
 from kbit.kernels.interface import codes_of
 from kbit.model import batches, experts, layers, mixing
@@ -186,6 +187,12 @@ def check_options(format: Format | None, method: str, threshold: float | None) -
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, not {type(model).__name__}")
+    # After a forward pass, FSDP2 may show whole copies in the place of its shards.
+    if any_sharded(model.parameters()) or any(hasattr(m, "reshard") for m in model.modules()):
+        raise RuntimeError(
+            "the model is sharded; do this before fully_shard, "
+            "or on an unsharded model that has loaded the full state dict"
+        )
 
 
 def is_finite(weight: Tensor) -> bool:

@@ -11,6 +11,7 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.grid import Grid
 from kbit.formats.serialization import CheckpointError, read_input_grid, read_tensor, state_keys
 from kbit.formats.tensor import FLOAT_TYPES, layout_of, parts_of
+from kbit.nn.shard_state import as_unsharded
 
 
 class PackedLayer(nn.Module):
@@ -53,6 +54,11 @@ class PackedLayer(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        try:
+            state_dict = as_unsharded(state_dict, prefix)
+        except CheckpointError as error:
+            error_msgs.append(str(error))
+            return
         key = prefix + "weight"
         own_keys = {key, *state_keys(state_dict, key)} & state_dict.keys()
         assign = local_metadata.get("assign_to_params_buffers", False)
@@ -106,7 +112,7 @@ class PackedLayer(nn.Module):
         return weight
 
 
-def _cloned(value: object) -> object:
+def _cloned(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 

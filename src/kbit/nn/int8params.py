@@ -8,9 +8,10 @@ from torch import Tensor
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.serialization import write_tensor
+from kbit.formats.shards import is_sharded
 from kbit.formats.tensor import assemble, int8_codes, int8_layout
 from kbit.nn.parameter import QuantizingParameter
-from kbit.nn.parameter_layer import ParameterLayer
+from kbit.nn.parameter_layer import NOT_SHARDABLE, ParameterLayer
 from kbit.ops import quantize_tensor
 
 
@@ -65,6 +66,11 @@ class Int8Params(QuantizingParameter):
 
 class Int8Layer(ParameterLayer):
     """A layer whose weight is float, or an `Int8Params` of codes."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if is_sharded(value) and name == "weight" and value.dtype == torch.int8:
+            raise RuntimeError(f"a sharded int8 weight would lose its scales; {NOT_SHARDABLE}")
+        super().__setattr__(name, value)
 
     def _scales(self) -> Tensor:
         scales: Tensor = self.weight.SCB

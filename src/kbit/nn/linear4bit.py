@@ -46,7 +46,7 @@ class Linear4bit(FourBitLayer, nn.Linear):
             raise RuntimeError(NOT_MOVED)
         if self.compute_dtype not in (None, dtype) and dtype.is_floating_point:
             x = x.to(self.compute_dtype)
-        follow_dtype(bias, x.dtype)
+        follow_dtype(bias, x.dtype, weight)
         layout, parts = state_parts(state)
         y = linear_on_parts(x, layout, [weight, *parts], bias)
         return y if y.dtype == dtype else y.to(dtype)

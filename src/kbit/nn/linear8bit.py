@@ -45,7 +45,7 @@ class Linear8bitLt(Int8Layer, nn.Linear):
         weight, bias, state = self.weight, self.bias, self.state
         if weight.dtype != torch.int8 and not state.has_fp16_weights:
             raise RuntimeError(NOT_MOVED)
-        follow_dtype(bias, x.dtype)
+        follow_dtype(bias, x.dtype, weight)
         return multiply(x, weight, bias, state)
 
     def train(self, mode: bool = True) -> "Linear8bitLt":

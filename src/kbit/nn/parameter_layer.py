@@ -8,12 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from kbit.formats import QuantizedTensor
+from kbit.formats.serialization import state_keys
+from kbit.formats.shards import is_sharded
 from kbit.formats.tensor import check_float_type
 from kbit.nn.base import PackedLayer, overwrite
 from kbit.nn.parameter import QuantizingParameter
 from kbit.ops import quantize_tensor
 
 NOT_MOVED = "this layer is not quantized yet; move it first with .to(device)"
+NOT_SHARDABLE = "call kbit.make_shardable(model) before fully_shard"
 
 
 class ParameterLayer(PackedLayer):
@@ -62,6 +65,15 @@ class ParameterLayer(PackedLayer):
             self._wrap(dataclasses.replace(weight, dtype=dtype), self.weight.dtype)
         )
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        key, is_packed = prefix + "weight", self.weight.shape != self._weight_shape()
+        if not is_sharded(self.weight):
+            super()._load_from_state_dict(state_dict, prefix, *args)
+        elif key in state_dict and (is_packed or state_keys(state_dict, key)):
+            args[-1].append(f"{key} would be sharded apart from its scales; {NOT_SHARDABLE}")
+        else:
+            nn.Module._load_from_state_dict(self, state_dict, prefix, *args)
+
     def _load_weight(self, weight: QuantizedTensor | Tensor, stored: Tensor, assign: bool) -> None:
         old, packed, storage = self.weight, self._packed_weight(), stored.dtype
         device = weight.device if assign else old.device
@@ -82,9 +94,11 @@ class ParameterLayer(PackedLayer):
         self._replace_weight(self._wrap(weight, storage))
 
 
-def follow_dtype(bias: Tensor | None, dtype: torch.dtype) -> None:
+def follow_dtype(bias: Tensor | None, dtype: torch.dtype, weight: Tensor) -> None:
     """Cast a bias in place, as bitsandbytes does in a forward pass. A compiled graph cannot."""
     if bias is None or bias.dtype == dtype or torch.compiler.is_compiling():
+        return
+    if not isinstance(weight, QuantizingParameter):  # FSDP's copies: new data would never update
         return
     check_float_type(dtype)
     with torch.inference_mode(False):  # or the bias could never be trained again

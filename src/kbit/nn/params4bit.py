@@ -12,7 +12,7 @@ from kbit.formats.format import FOUR_BIT_NAMES, four_bit_format
 from kbit.functional import QuantState, quantize_4bit
 from kbit.functional.quant_state import join, map_state, split
 from kbit.nn.parameter import QuantizingParameter
-from kbit.nn.parameter_layer import ParameterLayer
+from kbit.nn.parameter_layer import NOT_SHARDABLE, ParameterLayer
 
 
 class Params4bit(QuantizingParameter):
@@ -78,7 +78,7 @@ class Params4bit(QuantizingParameter):
         self.quant_type = state.quant_type or self.quant_type
         self.compress_statistics = state.nested
         if self.module is not None:
-            self.module.quant_state = state
+            self.module.quant_state, self.module._codes_dtype = state, self.dtype
 
     def _is_packed(self) -> bool:
         return self.bnb_quantized
@@ -118,12 +118,18 @@ class FourBitLayer(ParameterLayer):
     """A layer whose weight is a `Params4bit`, unless a wrapper such as FSDP has replaced it."""
 
     quant_state: QuantState | None = None  # for when the weight has lost its own
+    _codes_dtype: torch.dtype | None = None
 
     def _state_of(self, weight: Any) -> QuantState | None:
         state: QuantState | None = getattr(weight, "quant_state", None)
         if state is not None and getattr(weight, "bnb_quantized", True):
             return state
-        return (state or self.quant_state) if weight.shape != self._weight_shape() else None
+        if weight.shape == self._weight_shape():
+            return None
+        if state is None and self._codes_dtype not in (None, weight.dtype):
+            cast = f"from {self._codes_dtype} to {weight.dtype}"
+            raise RuntimeError(f"the packed weight was cast {cast}; under FSDP2, {NOT_SHARDABLE}")
+        return state or self.quant_state
 
     def _packed_weight(self) -> QuantizedTensor | None:
         state = self._state_of(self.weight)
@@ -139,6 +145,7 @@ class FourBitLayer(ParameterLayer):
 
     def _weight_changed(self) -> None:
         self.quant_state = getattr(self.weight, "quant_state", None)
+        self._codes_dtype = self.weight.dtype if self.quant_state else None
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

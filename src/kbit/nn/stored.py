@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.format import check_for_layers
-from kbit.formats.serialization import write_input_grid, write_tensor
+from kbit.formats.serialization import CheckpointError, write_input_grid, write_tensor
+from kbit.formats.shards import is_sharded
 from kbit.formats.tensor import PART_NAMES, assemble, layout_of, part_names, parts_of, with_table
 from kbit.kernels.interface import Rounding
+from kbit.nn import shard_state
 from kbit.nn.base import PackedLayer, overwrite
+from kbit.nn.disguise import reveal
 from kbit.nn.lazy_weight import READ_ONLY, LazyWeight
 from kbit.ops import quantize_tensor
 from kbit.ops.rounding import fake_quantize
@@ -23,12 +26,14 @@ class StoredWeightLayer(PackedLayer):
 
     @property
     def format(self) -> Format:
-        return with_table(self.quantized_weight).format
+        return (
+            self._layout.format if self._is_sharded() else with_table(self.quantized_weight).format
+        )
 
     @property
     def quantized_weight(self) -> QuantizedTensor:
         """A view of the stored weight."""
-        return assemble(self._layout, self._parts(), self._dtype)
+        return assemble(self._layout, [*map(reveal, self._parts())], self._dtype)
 
     @property
     def weight(self) -> Tensor:
@@ -36,9 +41,13 @@ class StoredWeightLayer(PackedLayer):
         if torch.compiler.is_compiling():
             dense: Tensor = torch.ops.kbit.dequantize(self._parts(), *self._layout, self._dtype)
             return dense
-        weight = self.quantized_weight
-        like = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-        lazy = LazyWeight(weight.dequantize, like, weight.device)
+        layout, parts, dtype = self._layout, self._parts(), self._dtype
+        like = torch.empty(layout.shape, dtype=dtype, device="meta")
+        lazy = LazyWeight(
+            lambda: assemble(layout, [*map(reveal, parts)], dtype).dequantize(),
+            like,
+            parts[0].device,
+        )
         vars(lazy)["_owner"] = self
         return lazy
 
@@ -50,6 +59,9 @@ class StoredWeightLayer(PackedLayer):
     def _parts(self) -> list[Tensor]:
         parameters: dict[str, Any] = self._parameters  # nn.Module's attribute lookup is slow
         return [parameters[name] for name in self._part_names]
+
+    def _is_sharded(self) -> bool:
+        return is_sharded(self._parameters["codes"])
 
     def _set_weight(self, weight: QuantizedTensor) -> None:
         check_for_layers(weight.format)
@@ -64,12 +76,17 @@ class StoredWeightLayer(PackedLayer):
             setattr(self, name, nn.Parameter(bits.detach(), requires_grad=False))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StoredWeightLayer":
-        def keep_integers(tensor: Tensor) -> Tensor:  # `Module.type` casts even those
-            result = fn(tensor)
-            intact = tensor.is_floating_point() or result.dtype == tensor.dtype
-            return result if intact else tensor.to(result.device)
+        def probe(dtype: torch.dtype) -> Tensor:
+            return fn(torch.empty(0, dtype=dtype, device=device))
 
-        self._dtype = fn(self._parts()[0].new_empty(0, dtype=self._dtype)).dtype
+        def keep_integers(tensor: Tensor) -> Tensor:  # `Module.type` casts even those
+            if reveal(tensor).is_floating_point():
+                return fn(tensor)
+            result = probe(tensor.dtype)
+            return fn(tensor) if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        device = self._parts()[0].device
+        self._dtype = probe(self._dtype).dtype
         nn.Module._apply(self, keep_integers, recurse)
         return self
 
@@ -86,9 +103,29 @@ class StoredWeightLayer(PackedLayer):
         return self._part_names
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination.update(write_tensor(self.quantized_weight, prefix + "weight"))
+        grid = self._input_grid
+        if self._is_sharded():
+            for name, part in zip(self._part_names, self._parts(), strict=True):
+                destination[prefix + name] = reveal(part).detach()
+            header = shard_state.write_header(self._layout, self._dtype, grid)
+            destination[prefix + shard_state.HEADER] = header
+        else:
+            destination.update(write_tensor(self.quantized_weight, prefix + "weight"))
+            destination.update(write_input_grid(grid, prefix + "weight"))
         with self._without_weight():
             super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if not self._is_sharded():
+            super()._load_from_state_dict(state_dict, prefix, *args)
+            return
+        parts = dict(zip(self._part_names, self._parts(), strict=True))
+        try:
+            own = shard_state.for_shards(state_dict, prefix, parts, self._layout, self._input_grid)
+        except CheckpointError as error:
+            args[-1].append(str(error))
+        else:
+            nn.Module._load_from_state_dict(self, own, prefix, *args)
 
     def _take_weight(self, weight: QuantizedTensor) -> None:
         self._set_weight(dataclasses.replace(weight, dtype=self._dtype))
@@ -128,7 +165,3 @@ class InputRoundingLayer(StoredWeightLayer):
         grid = self._input_grid
         inputs = f", input levels={grid.lowest:g} to {grid.highest:g}" if grid else ""
         return f"bias={self.bias is not None}, format=({self.format}){inputs}"
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update(write_input_grid(self._input_grid, prefix + "weight"))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kbit.formats.format import INT8_MAX
+from kbit.formats.shards import is_sharded
 from kbit.formats.tensor import Layout, int8_layout
 from kbit.kernels.dispatch import dense_dtype
 from kbit.kernels.interface import Scaling
@@ -159,7 +160,7 @@ def frozen_int8_linear(
     x: Tensor, layout: Layout, parts: list[Tensor], bias: Tensor | None, threshold: float
 ) -> tuple[Tensor, Tensor | None]:
     """LLM.int8 on a stored weight. With few rows there is no decomposition, and so no columns."""
-    if has_few_rows(x, layout.shape[-1]):
+    if has_few_rows(x, layout.shape[-1]) or is_sharded(parts[0]):  # that path refuses shards
         return linear_on_parts(x, layout, parts, bias), None
     codes, scales = parts
     weight = Operand(
