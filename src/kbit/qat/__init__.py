@@ -1,6 +1,6 @@
 """Quantization-aware training: `prepare`, train, `freeze`; and the primitives of Brevitas."""
 
-from kbit.qat.activations import calibrate
+from kbit.qat.activations import calibrate, synchronize
 from kbit.qat.bit_width import BitWidthConst, BitWidthParameter
 from kbit.qat.composable import (
     BinaryQuant,
@@ -127,6 +127,7 @@ __all__ = [
     "scalar_clamp_ste",
     "scalar_clamp_ste_impl",
     "size_penalty",
+    "synchronize",
     "tensor_clamp",
     "tensor_clamp_",
     "tensor_clamp_ste",

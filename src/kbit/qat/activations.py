@@ -1,7 +1,7 @@
 """The quantizer of a layer's input, and its calibration."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from kbit.model.batches import call, evaluating, listed
 from kbit.ops.fitting import by_search
 from kbit.ops.rounding import fake_quantize, with_gain
 from kbit.qat.quantizer import Quantizer
+from kbit.qat.ranks import Ranks, check_alone
 from kbit.qat.scheme import GRIDS, Scheme
 
 UNCALIBRATED = "call kbit.qat.calibrate(model, batches), train, or load a checkpoint first"
@@ -38,6 +39,7 @@ class InputQuantizer(Quantizer):
     """
 
     multiple: Tensor
+    _ranks: Ranks | None = None
 
     def __init__(self, scheme: Scheme, device: Device) -> None:
         super().__init__(scheme, 1, 0, device)
@@ -46,6 +48,11 @@ class InputQuantizer(Quantizer):
 
     @torch.no_grad()
     def _fit(self, histogram: Tensor) -> None:
+        """`histogram` becomes that of all ranks."""
+        if self._ranks:
+            self._ranks.total(histogram)
+        else:
+            check_alone()
         patterns = histogram.nonzero()[:, 0]
         values = patterns.to(torch.int16).view(torch.bfloat16).float()
         if not values.isfinite().all():
@@ -87,7 +94,7 @@ class InputQuantizer(Quantizer):
         if not settled and not self._observe(x):
             return x
         scales, (gain, bounds) = self._buffers["scales"], self._gain_and_bounds()
-        if (gain is None or not settled) and self.training and x.numel():
+        if (gain is None or not settled) and self.training and (x.numel() or self._ranks):
             scales = self._scale_for(x)
             self.scales.lerp_(scales.minimum(self.scales * _MOST_GROWTH), _MOMENTUM)
         if bounds is not None:
@@ -96,7 +103,14 @@ class InputQuantizer(Quantizer):
 
     @torch.no_grad()
     def _scale_for(self, x: Tensor) -> Tensor:
-        scale = x.abs().mean(dtype=torch.float32) * self.multiple
+        if self._ranks:
+            own = x.abs().sum(dtype=torch.float32)
+            total, count = self._ranks.total(torch.stack([own, torch.full_like(own, x.numel())]))
+            magnitude = total / count
+        else:
+            check_alone()
+            magnitude = x.abs().mean(dtype=torch.float32)
+        scale = magnitude * self.multiple
         # A batch of zeros, or one that overflowed, says nothing about the next.
         return torch.where(scale.isfinite() & (scale > 0), scale, self.scales)
 
@@ -124,8 +138,7 @@ def calibrate(
             item is the input, as a `DataLoader` gives. A tensor alone is one batch.
         forward: Called with the model and each batch, for any other way of running it.
     """
-    quantizers = [module for module in model.modules() if isinstance(module, InputQuantizer)]
-    if not quantizers:
+    if not (quantizers := _input_quantizers(model)):
         raise ValueError("the model quantizes no activations; see prepare(activations=...)")
     histograms = {q: q.scales.new_zeros(_PATTERNS, dtype=torch.int64) for q in quantizers}
     try:
@@ -137,10 +150,36 @@ def calibrate(
     finally:
         for quantizer in quantizers:
             quantizer._seen = None
-    if not any(histogram.any() for histogram in histograms.values()):
-        raise ValueError("no batch reached a layer with quantized activations")
+    for module in model.modules():
+        if hasattr(module, "reshard"):  # FSDP2 may still show copies, in which a change is lost
+            cast(Any, module).reshard()
     for quantizer, histogram in histograms.items():
         quantizer._fit(histogram)
         if histogram.any() and not quantizer._fitted:  # only zeros, which any scale keeps
             quantizer._start_from(torch.ones_like(quantizer.scales))
             quantizer._set_warm_up(_WARM_UP)
+    if not any(histogram.any() for histogram in histograms.values()):
+        raise ValueError("no batch reached a layer with quantized activations")
+
+
+def synchronize(model: nn.Module, group: Any = None) -> None:
+    """Take the statistics of activations over all ranks' batches, so that their scales agree.
+
+    Among several processes, a model raises where it would use statistics without this. With it,
+    `calibrate` is a collective call. So is a layer's training pass while its scale comes from
+    statistics or warms up, and all ranks must then run the same layers.
+
+    Args:
+        model: A prepared model, before or after DDP or `fully_shard`.
+        group: The process group that shares the model; by default, all processes.
+    """
+    if not any(isinstance(module, Quantizer) for module in model.modules()):
+        raise ValueError("the model has no quantizers; call kbit.qat.prepare first")
+    if not torch.distributed.is_initialized():
+        raise RuntimeError("call torch.distributed.init_process_group first")
+    for quantizer in _input_quantizers(model):
+        quantizer._ranks = Ranks(group)
+
+
+def _input_quantizers(model: nn.Module) -> list[InputQuantizer]:
+    return [module for module in model.modules() if isinstance(module, InputQuantizer)]

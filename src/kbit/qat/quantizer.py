@@ -26,6 +26,7 @@ class Quantizer(nn.Module):
     """
 
     scales: Tensor
+    settings: Tensor
     gain: nn.Parameter | None
     width: nn.Parameter | None
 
@@ -37,6 +38,8 @@ class Quantizer(nn.Module):
         self._count = 1  # of the values that it rounds, for the size penalty
         zeros = torch.zeros(blocks, dtype=torch.float32, device=device)
         self.register_buffer("scales", zeros + 1)
+        # torch.distributed.checkpoint takes only keys that it finds among a module's tensors.
+        self.register_buffer("settings", zeros.new_empty(0, dtype=torch.int64))
         self.register_parameter("gain", nn.Parameter(zeros) if scheme.scale == "learned" else None)
         self.register_parameter(
             "width", nn.Parameter(zeros.new_zeros(())) if scheme.learn_bits else None
@@ -91,7 +94,11 @@ class Quantizer(nn.Module):
             result = fn(tensor)
             return result if result.dtype == tensor.dtype else tensor.to(result.device)
 
+        was_meta = self.scales.is_meta
         nn.Module._apply(self, keep_float32, recurse)
+        if was_meta:  # now, since under FSDP2 a forward pass can change only copies
+            for parameter in self.parameters():
+                parameter.detach().zero_()
         return self
 
     def _settings(self) -> list[int]:
@@ -128,6 +135,9 @@ class Quantizer(nn.Module):
             self._set_warm_up(warm_up)
             kind: Any = "nf4" if self._grid.kind == "nf4" else "signs" if signs else "integers"
             self._grid, self._fitted = Grid(lowest, highest, kind), bool(fitted)
+        if "settings" in self._buffers:  # an older pickle has none
+            beside = state_dict.get(prefix + "scales", self.scales)
+            state_dict[key] = beside.new_empty(0, dtype=torch.int64)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )

@@ -9,6 +9,7 @@ from torch._compile import _disable_dynamo
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.packing import ceil_div
+from kbit.formats.shards import is_sharded
 from kbit.kernels.interface import Rounding
 from kbit.ops.fitting import by_search, by_statistics
 from kbit.ops.rounding import fake_quantize, pack_levels, with_gain
@@ -42,6 +43,10 @@ class WeightQuantizer(Quantizer):
 
     @torch.no_grad()
     def _fit(self, weight: Tensor) -> None:
+        if is_sharded(weight):
+            raise RuntimeError(
+                "a sharded weight cannot be fitted; load float weights before fully_shard"
+            )
         self._fitted, self._fitted_to = False, math.nan
         if self.gain is None or weight.is_meta:
             return
