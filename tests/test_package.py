@@ -1,4 +1,5 @@
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,9 @@ ROOT = Path(__file__).parents[1]
 
 def test_import_needs_only_pytorch():
     code = "import sys, torch; old = set(sys.modules); import kbit; print(*set(sys.modules) - old)"
-    added = {name.partition(".")[0] for name in run_python("-c", code).split()}
+    modules = run_python("-c", code).split()
+    assert not [name for name in modules if name.startswith("torch.distributed")]
+    added = {name.partition(".")[0] for name in modules}
     assert not added & {"triton", "cuda", "transformers", "safetensors", "typer", "rich"}
 
 
@@ -18,6 +21,7 @@ def test_import_needs_only_pytorch():
 )
 def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     text = page.read_text()
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists()
