@@ -1,15 +1,11 @@
 """Generation and a QLoRA step on a Llama-8B-shaped model with random weights, on a GPU.
 
-    python benchmarks/llama.py [--layers N]
-
 It needs transformers, peft and bitsandbytes. Both libraries run through the same interface.
 """
 
-import argparse
 import copy
 import functools
 import gc
-import logging
 from types import ModuleType
 
 import bitsandbytes
@@ -19,10 +15,18 @@ import transformers
 from torch import nn
 
 import kbit
-from kbit.bench.timing import eager_us
+from kbit.bench.timing import device_us, eager_us
 
-NEW_TOKENS, TRAINED_TOKENS = 16, (2, 512)
+PROMPT_TOKENS, TRAINED_TOKENS = (1, 16), (2, 512)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@functools.cache
+def dense_model() -> nn.Module:
+    config = transformers.LlamaConfig(intermediate_size=14336, num_key_value_heads=8)
+    with DEVICE:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return model.eval().requires_grad_(False)
 
 
 def converted(model: nn.Module, library: ModuleType, bits: int) -> nn.Module:
@@ -42,22 +46,60 @@ def converted(model: nn.Module, library: ModuleType, bits: int) -> nn.Module:
     return copy.deepcopy(model, replaced)
 
 
-def time_generation(model: nn.Module) -> None:
-    models = {"bf16": model}
-    for library in kbit, bitsandbytes:
-        models[f"{library.__name__} NF4"] = converted(model, library, 4)
-        models[f"{library.__name__} int8"] = converted(model, library, 8)
-    prompt = torch.randint(32000, (1, 16), device=DEVICE)
-    options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "pad_token_id": 0}
+def contestants(*libraries: ModuleType, bits: tuple[int, ...] = (4, 8)) -> dict[str, nn.Module]:
+    models = {"dense": dense_model()}
+    for library in libraries:
+        for width in bits:
+            name = f"{library.__name__} {'NF4' if width == 4 else 'int8'}"
+            models[name] = converted(dense_model(), library, width)
+    return models
+
+
+def tokens_per_second(
+    models: dict[str, nn.Module], tokens: int, rounds: int, **options: object
+) -> dict[str, float]:
+    prompt = torch.randint(32000, PROMPT_TOKENS, device=DEVICE)
+    options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
     calls = {name: [functools.partial(m.generate, prompt, **options)] for name, m in models.items()}
-    times = eager_us(calls, DEVICE, rounds=3, passes=1)
-    for name, time in times.items():
-        print(f"{name}: {NEW_TOKENS * 1e6 / time:.1f} tokens/s, {times['bf16'] / time:.2f}x")
+    return {name: tokens * 1e6 / us for name, us in eager_us(calls, DEVICE, rounds, 1).items()}
 
 
-def time_qlora(model: nn.Module, library: ModuleType, rounds: int) -> None:
+def eager() -> dict[str, float]:
+    return tokens_per_second(contestants(kbit, bitsandbytes), tokens=12, rounds=7)
+
+
+def compiled() -> dict[str, float]:
+    """With a static cache, transformers compiles the step and replays it as a CUDA graph."""
+    models = contestants(kbit, bits=(4,))
+    return tokens_per_second(models, tokens=128, rounds=5, cache_implementation="static")
+
+
+@torch.no_grad()
+def replayed() -> dict[str, float]:
+    """The same step as a CUDA graph, with nothing compiled."""
+
+    def step(model: nn.Module, cache: transformers.Cache, token: torch.Tensor) -> None:
+        token.copy_(model(token, past_key_values=cache).logits.argmax(-1))
+
+    prompt, calls = torch.randint(32000, PROMPT_TOKENS, device=DEVICE), {}
+    for name, model in contestants(kbit).items():
+        cache = transformers.StaticCache(model.config, max_cache_len=128)
+        model(prompt, past_key_values=cache)
+        calls[name] = [functools.partial(step, model, cache, prompt[:, :1].clone())]
+        calls[name][0]()
+    return {name: 1e6 / us for name, us in device_us(calls).items()}
+
+
+def qlora() -> dict[str, dict[str, float]]:
+    for library in kbit, bitsandbytes:  # so that neither pays for PyTorch's one-time workspaces
+        train(dense_model(), library, rounds=1)
+    return {library.__name__: train(dense_model(), library, 5) for library in (kbit, bitsandbytes)}
+
+
+def train(model: nn.Module, library: ModuleType, rounds: int) -> dict[str, float]:
     """Rank 16 on all linear layers, with gradient checkpointing and the library's AdamW8bit."""
     gc.collect()
+    torch.cuda.empty_cache()  # or a larger free block could be counted in full
     held = torch.cuda.memory_allocated()
     model = converted(model, library, 4)
     model.is_loaded_in_4bit = True
@@ -74,32 +116,6 @@ def time_qlora(model: nn.Module, library: ModuleType, rounds: int) -> None:
         optimizer.zero_grad()
 
     step()
-    if not rounds:
-        return
-    if DEVICE.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_peak_memory_stats()
     time = eager_us({"": [step]}, DEVICE, rounds, passes=1)[""]
-    peak = (torch.cuda.max_memory_allocated() - held) / 2**20
-    print(f"{library.__name__} QLoRA step: {time / 1000:.0f} ms, {peak:.1f} MiB at the peak")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--layers", type=int, default=32)
-    logging.disable(logging.WARNING)  # bitsandbytes would spend its time on one in each call
-    config = transformers.LlamaConfig(
-        intermediate_size=14336, num_key_value_heads=8, num_hidden_layers=parser.parse_args().layers
-    )
-    with DEVICE:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.eval().requires_grad_(False)
-    print(torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU", torch.__version__)
-    time_generation(model)
-    for library in kbit, bitsandbytes:  # so that neither pays for PyTorch's one-time workspaces
-        time_qlora(model, library, rounds=0)
-    for library in kbit, bitsandbytes:
-        time_qlora(model, library, rounds=5)
-
-
-if __name__ == "__main__":
-    main()
+    return {"us": time, "bytes": torch.cuda.max_memory_allocated() - held}

@@ -16,6 +16,7 @@ from kbit.formats.format import is_own
 from kbit.ops import quantize_tensor
 
 Layer = Callable[[Tensor], Tensor]
+OptimizerMaker = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 DENSE = "dense"
 
@@ -28,7 +29,7 @@ def libraries() -> dict[str, Any]:
     return found
 
 
-def layer_makers(format: Format) -> dict[str, Callable[[Tensor], Layer]]:
+def layer_makers(format: Format, device: torch.device) -> dict[str, Callable[[Tensor], Layer]]:
     makers: dict[str, Callable[[Tensor], Layer]] = {DENSE: _dense}
     if is_own(format):
         return makers | {"kbit": functools.partial(_quant_linear, format)}
@@ -92,7 +93,7 @@ def _brevitas(width: int, height: int, rounds: bool) -> nn.Module:
     return layer
 
 
-def optimizers() -> dict[str, Callable[[list[nn.Parameter]], torch.optim.Optimizer]]:
+def optimizers() -> dict[str, OptimizerMaker]:
     found = {name: library.optim.AdamW8bit for name, library in libraries().items()}
     return {DENSE: functools.partial(torch.optim.AdamW, fused=True)} | found
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -51,12 +51,13 @@ def time_layers(
     format: Format,
     dtype: torch.dtype,
     device: torch.device,
+    makers: Mapping[str, Callable[[Tensor], contestants.Layer]] | None = None,
 ) -> Iterator[LayerTiming]:
     weight = torch.randn(shape, dtype=dtype, device=device)
     packed = quantize_tensor(weight, format)
     copies = min(_MAX_COPIES, ceil_div(_ROTATED_BYTES, packed.nbytes))
     layers, refused = {}, {}
-    for name, make in contestants.layer_makers(format).items():
+    for name, make in (makers or contestants.layer_makers(format, device)).items():
         try:
             layers[name] = [make(weight) for _ in range(copies)]
             layers[name][0](weight[:1])
@@ -147,12 +148,16 @@ def time_qat(
 
 
 def time_optimizers(
-    shape: tuple[int, ...], counts: Sequence[int], dtype: torch.dtype, device: torch.device
+    shape: tuple[int, ...],
+    counts: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    makers: Mapping[str, contestants.OptimizerMaker] | None = None,
 ) -> Iterator[LayerTiming]:
     """A step of AdamW on each count of parameters, which takes the place of the rows."""
     for count in counts:
         calls: dict[str, Calls] = {}
-        for name, make in contestants.optimizers().items():
+        for name, make in (makers or contestants.optimizers()).items():
             weights = (torch.randn(shape, dtype=dtype, device=device) for _ in range(count))
             params = [nn.Parameter(weight) for weight in weights]
             for param in params:
@@ -160,6 +165,21 @@ def time_optimizers(
             calls[name] = [make(params).step]
         backend = dispatch.pick("update", device, 8)[0]
         yield LayerTiming(shape, count, backend, eager_us(calls, device))
+
+
+def ceilings(dtype: torch.dtype, device: torch.device) -> dict[str, float]:
+    """Per microsecond, the bytes that a copy reads and writes, and a dense matmul's operations."""
+    side = _CODEC_SIDE[device.type] // 2
+    large, square = (
+        torch.randn(8 * side, side, dtype=dtype, device=device),
+        torch.randn(side, side, dtype=dtype, device=device),
+    )
+    calls: dict[str, Calls] = {
+        "copy": [functools.partial(torch.empty_like(large).copy_, large)],
+        "matmul": [functools.partial(nn.functional.linear, square, square)],
+    }
+    times = eager_us(calls, device)
+    return {"bytes": 2 * large.nbytes / times["copy"], "operations": 2 * side**3 / times["matmul"]}
 
 
 def time_codec(format: Format, dtype: torch.dtype, device: torch.device) -> Iterator[CodecTiming]:

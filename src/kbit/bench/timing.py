@@ -13,7 +13,8 @@ def eager_us(
     contestants: dict[str, Calls], device: torch.device, rounds: int = 9, passes: int | None = None
 ) -> dict[str, float]:
     """Median wall clock, Python included. Contestants take turns, so that drift hits all alike."""
-    passes = passes or (3 if device.type == "cuda" else 1)
+    few = device.type == "cuda" and all(len(calls) < 48 for calls in contestants.values())
+    passes = passes or (3 if few else 1)
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds + 1):  # the first round warms up
         for name, calls in contestants.items():
