@@ -77,7 +77,7 @@ def test_each_decodes_the_others_blocks(bnb, device):
         assert_equal(got, writer.dequantize_blockwise(codes, state))
 
 
-@pytest.mark.parametrize("rows", [3, 80])
+@pytest.mark.parametrize("rows", [3, 600])
 def test_matmul_with_a_float_or_an_int8_weight(device, rows):
     x, weight = torch.randn(rows, 64, device=device), torch.randn(7, 64, device=device)
     x[0, 9] = 1000

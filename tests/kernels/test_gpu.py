@@ -76,7 +76,7 @@ def test_few_rows_need_no_dense_weight_and_no_synchronisation(dtype):
     assert torch.cuda.max_memory_allocated() - before == y.nbytes
 
 
-@pytest.mark.parametrize("rows", [1, 100, 300])
+@pytest.mark.parametrize("rows", [1, 100, 600])
 @pytest.mark.parametrize("trainable", [False, True])
 def test_llm_int8_never_synchronises(rows, trainable):
     layer = kbit.nn.Linear8bitLt(512, 256, True, trainable, threshold=6.0).to(

@@ -203,7 +203,7 @@ def test_compiles_once_for_several_row_counts(layer, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 40, 300])
+@pytest.mark.parametrize("rows", [1, 40, 600])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_cuda_graph_follows_its_input_and_a_loaded_checkpoint(build, rows, dtype):
     layer, x = build().to("cuda", dtype), torch.randn(rows, 128, device="cuda", dtype=dtype)

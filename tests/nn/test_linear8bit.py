@@ -44,7 +44,7 @@ def test_accumulated_weight_gradients(device):
 
 
 @pytest.mark.parametrize("half_first", [True, False])
-@pytest.mark.parametrize("rows", [2, 100])
+@pytest.mark.parametrize("rows", [2, 600])
 def test_frozen_weight_and_outlier_columns(device, half_first, rows):
     layer = Linear8bitLt(32, 16, has_fp16_weights=False, threshold=6.0)
     assert layer.weight.is_floating_point()
@@ -72,7 +72,7 @@ def test_input_gradient_through_a_frozen_network(device):
 
 @pytest.mark.parametrize("size", [1e-9, 1e6])
 @pytest.mark.parametrize("threshold", [0.0, 6.0])
-@pytest.mark.parametrize("rows", [2, 100])
+@pytest.mark.parametrize("rows", [2, 600])
 def test_no_detour_through_float16(device, size, threshold, rows):
     dense = nn.Linear(64, 32, bias=False)
     dense.weight.data *= size
@@ -91,7 +91,7 @@ def test_threshold_keeps_an_outlier_from_spoiling_its_row(device):
 @pytest.mark.parametrize("trainable", [False, True])
 def test_many_rows_compile(device, trainable):
     layer = Linear8bitLt(64, 32, True, trainable, 3.0).to(device)
-    x = torch.randn(2, 50, 64, device=device, requires_grad=True)
+    x = torch.randn(2, 300, 64, device=device, requires_grad=True)
     inputs = [x, *(p for p in layer.parameters() if p.requires_grad)]
     torch.compiler.reset()
     outputs = [f(x) for f in (torch.compile(layer, fullgraph=True), layer)]

@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -37,7 +38,7 @@ _QAT = {
     ),
     "cpu": ([("784x256x256x10", [100])], "float32"),
 }
-_MODES = {
+_MODES: dict[str, tuple[Any, Callable[..., Iterator[suite.LayerTiming]], object]] = {
     "--train": (_TRAINING, suite.time_training, Format("int8")),
     "--optim": (_OPTIMIZER, suite.time_optimizers, Format("dynamic8", MOMENT_BLOCK)),
     "--qat": (_QAT, suite.time_qat, "4-bit weights and activations"),

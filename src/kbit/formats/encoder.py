@@ -26,7 +26,8 @@ class Encoder(NamedTuple):
     steps: int
     """How many more it can be above."""
     buckets: Tensor
-    """The `bucket_table` for the same bits, which includes the first of those steps."""
+    """A `bucket_table`, which includes the first of those steps."""
+    bucket_shift: int
     is_ascending: bool
     """Whether `order[i]` is `i`."""
 
@@ -44,9 +45,12 @@ def encoder_for(codebook: Codebook, device: torch.device) -> Encoder:
         order, boundaries = order[first_of_equals], _exact_boundaries(ascending[first_of_equals])
     boundaries = torch.cat([boundaries, boundaries.new_tensor([torch.inf])])
     starts, steps = _starts(boundaries)
-    buckets, is_ascending = bucket_table(boundaries, 16), order.tolist() == [*range(len(order))]
+    shift = (
+        16 if bits == 8 and device.type == "cpu" else _widest_shift(boundaries)
+    )  # as codec.h has
+    buckets, is_ascending = bucket_table(boundaries, shift), order.tolist() == [*range(len(order))]
     tables = values.to(device), boundaries.to(device), order.to(device, torch.int32)
-    return Encoder(bits, *tables, starts.to(device), steps, buckets.to(device), is_ascending)
+    return Encoder(bits, *tables, starts.to(device), steps, buckets.to(device), shift, is_ascending)
 
 
 def _exact_boundaries(ascending: Tensor) -> Tensor:
@@ -55,6 +59,12 @@ def _exact_boundaries(ascending: Tensor) -> Tensor:
     rounded = middles.float()
     below = rounded.nextafter(rounded.new_tensor(-torch.inf))
     return below.where(rounded > middles, rounded)
+
+
+def _widest_shift(boundaries: Tensor) -> int:
+    """That keeps boundaries in buckets of their own. Wide ones make a GPU read few cache lines."""
+    bits = (boundaries + 0.0).view(torch.int32)
+    return next((shift for shift in range(22, 16, -1) if (bits >> shift).diff().all()), 16)
 
 
 def bucket_table(boundaries: Tensor, shift: int) -> Tensor:

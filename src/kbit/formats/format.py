@@ -191,6 +191,8 @@ def as_format(
 ) -> Format:
     """The format that a call's `format`, `block_size` and `nested` arguments describe."""
     base = format if isinstance(format, Format) else Format(format)
+    if block_size is None and nested is None:
+        return base
     return Format(
         base.name,
         base.block_size if block_size is None else block_size,

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-import operator
 import struct
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ from kbit.formats.packing import ceil_div
 RULES = ("sgd", "lion", "adam", "ademamix", "rmsprop", "centered_rmsprop")
 MAX_MOMENTS = 3
 CODE_TABLE = 256 + BUCKETS
-_pack_head = struct.Struct("3q").pack
 _CPU = torch.device("cpu")
 # Multipliers of the hash behind stochastic rounding: those of MurmurHash3's finalizer.
 HASH = 0x85EBCA6B, 0xC2B2AE35
@@ -94,11 +93,20 @@ def table_of(batch: Batch, tile: int) -> tuple[bytes, list[int]]:
 
     A parameter's row is int64: its first tile, its seed, its gradient's address, and its `Row`.
     """
-    counts, tails = zip(*batch.rows, strict=True)
-    tiles = [-(-count // tile) for count in counts]
-    firsts, seeds = itertools.accumulate(tiles, initial=0), batch.seeds or itertools.repeat(0)
-    heads = map(_pack_head, firsts, seeds, map(Tensor.data_ptr, batch.grads))
-    return b"".join(map(operator.add, heads, tails)), tiles
+    fixed, tiles = _fixed_columns(tuple(batch.rows), tile)
+    table, width = fixed[:], len(fixed) // len(tiles)
+    if batch.seeds:
+        table[1::width] = array("q", batch.seeds)
+    table[2::width] = array("q", [*map(Tensor.data_ptr, batch.grads)])
+    return table.tobytes(), tiles
+
+
+@functools.lru_cache(maxsize=64)
+def _fixed_columns(rows: tuple[Row, ...], tile: int) -> tuple["array[int]", list[int]]:
+    tiles = [ceil_div(count, tile) for count, _ in rows]
+    firsts = itertools.accumulate(tiles, initial=0)
+    packed = (struct.pack("q16x", first) + row[1] for first, row in zip(firsts, rows, strict=False))
+    return array("q", b"".join(packed)), tiles
 
 
 @functools.lru_cache(maxsize=64)

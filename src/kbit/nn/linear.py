@@ -20,7 +20,7 @@ class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc]
     The constructor quantizes `nn.Linear`'s random start; `from_linear` takes a trained layer. The
     state dict has the keys of a bitsandbytes layer, and loading a float one quantizes it.
 
-    In int8 and with more than 64 rows, or 256 on a GPU, it multiplies by LLM.int8: the input is
+    In int8 and with more than 64 rows, or 512 on a GPU, it multiplies by LLM.int8: the input is
     quantized too, except for columns with a magnitude of `threshold` or more. A threshold of 0
     excepts none.
 

@@ -40,13 +40,14 @@ class Linear4bit(FourBitLayer, nn.Linear):
         self.quant_storage = quant_storage
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias, dtype = self.weight, self.bias, x.dtype
+        (weight, bias), dtype = self._weight_and_bias(), x.dtype
         state = self._state_of(weight)
         if state is None:
             raise RuntimeError(NOT_MOVED)
         if self.compute_dtype not in (None, dtype) and dtype.is_floating_point:
             x = x.to(self.compute_dtype)
-        follow_dtype(bias, x.dtype, weight)
+        if bias is not None:
+            follow_dtype(bias, x.dtype, weight)
         layout, parts = state_parts(state)
         y = linear_on_parts(x, layout, [weight, *parts], bias)
         return y if y.dtype == dtype else y.to(dtype)

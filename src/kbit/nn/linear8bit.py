@@ -16,7 +16,7 @@ class Linear8bitLt(Int8Layer, nn.Linear):
     """A linear layer in row-wise int8, with input columns that reach `threshold` kept in float.
 
     With `has_fp16_weights` the weight stays a trainable float, and is quantized in each call.
-    Without, it becomes int8 when the layer is first moved; up to 64 rows, or 256 on a GPU, such a
+    Without, it becomes int8 when the layer is first moved; up to 64 rows, or 512 on a GPU, such a
     layer leaves its whole input in float. As in bitsandbytes, a forward pass casts the bias to the
     input's dtype.
 
@@ -42,10 +42,11 @@ class Linear8bitLt(Int8Layer, nn.Linear):
         self.index = index
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias, state = self.weight, self.bias, self.state
+        (weight, bias), state = self._weight_and_bias(), self.state
         if weight.dtype != torch.int8 and not state.has_fp16_weights:
             raise RuntimeError(NOT_MOVED)
-        follow_dtype(bias, x.dtype, weight)
+        if bias is not None:
+            follow_dtype(bias, x.dtype, weight)
         return multiply(x, weight, bias, state)
 
     def train(self, mode: bool = True) -> "Linear8bitLt":

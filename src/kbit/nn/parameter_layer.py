@@ -32,6 +32,12 @@ class ParameterLayer(PackedLayer):
     def _weight_changed(self) -> None:
         """Bring up to date whatever the layer keeps beside the weight."""
 
+    def _weight_and_bias(self) -> tuple[Any, Any]:
+        try:  # nn.Module's attribute lookup is slow
+            return self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # a parametrization or FSDP has put something else in their place
+            return self.weight, self.bias
+
     def _weight_parameters(self) -> Sequence[str]:
         return ("weight",)
 
@@ -94,9 +100,9 @@ class ParameterLayer(PackedLayer):
         self._replace_weight(self._wrap(weight, storage))
 
 
-def follow_dtype(bias: Tensor | None, dtype: torch.dtype, weight: Tensor) -> None:
+def follow_dtype(bias: Tensor, dtype: torch.dtype, weight: Tensor) -> None:
     """Cast a bias in place, as bitsandbytes does in a forward pass. A compiled graph cannot."""
-    if bias is None or bias.dtype == dtype or torch.compiler.is_compiling():
+    if bias.dtype == dtype or torch.compiler.is_compiling():
         return
     if not isinstance(weight, QuantizingParameter):  # FSDP's copies: new data would never update
         return

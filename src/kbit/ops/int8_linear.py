@@ -152,8 +152,11 @@ def int8_linear(
 
 
 def has_few_rows(x: Tensor, width: int) -> bool:
-    """Whether a frozen layer keeps its activations in float, which is faster and more exact."""
-    return x.numel() <= (256 if x.is_cuda else 64) * width
+    """Whether a frozen layer keeps its activations in float, which is faster and more exact.
+
+    On a GPU that lasts longer, since the Python around LLM.int8's kernels takes about 150 µs.
+    """
+    return x.numel() <= (512 if x.is_cuda else 64) * width
 
 
 def frozen_int8_linear(

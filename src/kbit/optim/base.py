@@ -2,6 +2,7 @@
 
 import abc
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, overload
 
@@ -113,11 +114,8 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
                 if len(indices) < len(everyone):
                     params, grads = ([column[i] for i in indices] for column in (params, grads))
                 self._check_params(params, own)
-                entries, positions = (
-                    [*map(self.state.__getitem__, params)],
-                    [start + i for i in indices],
-                )
-                columns = params, grads, positions, entries, policy
+                positions = [start + i for i in indices] if start else indices
+                columns = params, grads, positions, self._entries(params), policy
                 if known := self._checker.recall(*columns):
                     rosters.append((own, known))
                 elif shards.any_sharded(params):
@@ -126,6 +124,12 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
                     rosters.append((own, self._checker.roster(*columns)))
             start += len(everyone)
         return rosters
+
+    def _entries(self, params: Sequence[Tensor]) -> list[Entry]:
+        """A tensor's hash is a Python function, so avoid it where the state is in this order."""
+        if len(params) == len(self.state) and all(map(operator.is_, params, self.state)):
+            return [*self.state.values()]
+        return [*map(self.state.__getitem__, params)]
 
     def _update(self, group: Settings, layout: Layout, work: update.Work, step: int) -> None:
         lr, how = self._modifiers(group)

@@ -15,14 +15,12 @@ from torch import Tensor
 
 from kbit.kernels.updates import Row
 from kbit.ops import update
+from kbit.ops.planning import guard
 from kbit.optim.storage import HISTORY_KEY, Entry, Layout, Policy, Storage
 
 _ABSENT = torch.empty(0, dtype=torch.uint8, device="cpu")
 _dtype, _size, _kind, _row = map(operator.attrgetter, ("dtype", "nbytes", "kind", "row"))
 _State = dict[str, list[Tensor]]
-# torch.compile's own check of types, dtypes, devices, sizes and strides. It is private, and only
-# a shortcut: without it, signatures are compared.
-_TensorGuards = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)
 
 
 class _Facts(NamedTuple):
@@ -73,12 +71,8 @@ class _Guard:
     """Tells quickly that a whole roster is as it was. It too holds no tensor."""
 
     def __init__(self, roster: Roster, policy: Policy) -> None:
-        assert _TensorGuards
         params, grads, _, entries, self.facts, state, _ = roster
-        tensors = [*params, *grads]
-        sizes, strides = [[*t.shape] for t in tensors], [[*t.stride()] for t in tensors]
-        guards = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-        self._check = guards.check
+        self._check = guard([*params, *grads])
         self._rest = self._unguarded(params, entries, state, policy)
 
     @staticmethod
@@ -86,8 +80,8 @@ class _Guard:
         params: Sequence[Tensor], entries: Sequence[Entry], state: _State, policy: Policy
     ) -> tuple[Any, ...]:
         steps = {*map(type, map(dict.get, entries, repeat("step")))}
-        held = [*chain(params, *state.values())]
-        return policy, steps, [*map(id, held)], [*map(Tensor.data_ptr, held)]
+        held = [*chain(*state.values())]
+        return policy, steps, [*map(id, held)], [*map(Tensor.data_ptr, chain(params, held))]
 
     def holds(
         self,
@@ -154,7 +148,7 @@ class Checker:
         )
         for outdated in self._last.keys() & positions:
             del self._last[outdated]
-        if _TensorGuards and ids == self._previous.get(positions[0]):  # so it is likely to recur
+        if ids == self._previous.get(positions[0]):  # so it is likely to recur
             self._last[positions[0]] = _Guard(roster, policy)
         self._previous[positions[0]] = ids
         return roster

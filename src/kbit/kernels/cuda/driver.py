@@ -33,7 +33,8 @@ def properties(device: int) -> Device:
 def entry_point(name: str, *argument_types: Any) -> Callable[..., int]:
     """The driver's function itself: its wrapper takes longer than a launch."""
     entry = getattr(ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1"), name)
-    entry.argtypes = argument_types
+    if argument_types:  # without them a call is quicker, but takes no plain number as an address
+        entry.argtypes = argument_types
     function: Callable[..., int] = entry
     return function
 

@@ -3,11 +3,12 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from cuda.bindings import driver
+from torch import Tensor
 
 from kbit.kernels.cuda.compiler import checked, compile_cubin
 from kbit.kernels.cuda.driver import call_in_context, entry_point, in_context, properties
@@ -55,19 +56,28 @@ def launcher(kernel: Kernel, device: int) -> Callable[[bytes], None]:
     The kernel must call `await_previous_kernel`.
     """
     function = _function(kernel.name, tuple(kernel.defines.items()), device)
-    pointer, string = ctypes.c_void_p, ctypes.c_char_p
-    launch_kernel = entry_point(
-        "cuLaunchKernelEx", string, pointer, ctypes.POINTER(string), pointer
-    )
+    function_handle, launch_kernel = ctypes.c_void_p(function), entry_point("cuLaunchKernelEx")
     current_stream = torch._C._cuda_getCurrentRawStream
     current_device = torch._C._cuda_getDevice
     shape = (*kernel.grid, 1, kernel.threads, 1, 1, kernel.shared_bytes)
     attributes = ctypes.addressof(_OVERLAP), int(properties(device).architecture >= 90)
+    config_for = functools.lru_cache(8)(lambda stream: _CONFIG.pack(*shape, stream, *attributes))
+    one_argument = ctypes.c_char_p * 1
 
     def launch(args: bytes) -> None:
-        config = _CONFIG.pack(*shape, current_stream(device), *attributes)
-        call = config, function, string(args), None
+        call = config_for(current_stream(device)), function_handle, one_argument(args), None
         if current_device() != device or launch_kernel(*call):
             call_in_context(device, launch_kernel, *call)
 
     return launch
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: int) -> Callable[[], Tensor]:
+    """Makes empty tensors, if it can as compiled code does: that takes half the time."""
+    plain = functools.partial(torch.empty, shape, dtype=dtype, device=torch.device("cuda", device))
+    on_current = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cuda", None)
+    if on_current is None:
+        return plain
+    arguments = tuple(shape), torch.empty(shape, device="meta").stride(), dtype
+    current_device = torch._C._cuda_getDevice
+    return lambda: on_current(*arguments) if current_device() == device else plain()

@@ -8,7 +8,7 @@ from torch import Tensor
 from kbit.formats import QuantizedTensor
 from kbit.kernels.cuda import few_rows, many_rows
 from kbit.kernels.cuda.driver import properties
-from kbit.kernels.cuda.launcher import launcher
+from kbit.kernels.cuda.launcher import allocator, launcher
 from kbit.kernels.cuda.tensor_maps import ALIGNMENT
 from kbit.kernels.interface import LinearKernel, has_whole_runs, linear_args
 
@@ -26,14 +26,14 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
     if chosen.name == "many_rows":
         maps = many_rows.tensor_maps(chosen, rows, weight.shape, device)
         sizes += bytes(ALIGNMENT)  # the driver reads the struct's padding too
-    out_shape = (*x.shape[:-1], weight.shape[0])
+    new_output = allocator((*x.shape[:-1], weight.shape[0]), x.dtype, device)
     address = Tensor.data_ptr
 
     def kernel(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         x_at, parts_at = address(x), [*map(address, parts)]
         if (x_at | parts_at[0]) % 16:  # a view into a larger buffer; the kernel reads 16 bytes
             return kernel(x.clone(), [parts[0].clone(), *parts[1:]], bias)
-        y = x.new_empty(*out_shape)
+        y = new_output()
         args = pack(x_at, 0 if bias is None else address(bias), address(y), *parts_at) + sizes
         launch(maps(x_at, parts_at[0]) + args if maps else args)
         return y

@@ -55,13 +55,15 @@ struct Scales {
     }
   }
 
-  __device__ void decode(const Args& args, int chunk) {
+  // Decodes the scales that were loaded, which are this chunk's, and loads those of the next.
+  __device__ void advance(const Args& args, int chunk) {
 #pragma unroll
     for (int group = 0; group < kGroups; group++) {
       const u32 pair = round_pair(next[group][0].decode(args, offset) * factor,
                                   next[group][1].decode(args, offset) * factor);
       pairs[group] = column(chunk, group) < args.in_features ? pair : 0;
     }
+    load(args, chunk + 1);
   }
 
   __device__ static int column(int chunk, int group) {
@@ -73,9 +75,9 @@ struct Scales {
     for (int group = 0; group < kGroups; group++) {
       const u32 pair = __shfl_sync(~0u, pairs[group], step, 4);
 #pragma unroll
-      for (int i = group * GROUP / 4; i < (group + 1) * GROUP / 4; i++) {
+      for (int i = 0; i < GROUP / 4; i++) {
         asm("mul.rn." ELEMENT "x2 %0, %0, %1;"
-            : "+r"(weights[i / 4][i % 4])
+            : "+r"(weights[group * GROUP / 16 + i / 4][i % 4])
             : "r"(__byte_perm(pair, 0, i % 2 ? 0x3232 : 0x1010)));
       }
     }
@@ -121,6 +123,7 @@ __device__ inline void accumulate(const Args& args, int first_row, int row, int 
   }
   scales.factor = codebook_size(entry);
   fill_table<kWorkers>(args, entry / scales.factor);
+  if (!BY_ROW) scales.advance(args, begin);
   sync_threads(1, kWorkers);
 
   const int share = __shfl_sync(~0u, own_share(), 0);  // so that it is known to be uniform
@@ -129,7 +132,6 @@ __device__ inline void accumulate(const Args& args, int first_row, int row, int 
   __builtin_assume(begin < end);  // or the compiler would make each matmul wait for the last
 #pragma unroll 1
   for (int chunk = begin; chunk < end; chunk++) {
-    if (!BY_ROW) scales.decode(args, chunk), scales.load(args, chunk + 1);
     codes.acquire();
 #pragma unroll
     for (int step = 0; step < kSteps; step++) {
@@ -142,7 +144,10 @@ __device__ inline void accumulate(const Args& args, int first_row, int row, int 
       for (int i = 0; i < 4; i++)
         multiply(sums, weights[i], describe(x.offset() + share * kXBox) + 2 * i);
       end_group();
-      if (step == kSteps - 1) codes.release(), codes.advance();
+      if (step == kSteps - 1) {
+        codes.release(), codes.advance();
+        if (!BY_ROW) scales.advance(args, chunk + 1);
+      }
       await_previous_group();
       if (step || chunk > begin) previous.release();
       previous = x;

@@ -60,6 +60,7 @@ def quantize_kernel(
     BLOCKS: tl.constexpr,
     FIND_SCALES: tl.constexpr,
     STEPS: tl.constexpr,
+    SHIFT: tl.constexpr,
 ) -> None:
     BYTES: tl.constexpr = BLOCK * BITS // 8
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
@@ -74,7 +75,7 @@ def quantize_kernel(
         x = tl.div_rn(x, tl.where(scale == 0, float("inf"), scale)[:, None])
     else:
         x = times_inverse(x, scale[:, None], 1)
-    code = count_in_bucket(x, buckets, 16, True) & 255
+    code = count_in_bucket(x, buckets, SHIFT, True) & 255
     for _ in range(STEPS - 1):
         code += (x > tl.load(boundaries + code)).to(tl.int32)
     if order is not None:
@@ -89,7 +90,7 @@ def quantize_kernel(
 def quantize(
     values: Tensor, encoder: Encoder, block_size: int, scales: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    count = len(values)
+    count = values.numel()
     blocks = ceil_div(count, block_size)
     codes = values.new_empty(packed_size(count, encoder.bits), dtype=torch.uint8)
     found = values.new_empty(blocks, dtype=torch.float32) if scales is None else scales
@@ -100,12 +101,13 @@ def quantize(
         (ceil_div(blocks, per_program),),
         (values, codes, found, encoder.boundaries, order, encoder.buckets),
         count,
-        len(codes),
+        codes.numel(),
         BITS=encoder.bits,
         BLOCK=block_size,
         BLOCKS=per_program,
         FIND_SCALES=scales is None,
         STEPS=encoder.steps,
+        SHIFT=encoder.bucket_shift,
         num_warps=ceil_div(block_size, _QUANTIZED_PER_WARP),
     )
     return codes, found
