@@ -65,7 +65,7 @@ def tokens_per_second(
 
 
 def eager() -> dict[str, float]:
-    return tokens_per_second(contestants(kbit, bitsandbytes), tokens=12, rounds=7)
+    return tokens_per_second(contestants(kbit, bitsandbytes), tokens=8, rounds=9)
 
 
 def compiled() -> dict[str, float]:

@@ -96,7 +96,8 @@ def test_many_rows_compile(device, trainable):
     torch.compiler.reset()
     outputs = [f(x) for f in (torch.compile(layer, fullgraph=True), layer)]
     assert_equal(*outputs)
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in outputs))
+    grad = torch.randint_like(outputs[0], -3, 4)  # their sum is the same in any order
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, grad) for y in outputs))
 
 
 def test_attributes_that_libraries_use(device):
