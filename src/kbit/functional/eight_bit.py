@@ -8,7 +8,7 @@ from kbit.formats.format import BLOCK_SIZES
 from kbit.formats.packing import ceil_div
 from kbit.formats.tensor import layout_of, parts_of
 from kbit.functional.buffers import check_buffer, deliver
-from kbit.functional.quant_state import QuantState, join, state_of
+from kbit.functional.quant_state import QuantState, decode, state_of
 from kbit.ops.codec import check_values, encode, quantize_with
 from kbit.ops.stochastic import round_stochastically
 
@@ -69,7 +69,7 @@ def dequantize_blockwise(
         quant_state = QuantState(absmax, code=_full_code(code, A), blocksize=blocksize)
     elif quant_state.quant_type is not None:
         raise ValueError(f"this is the state of {quant_state.quant_type}; use dequantize_4bit")
-    return deliver(join(A, quant_state).dequantize(None if out is None else out.dtype), out)
+    return deliver(decode(A, quant_state, None if out is None else out.dtype), out)
 
 
 def quantize(

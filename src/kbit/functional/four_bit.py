@@ -8,7 +8,7 @@ from torch.types import Device
 
 from kbit.formats.format import four_bit_format
 from kbit.functional.buffers import check_buffer, deliver
-from kbit.functional.quant_state import QuantState, join, split, state_parts
+from kbit.functional.quant_state import QuantState, decode, join, split, state_parts
 from kbit.ops import quantize_tensor
 from kbit.ops.matmul import linear_on_parts
 
@@ -84,7 +84,7 @@ def dequantize_4bit(
             raise ValueError("dequantize_4bit needs either quant_state, or both absmax and out")
         blocksize = four_bit_format(quant_type, blocksize).block_size
         quant_state = QuantState(absmax, out.shape, None, blocksize, quant_type, out.dtype)
-    dense = deliver(join(A, quant_state).dequantize(), out)
+    dense = deliver(decode(A, quant_state), out)
     return dense.t() if _is_transposed(A) and dense.dim() == 2 else dense
 
 

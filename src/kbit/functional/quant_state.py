@@ -140,6 +140,14 @@ def join(packed: Tensor, state: QuantState) -> QuantizedTensor:
     return assemble(layout, [packed, *parts], state.dtype or torch.float32)
 
 
+def decode(packed: Tensor, state: QuantState, dtype: torch.dtype | None = None) -> Tensor:
+    """`join(...).dequantize(dtype)`, but checked only the first time that such sizes come."""
+    layout, parts = state_parts(state, packed.shape)
+    dtype = dtype or state.dtype or torch.float32
+    dense: Tensor = torch.ops.kbit.dequantize([packed, *parts], *layout, dtype)
+    return dense
+
+
 def split(tensor: QuantizedTensor, storage: torch.dtype) -> tuple[Tensor, QuantState]:
     """Invert `join`, with the codes as one column of `storage`."""
     codes, *parts = parts_of(tensor)
