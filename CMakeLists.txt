@@ -20,6 +20,13 @@ target_compile_features(core PRIVATE cxx_std_17)
 # Contracting a * b + c would round nested scales differently from the reference.
 target_compile_options(core PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-exceptions)
 
+option(KBIT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(KBIT_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(core PRIVATE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  target_link_options(core PRIVATE ${sanitizers})
+endif()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64")
   target_sources(core PRIVATE ${source}/avx2.cpp ${source}/avx512.cpp)
   target_compile_definitions(core PRIVATE KBIT_X86)

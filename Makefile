@@ -4,7 +4,7 @@ BIN := .venv/bin
 CPP := $(wildcard src/kbit/kernels/cpu/csrc/*)
 CUDA := $(wildcard src/kbit/kernels/cuda/*.cu src/kbit/kernels/cuda/*.cuh)
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format sanitize
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -24,6 +24,15 @@ format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CPP) $(CUDA)
+
+# Python is not built with AddressSanitizer, so its runtime must be loaded first; and Python leaks.
+sanitize: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitize . \
+		-C cmake.define.KBIT_SANITIZE=ON -C install.strip=false
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+		$(BIN)/python -m pytest tests/kernels -k cpu- --capture=sys \
+		--core build/sanitize/kbit/kernels/cpu/_core.so
 
 # The install also compiles the C++ core.
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/*.pth) $(CPP)

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -11,6 +12,17 @@ if not HAS_GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # the workers share the cores, also with their children
     torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--core", help="another build of the C++ core, to test in place of kbit's")
+
+
+def pytest_configure(config):
+    if path := config.getoption("--core"):
+        from kbit.kernels.cpu import library
+
+        library._path = functools.partial(str, os.path.abspath(path))
 
 
 def pytest_runtest_setup(item):
