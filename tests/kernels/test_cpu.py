@@ -1,4 +1,4 @@
-"""Threads and processes, which the small cases of the conformance suite do not reach."""
+"""What only the C++ core has: threads, processes, its builds and their special paths."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +14,7 @@ from support import (
 )
 
 import kbit
+from kbit.kernels import cpu
 from kbit.kernels.cpu import library
 
 
@@ -40,6 +41,27 @@ def test_work_split_among_threads():
             y = kbit.linear(x, weight)
             with kbit.use_backend("reference"):
                 assert_close(y, kbit.linear(x, weight))
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("name", ["normal4", "nf3", "int2", "binary", "affine4", "sint8"])
+@pytest.mark.parametrize(("width", "block_size"), [(2088, 2088), (96, 32), (8, 8)])
+def test_bfloat16_at_the_ends_of_rows(name, width, block_size):
+    weight = kbit.quantize_tensor(torch.randn(21, width), name, block_size=block_size)
+    for rows in (1, 3, 11):
+        x = torch.randn(rows, width).bfloat16()
+        assert_close(kbit.linear(x, weight), exact_linear(x, weight))
+
+
+@pytest.mark.usefixtures("instruction_set")
+def test_int8_matmul_is_exact_at_both_ends_of_the_range():
+    a = torch.tensor([-128, 127, -127], dtype=torch.int8)[:, None].repeat(1, 70001)
+    assert_equal(kbit.functional.int8_linear_matmul(a, a), a.int() @ a.int().T)
+
+
+def test_pytorchs_instruction_set_is_the_limit(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    assert cpu._best.__wrapped__()[0] == ("avx2" if "avx2" in library.available() else "portable")
 
 
 def test_core_from_other_source_is_refused(monkeypatch):

@@ -47,7 +47,10 @@ _address = Tensor.data_ptr
 
 @functools.cache
 def _best() -> tuple[str, library.Kernels]:
-    return next(iter(library.available().items()))
+    found = library.available()
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":  # as ATEN_CPU_CAPABILITY can make it
+        found.pop("avx512", None)
+    return next(iter(found.items()))
 
 
 def load() -> str:

@@ -68,17 +68,22 @@ inline void store_low_bytes(uint8_t* to, const Bits (&lanes)[4]) {
   write(to, to_bytes({low(0), low(1), low(2), low(3)}));
 }
 
-inline __m128 fold(Vec v) { return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1); }
-
 inline float sum(Vec v) {
-  const __m128 four = fold(v), two = four + _mm_movehl_ps(four, four);
+  const __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+  const __m128 two = four + _mm_movehl_ps(four, four);
   return two[0] + two[1];
 }
 
-// Adds each Vec's sum to one of four floats.
-inline void add_sums(float* to, Vec a, Vec b, Vec c, Vec d) {
-  const Vec halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
-  _mm_storeu_ps(to, _mm_loadu_ps(to) + fold(halves));
+// Adds the sum of each vector's lanes to one of four floats or integers.
+template <class T, class V>
+void add_sums(T* to, V a, V b, V c, V d) {
+  const auto neighbours = [](V left, V right) {
+    return V(_mm256_shuffle_ps(Vec(left), Vec(right), 0b10001000)) +
+           V(_mm256_shuffle_ps(Vec(left), Vec(right), 0b11011101));
+  };
+  const V halves = neighbours(neighbours(a, b), neighbours(c, d));
+  add_four(to, _mm256_castps256_ps128(
+                   Vec(halves + V(_mm256_permute2f128_ps(Vec(halves), Vec(halves), 1)))));
 }
 
 inline uint32_t largest_lane(Bits lanes) {
@@ -114,6 +119,7 @@ constexpr int kLevelBias = 0;
 // 16 bits. So x gives its signs to the levels, by inverting them: negating takes a multiplier's
 // turn.
 struct Factor {
+  Factor() = default;
   explicit Factor(Ints bytes)
       : parts{Ints(_mm256_abs_epi8(__m256i(bytes))),
               Ints(_mm256_cmpgt_epi8(__m256i{}, __m256i(bytes)))} {}
@@ -237,71 +243,36 @@ class Decoder {
   __m256i planes_[4];
 };
 
-// Multiplies runs by one row of x, in two thirds of the instructions that decoding to floats takes.
-//
-// The codebook is rounded to 16-bit integers, and so is x, with a float scale for every two values.
-// Each factor is then off by at most 2^-16 of the largest value that shares its scale.
-class RowProduct {
+// Looks codes up in 16-bit entries. Each lane gets two.
+class WordDecoder {
  public:
-  explicit RowProduct(const float* codebook) {
-    const Vec magnitudes =
-        max_magnitude(max_magnitude(splat(0), load(codebook)), load(codebook + 8));
-    const float largest = bit_cast<float>(largest_lane(Bits(magnitudes)));
-    const auto rounded = [&](int code) {
-      return _mm_cvtss_si32(_mm_set_ss(codebook[code] / largest * kMax));
-    };
-    for (int byte = 0; byte < 2; byte++) planes_[byte] = byte_plane(rounded, byte);
-    unit_ = largest / kMax;
-  }
+  template <class Entry>
+  explicit WordDecoder(Entry entry) : planes_{byte_plane(entry, 0), byte_plane(entry, 1)} {}
 
-  // Turns each 16 floats of a run, in the decoder's order, into 8 pairs of integers and 8 scales.
-  static void prepare(float* run) {
-    for (float* x = run; x < run + kRun; x += 2 * kLanes) {
-      const Vec first = _mm256_shuffle_ps(load(x), load(x + kLanes), 0b10001000);
-      const Vec second = _mm256_shuffle_ps(load(x), load(x + kLanes), 0b11011101);
-      const Vec largest = max_magnitude(max_magnitude(splat(0x1p-126f), first), second);
-      const __m256i low = _mm256_cvtps_epi32(first / largest * kMax);
-      const __m256i high = _mm256_slli_epi32(_mm256_cvtps_epi32(second / largest * kMax), 16);
-      store(x, _mm256_castsi256_ps(_mm256_blend_epi16(low, high, 0b10101010)));
-      store(x + kLanes, largest * (kHeadroom / kMax));
-    }
+  // From the decoder's order to the first and the second value of each lane.
+  static void split_pairs(Vec (&x)[2]) {
+    const Vec first = _mm256_shuffle_ps(x[0], x[1], 0b10001000);
+    x[1] = _mm256_shuffle_ps(x[0], x[1], 0b11011101), x[0] = first;
   }
 
   template <int kBits>
-  Vec add_run(const uint8_t* packed, const float* prepared, Vec sums) const {
+  void decode(const uint8_t* packed, Ints (&pairs)[2]) const {
     const __m256i codes = load_codes<kBits>(packed);
     const __m256i low = _mm256_shuffle_epi8(planes_[0], codes);
     const __m256i high = _mm256_shuffle_epi8(planes_[1], codes);
-    const __m256i values[2] = {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)};
-    for (int half = 0; half < 2; half++) {
-      const float* x = prepared + half * 2 * kLanes;
-      const __m256i products = _mm256_madd_epi16(values[half], _mm256_castps_si256(load(x)));
-      sums = fma(_mm256_cvtepi32_ps(products), load(x + kLanes), sums);
-    }
-    return sums;
+    pairs[0] = Ints(_mm256_unpacklo_epi8(low, high));
+    pairs[1] = Ints(_mm256_unpackhi_epi8(low, high));
   }
 
-  Vec finish(Vec sums) const { return sums * (unit_ / kHeadroom); }
-
  private:
-  static constexpr float kMax = 32767;
-  static constexpr float kHeadroom = 0x1p-15f;  // keeps the sums at the size of the true ones
   __m256i planes_[2];
-  float unit_;
 };
 
 }  // namespace
 }  // namespace kbit
 
-#include "plain.h"
-
-namespace kbit {
-namespace {
-
-using ByteDecoder = PlainByteDecoder;
-
-}  // namespace
-}  // namespace kbit
+#include "byte_decoder.h"
+#include "row_product.h"
 
 #define KBIT_KERNELS avx2_kernels
 #include "kernels.h"

@@ -50,12 +50,16 @@ inline void store_low_bytes(uint8_t* to, const Bits (&lanes)[4]) {
 
 inline float sum(Vec v) { return _mm512_reduce_add_ps(v); }
 
-inline void add_sums(float* to, Vec a, Vec b, Vec c, Vec d) {
-  const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
-  const Vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
-  const Vec all = _mm512_shuffle_ps(ab, cd, 0b01000100) + _mm512_shuffle_ps(ab, cd, 0b11101110);
-  const __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
-  write(to, read<__m128>(to) + (_mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1)));
+template <class T, class V>
+void add_sums(T* to, V a, V b, V c, V d) {
+  const auto neighbours = [](V left, V right) {
+    return V(_mm512_shuffle_ps(Vec(left), Vec(right), 0b10001000)) +
+           V(_mm512_shuffle_ps(Vec(left), Vec(right), 0b11011101));
+  };
+  V all = neighbours(neighbours(a, b), neighbours(c, d));
+  all += V(_mm512_shuffle_f32x4(Vec(all), Vec(all), 0b01001110));
+  all += V(_mm512_shuffle_f32x4(Vec(all), Vec(all), 0b10110001));
+  add_four(to, _mm512_castps512_ps128(Vec(all)));
 }
 
 inline uint32_t largest_lane(Bits lanes) { return _mm512_reduce_max_epu32(__m512i(lanes)); }
@@ -82,6 +86,7 @@ inline void transpose(Ints (&rows)[kLanes]) {
 constexpr int kLevelBias = 128;
 
 struct Factor {
+  Factor() = default;
   explicit Factor(Ints bytes) : parts{bytes} {}
   Ints parts[1];
 };
@@ -97,6 +102,25 @@ inline Ints look_up_nibbles(Ints table, Bits codes) {
   return Ints(_mm512_permutexvar_epi8(__m512i(codes), __m512i(table)));
 }
 
+// 64 bits that hold the first or the second 16 codes of a run. 3-bit codes cross bytes, and are
+// whole only in a big-endian word.
+template <int kBits>
+struct HalfRun {
+  static constexpr int start(int half) { return half * (kBits == 4 ? 8 : kBits == 3 ? 4 : 0); }
+
+  static uint64_t word(const uint8_t* packed, int half) {
+    if (kBits == 1) return read<uint32_t>(packed);
+    const uint64_t stored = read<uint64_t>(packed + start(half));
+    return kBits == 3 ? __builtin_bswap64(stored) : stored;
+  }
+
+  // The lowest bit of one of the run's codes, in its half's word.
+  static constexpr int place(int code) {
+    const int end = (code + 1) * kBits - 8 * start(code / 16);
+    return kBits == 3 ? 64 - end : (end - 1) ^ 7;
+  }
+};
+
 // One instruction brings each of 16 codes to the bottom of its lane, and another looks them up.
 class Decoder {
  public:
@@ -104,22 +128,56 @@ class Decoder {
 
   template <int kBits>
   void decode(const uint8_t* packed, Vec (&values)[kVecs]) const {
+    using Halves = HalfRun<kBits>;
     for (int v = 0; v < kVecs; v++) {
-      // 3-bit codes cross bytes, and are whole only in a big-endian word.
-      const int start = kBits == 4 ? 8 * v : kBits == 3 ? 4 * v : 0;
-      const uint64_t word = kBits == 1 ? read<uint32_t>(packed) : read<uint64_t>(packed + start);
-      const Ints places = generate<Ints>([&](int i) {
-        const int end = (v * kLanes + i + 1) * kBits - 8 * start;
-        return kBits == 3 ? 64 - end : (end - 1) ^ 7;
-      });
-      const __m512i codes = _mm512_multishift_epi64_epi8(
-          __m512i(places), _mm512_set1_epi64(kBits == 3 ? __builtin_bswap64(word) : word));
-      values[v] = permute(table_, Ints(codes));
+      const Ints places = generate<Ints>([&](int i) { return Halves::place(v * kLanes + i); });
+      const __m512i word = _mm512_set1_epi64(Halves::word(packed, v));
+      values[v] = permute(table_, Ints(_mm512_multishift_epi64_epi8(__m512i(places), word)));
     }
   }
 
  private:
   Vec table_;  // a narrower codebook repeats, so the bits above a code do not matter
+};
+
+// Which pair of a run each lane gets from word_codes, whose 64-bit parts take its halves in turn.
+constexpr int pair_in(int lane) { return lane / 2 % 2 * 8 + lane / 4 * 2 + lane % 2; }
+inline Ints word_order() { return generate<Ints>(pair_in); }
+
+// A run's codes, each at the bottom of 16 bits.
+template <int kBits>
+__m512i word_codes(const uint8_t* packed) {
+  using Halves = HalfRun<kBits>;
+  const Ints places = generate<Ints>([](int i) {
+    return Halves::place(2 * pair_in(i)) | Halves::place(2 * pair_in(i) + 1) << 16;
+  });
+  const __m512i words =
+      kBits == 4 ? _mm512_broadcast_i32x4(read<__m128i>(packed))
+      : kBits == 3
+          ? _mm512_broadcast_i32x4(_mm_set_epi64x(Halves::word(packed, 1), Halves::word(packed, 0)))
+          : _mm512_set1_epi64(Halves::word(packed, 0));
+  return _mm512_multishift_epi64_epi8(__m512i(places), words);
+}
+
+class WordDecoder {
+ public:
+  template <class Entry>
+  explicit WordDecoder(Entry entry)
+      : table_(generate<Bits>(
+            [&](int i) { return (entry(2 * i % 16) & 0xffff) | entry(2 * i % 16 + 1) << 16; })) {}
+
+  static void split_pairs(Vec (&x)[2]) {
+    const Vec first = _mm512_permutex2var_ps(x[0], __m512i(word_order() * 2), x[1]);
+    x[1] = _mm512_permutex2var_ps(x[0], __m512i(word_order() * 2 + 1), x[1]), x[0] = first;
+  }
+
+  template <int kBits>
+  void decode(const uint8_t* packed, Ints (&pairs)[1]) const {
+    pairs[0] = Ints(_mm512_permutexvar_epi16(word_codes<kBits>(packed), __m512i(table_)));
+  }
+
+ private:
+  Bits table_;
 };
 
 // Looks up each of a float's four bytes in registers, for 64 codes at a time.
@@ -174,15 +232,8 @@ inline void pack_nibbles(uint8_t* to, const Ints (&positions)[kVecs], Ints order
 }  // namespace
 }  // namespace kbit
 
-#include "plain.h"
+#include "row_product.h"
 
-namespace kbit {
-namespace {
-
-using RowProduct = PlainRowProduct<Decoder>;
-
-}  // namespace
-}  // namespace kbit
-
+#define KBIT_BFLOAT_PAIRS
 #define KBIT_KERNELS avx512_kernels
 #include "kernels.h"

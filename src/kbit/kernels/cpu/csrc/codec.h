@@ -78,7 +78,8 @@ void quantize_to_8_bits(const QuantizeArgs args, int64_t first_block, int64_t la
                               store(scaled + i, load(run + i) / divisor);
                             uint8_t codes[kLength];
                             if (args.buckets) {
-                              encode_in_buckets<16, kLength>(codes, scaled, args.buckets);
+                              encode_in_buckets<16, kLength>(
+                                  codes, args.buckets, [&](int i) { return load(scaled + i); });
                             } else {
                               for (int i = 0; i < lesser(kLength, end - first); i++)
                                 codes[i] = search_code(args, scaled[i]);
@@ -106,7 +107,7 @@ void dequantize_runs(const DequantizeArgs args, int64_t begin, int64_t end) {
   for (int64_t first = begin * kRun; first < end * kRun; first += kRun) {
     int64_t block = block_of(weight, first);
     Vec values[kVecs];
-    decoder.decode<kBits>(Run<kBits>(weight, first, args.count).packed, values);
+    decoder.decode<kBits>(Run<kBits>(weight.codes, first, args.count).packed, values);
     for (Vec& v : values) v = from_decoder_order(v);
     if (first + kRun <= (block + 1) * weight.block_size) {
       for (Vec& v : values) v = (v - block_zero(weight, block)) * block_scale(weight, block);
@@ -143,14 +144,15 @@ void dequantize_bytes(const DequantizeArgs args, int64_t begin, int64_t end, Dec
   }
 }
 
-// Calls `body(decode)`, where `decode(codes, values)` gives a long run before its scale.
-template <class Body>
-auto with_byte_decoder(const Weight& weight, Body body) {
-  if (weight.codebook) {
-    const ByteDecoder decoder(weight.codebook);
-    return body([&](const uint8_t* codes, Vec(&values)[4]) { decoder.decode(codes, values); });
+template <class T>
+void dequantize_bytes(const DequantizeArgs& args, int64_t begin, int64_t end) {
+  if (args.weight.codebook) {
+    const ByteDecoder decoder(args.weight.codebook);
+    return dequantize_bytes<T>(args, begin, end, [&](const uint8_t* codes, Vec(&values)[4]) {
+      decoder.decode(codes, values);
+    });
   }
-  return body([](const uint8_t* codes, Vec(&values)[4]) {
+  dequantize_bytes<T>(args, begin, end, [](const uint8_t* codes, Vec(&values)[4]) {
     for (int v = 0; v < 4; v++)
       values[v] = load(reinterpret_cast<const int8_t*>(codes) + v * kLanes);
   });
@@ -162,10 +164,7 @@ bool dequantize(const DequantizeArgs* args) {
     prefer_huge_pages(args->out, args->count * sizeof(T));
     const int64_t length = args->weight.bits == 8 ? args->weight.block_size : kRun;
     return parallel_for(ceil_div(args->count, length), length, [&](int64_t begin, int64_t end) {
-      if (args->weight.bits == 8) {
-        return with_byte_decoder(
-            args->weight, [&](auto decode) { dequantize_bytes<T>(*args, begin, end, decode); });
-      }
+      if (args->weight.bits == 8) return dequantize_bytes<T>(*args, begin, end);
       with_bits(args->weight.bits,
                 [&](auto bits) { dequantize_runs<T, bits.value>(*args, begin, end); });
     });

@@ -110,11 +110,24 @@ struct Constant {
   static constexpr int value = kValue;
 };
 
-// Calls `body(first, size)` over [0, count), with a constant size that is `kMost` until the last.
+// Calls `body` with a value from 1 to `kMost` as a constant.
 template <int kMost, class Body>
-void in_groups_of(int64_t count, Body body, int64_t first = 0) {
-  for (; first + kMost <= count; first += kMost) body(first, Constant<kMost>{});
-  if constexpr (kMost > 1) in_groups_of<kMost - 1>(count, body, first);
+void with_constant(int64_t value, Body body) {
+  if constexpr (kMost > 1) {
+    if (value < kMost) return with_constant<kMost - 1>(value, body);
+  }
+  body(Constant<kMost>{});
+}
+
+// Calls `body(first, size)` over [0, count), with constant sizes of up to `kMost`. The last two
+// are evened out, since a small group uses the registers badly.
+template <int kMost, class Body>
+void in_groups_of(int64_t count, Body body) {
+  for (int64_t first = 0, size; first < count; first += size) {
+    const int64_t left = count - first;
+    size = left <= kMost ? left : lesser(kMost, (left + 1) / 2);
+    with_constant<kMost>(size, [&](auto constant) { body(first, constant); });
+  }
 }
 
 // Calls `body` with the width of a codebook's indices as a constant.
@@ -129,8 +142,8 @@ auto with_bits(int64_t bits, Body body) {
 // The codes of the run from value `first`, of `count` in all. A short last run is padded.
 template <int kBits, int kLength = kRun>
 struct Run {
-  Run(const Weight& weight, int64_t first, int64_t count)
-      : packed(weight.codes + (first >> 3) * kBits) {
+  Run(const uint8_t* codes, int64_t first, int64_t count)
+      : packed(codes + uint64_t(first) * kBits / 8) {
     if (__builtin_expect(first + kLength > count, 0)) {
       memset(padded, 0, sizeof padded);
       packed = static_cast<uint8_t*>(memcpy(padded, packed, ceil_div((count - first) * kBits, 8)));

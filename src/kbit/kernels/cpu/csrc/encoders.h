@@ -25,20 +25,21 @@ class Encoder {
   Vec steps_[4];
 };
 
-// Finds each float's 8-bit code in one lookup. formats/encoder.py explains the bucket table, whose
-// entries are integers that only pass as floats.
-template <int kShift, int kCount>
-void encode_in_buckets(uint8_t* codes, const float* values, const float* table) {
+// Finds 8-bit codes for the Vecs `values(i)` in one lookup each. formats/encoder.py explains the
+// bucket table, whose entries are integers that only pass as floats.
+template <int kShift, int kCount, class Values>
+void encode_in_buckets(uint8_t* codes, const float* table, Values values) {
   // From memory a lane is a load away, where from a register it is two shuffles.
   alignas(64) uint32_t buckets[kCount];
-  for (int i = 0; i < kCount; i += kLanes) write(buckets + i, Bits(load(values + i)) >> kShift);
+  for (int i = 0; i < kCount; i += kLanes) write(buckets + i, Bits(values(i)) >> kShift);
   asm("" : "+m"(buckets));
   for (int first = 0; first < kCount; first += kLongRun) {
     Bits found[4];
+#pragma GCC unroll 4
     for (int v = 0; v < 4; v++) {
       const int at = first + v * kLanes;
       const Bits entries = Bits(look_up(table, buckets + at));
-      const Ints bits = Ints(load(values + at));
+      const Ints bits = Ints(values(at));
       found[v] = (entries + Bits(bits ^ bits >> 31)) >> kShift;
     }
     store_low_bytes(codes + first, found);

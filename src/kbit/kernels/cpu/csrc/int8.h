@@ -1,7 +1,7 @@
 // Row-wise int8 codes and their matmul, over the Vec of the including file.
 #pragma once
 
-#include "linear.h"
+#include "strips.h"
 
 namespace kbit {
 namespace {
@@ -61,91 +61,72 @@ bool quantize_rows(const QuantizeRowsArgs* args) {
   });
 }
 
-// The blocking is linear.h's, with 16-bit integers: twice the columns fit in the same caches.
-constexpr int kIntPanel = 2 * kPanel;
+// A level of zero in every byte, as add_products takes it.
+inline Ints zero_levels() { return Ints(Bits{} + kLevelBias * 0x01010101u); }
 
-// Compilers turn these sums into the instruction that multiplies and adds pairs of 16-bit integers.
-inline void dot_integers(const int16_t* a, const int16_t* next_a, const int16_t* strip,
-                         int64_t width, int32_t* sums, int32_t* next_sums) {
-  int32_t first[kStrip] = {}, second[kStrip] = {};
-  for (int64_t k = 0; k < width; k++) {
-    for (int r = 0; r < kStrip; r++) {
-      first[r] += a[k] * strip[r * kIntPanel + k];
-      second[r] += next_a[k] * strip[r * kIntPanel + k];
-    }
+// Sums are unsigned because they may wrap around until their offsets are added.
+struct InBytes {
+  using Input = Factor;
+  using Sums = Bits;
+  static constexpr int kColumns = sizeof(Ints), kRows = kRegisters == 32 ? 6 : 2;
+  static Bits add(Bits sums, Vec weights, const Factor& x) {
+    return Bits(add_products(Ints(sums), Ints(weights), x));
   }
-  for (int r = 0; r < kStrip; r++) sums[r] += first[r], next_sums[r] += second[r];
-}
+};
 
 template <class T>
-void write_scaled(const Int8MatmulArgs& args, const int32_t* sums, int64_t row, int64_t first,
+void write_scaled(const Int8MatmulArgs& args, const uint32_t* sums, int64_t row, int64_t first,
                   int64_t count) {
-  float scaled[kStrips * kStrip] = {};
+  float scaled[kGroupRows];
+  store(scaled + (count - 1) / kLanes * kLanes, splat(0));
   const float a_scale = args.a_scales[row] * kInt8Step;
   for (int64_t i = 0; i < count; i++) {
     const float addend = args.addend ? args.addend[row * args.height + first + i] : 0;
-    scaled[i] = (sums[i] * a_scale + addend) * (args.b_scales[first + i] * kInt8Step);
+    scaled[i] = (int32_t(sums[i]) * a_scale + addend) * (args.b_scales[first + i] * kInt8Step);
   }
   finish<T>(args.y, args.bias, scaled, row * args.height, first, count);
 }
 
-template <class T>
-void multiply_integers(const Int8MatmulArgs args, const int16_t* wide, int64_t begin, int64_t end) {
-  alignas(64) int16_t strip[kStrip * kIntPanel];
-  int32_t sums[kBand][kStrips * kStrip];
-  static_assert(kBand % 2 == 0, "an odd last row has a spare one to pair with");
-  for (int64_t band = 0; band < args.rows; band += kBand) {
-    const int64_t rows = lesser(kBand, args.rows - band);
-    for (int64_t first = begin; first < end; first += kStrips * kStrip) {
-      const int64_t count = lesser(kStrips * kStrip, end - first);
-      memset(sums, 0, sizeof sums);
-      for (int64_t column = 0; column < args.width; column += kIntPanel) {
-        const int64_t width = lesser(kIntPanel, args.width - column);
-        const int16_t* a = wide + column * args.rows + band * width;
-        for (int64_t at = 0; at < count; at += kStrip) {
-          for (int r = 0; r < kStrip; r++) {
-            const int8_t* b =
-                args.b + lesser(first + at + r, args.height - 1) * args.width + column;
-            for (int64_t k = 0; k < width; k++) strip[r * kIntPanel + k] = b[k];
-          }
-          for (int64_t m = 0; m < rows; m += 2) {
-            const int16_t* next = a + lesser(m + 1, rows - 1) * width;
-            dot_integers(a + m * width, next, strip, width, sums[m] + at, sums[m + 1] + at);
-          }
-        }
-      }
-      for (int64_t m = 0; m < rows; m++) {
-        if (args.a_scales) {
-          write_scaled<T>(args, sums[m], band + m, first, count);
-        } else {
-          memcpy(static_cast<int32_t*>(args.y) + (band + m) * args.height + first, sums[m],
-                 4 * count);
-        }
-      }
-    }
-  }
-}
-
 bool int8_matmul(const Int8MatmulArgs* arguments) {
   const Int8MatmulArgs args = *arguments;
-  const Buffer<int16_t> buffer(args.rows * args.width);
-  int16_t* wide = buffer.data;
-  const auto widen = [=](int64_t begin, int64_t end) {
-    for (int64_t column = 0; column < args.width; column += kIntPanel) {
-      const int64_t width = lesser(kIntPanel, args.width - column);
-      for (int64_t row = begin; row < end; row++) {
-        int16_t* panel = wide + column * args.rows + row * width;
-        for (int64_t k = 0; k < width; k++) panel[k] = args.a[row * args.width + column + k];
-      }
+  const Panels<InBytes> a(args.rows, args.width);
+  const Buffer<uint32_t> offsets(args.rows);
+  const auto input = [=](int64_t row, int64_t column) {
+    const auto* codes = reinterpret_cast<const uint8_t*>(args.a) + row * args.width;
+    return Factor(read<Ints>(Run<8, sizeof(Ints)>(codes, column, args.width).packed));
+  };
+  const auto find_offsets = [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; row++) {
+      Ints sums = {};
+      for (int64_t k = 0; k < args.width; k += sizeof(Ints))
+        sums = add_products(sums, zero_levels(), input(row, k));
+      offsets.data[row] = 0;
+      for (int i = 0; i < kLanes; i++) offsets.data[row] -= sums[i];
     }
   };
-  return wide && parallel_for(args.rows, args.width, widen) &&
-         with_dtype(args.dtype, [&](auto element) {
-           return parallel_for(args.height, args.rows * args.width,
-                               [&](int64_t begin, int64_t end) {
-                                 multiply_integers<decltype(element)>(args, wide, begin, end);
-                               });
-         });
+  if (!offsets.data || !a.fill(input) || !parallel_for(args.rows, args.width, find_offsets))
+    return false;
+
+  const Codes<8, sizeof(Ints)> b = {reinterpret_cast<const uint8_t*>(args.b), args.height,
+                                    args.width};
+  const auto decode = [](const uint8_t* codes, int64_t, int64_t, Vec(&values)[1]) {
+    values[0] = Vec(read<Ints>(codes) ^ zero_levels());
+  };
+  const auto finish_row = [&](uint32_t* sums, int64_t row, int64_t first, int64_t count) {
+    for (int64_t i = 0, offset = offsets.data[row]; i < count; i++) sums[i] += offset;
+    if (!args.a_scales) {
+      memcpy(static_cast<int32_t*>(args.y) + row * args.height + first, sums, 4 * count);
+      return;
+    }
+    with_dtype(args.dtype, [&](auto element) {
+      write_scaled<decltype(element)>(args, sums, row, first, count);
+      return true;
+    });
+  };
+  const auto multiply = [&](int64_t begin, int64_t end) {
+    multiply_strips(a, b, begin, end, [&](int64_t, int64_t) { return decode; }, finish_row);
+  };
+  return parallel_for(args.height, ceil_div(args.rows, 2) * args.width, multiply, 4 * kStrip);
 }
 
 }  // namespace

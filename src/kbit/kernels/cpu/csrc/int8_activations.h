@@ -61,7 +61,7 @@ Chunk round_chunk(const T* x, float unit, bool grouped) {
   for (int i = 0; i < kChunk; i += kLongRun) store_low_bytes(bytes + i, words[i / kLongRun]);
   for (int i = 0; i < kChunk / 2; i++) halves[0][i] = bytes[2 * i], halves[1][i] = bytes[2 * i + 1];
   Chunk chunk = {Factor(read<Ints>(halves[0])), Factor(read<Ints>(halves[1])), {}, load(scales)};
-  const auto zeros = Ints(Bits{} + kLevelBias * 0x01010101u);
+  const Ints zeros = zero_levels();
   chunk.offset = -add_products(add_products(Ints{}, zeros, chunk.even), zeros, chunk.odd);
   for (int step = 1; grouped && step < kGroup / 8; step *= 2) {
     chunk.offset += Ints(permute(Vec(chunk.offset), lane_numbers() ^ step));
@@ -118,8 +118,8 @@ void decode_byte_tile(const LinearArgs& args, const Levels levels, int64_t first
     Ints rows[kLanes];
     for (int r = 0; r < kLanes; r++) {
       const int64_t at = (first + lesser(tile * kLanes + r, count - 1)) * args.in_features + column;
-      rows[r] =
-          read<Ints>(Run<4, kChunk>(args.weight, at, args.out_features * args.in_features).packed);
+      rows[r] = read<Ints>(
+          Run<4, kChunk>(args.weight.codes, at, args.out_features * args.in_features).packed);
     }
     for (int r = 0; r < kLanes; r++) packed[r] = rows[r];
   }
@@ -144,7 +144,7 @@ void transpose_scales(const float* scales, int64_t stride, int64_t count, int64_
 }
 
 inline Factor broadcast(const Factor& from, int64_t lane) {
-  Factor all(Ints{});
+  Factor all;
   for (size_t i = 0; i < sizeof all / sizeof(Ints); i++)
     all.parts[i] = Ints{} + from.parts[i][lane];
   return all;

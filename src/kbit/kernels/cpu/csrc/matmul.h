@@ -37,10 +37,7 @@ class RowScales {
         stride(shift == kWholeRow ? 1 : args.in_features >> shift),
         weight_(args.weight),
         buffer_(most_rows * stride + kLongRun),
-        decoder_(weight_.outer_scales ? weight_.scale_codebook : kNoCodebook) {
-    // Vecs are loaded past the last scale, and what they find there is not used.
-    if (ready()) memset(buffer_.data, 0, (most_rows * stride + kLongRun) * sizeof(float));
-  }
+        decoder_(weight_.outer_scales ? weight_.scale_codebook : kNoCodebook) {}
 
   static int64_t shift_for(const LinearArgs& args) {
     if (args.weight.block_size == args.in_features) return kWholeRow;
@@ -49,7 +46,7 @@ class RowScales {
 
   bool ready() const { return buffer_.data; }
 
-  // The result is valid until the next call, and is padded.
+  // The result is valid until the next call, and a Vec may be loaded from any of its scales.
   const float* of_rows(int64_t row, int64_t rows) const {
     const int64_t first = row * stride, count = rows * stride;
     if (shift != kWholeRow && shift != weight_.block_shift) {
@@ -62,6 +59,7 @@ class RowScales {
       memcpy(buffer_.data, scales, count * sizeof(float));
       prefetch(scales + count, count);
     }
+    store(buffer_.data + count, splat(0));
     return buffer_.data;
   }
 

@@ -48,7 +48,7 @@ bool sum_pieces(const LinearArgs args, int64_t begin, int64_t end, Add add, Scal
         prefetch(next, kStrip * kBytes);
 #pragma GCC unroll 4
         for (int r = 0; r < kStrip; r++) {
-          const Run<kBits, kColumns> run(args.weight, (first + row(r)) * width + k,
+          const Run<kBits, kColumns> run(args.weight.codes, (first + row(r)) * width + k,
                                          args.out_features * width);
           totals[r] = add(Piece{run.packed, scales[r] + (k >> shift), k, false}, totals[r]);
         }

@@ -76,9 +76,13 @@ inline Vec in_register(Vec v) { return v; }
 inline Vec to_decoder_order(Vec v) { return v; }
 inline Vec from_decoder_order(Vec v) { return v; }
 
-inline float sum(Vec v) { return v[0] + v[1] + v[2] + v[3] + v[4] + v[5] + v[6] + v[7]; }
+template <class V>
+auto sum(V v) {
+  return v[0] + v[1] + v[2] + v[3] + v[4] + v[5] + v[6] + v[7];
+}
 
-inline void add_sums(float* to, Vec a, Vec b, Vec c, Vec d) {
+template <class T, class V>
+void add_sums(T* to, V a, V b, V c, V d) {
   to[0] += sum(a), to[1] += sum(b), to[2] += sum(c), to[3] += sum(d);
 }
 
@@ -99,17 +103,19 @@ constexpr int kLevelBias = 0;
 using Words = int16_t __attribute__((vector_size(sizeof(Ints))));
 
 struct Factor {
+  Factor() = default;
   explicit Factor(Ints bytes)
       : parts{Ints(Words(Bits(bytes) << 8) >> 8), Ints(Words(bytes) >> 8)} {}
   Ints parts[2];
 };
 
-// Two products of bytes fit in 16 bits, since neither factor is -128.
 inline Ints add_products(Ints sums, Ints levels, const Factor& x) {
   const Factor w(levels);
-  const auto pairs =
-      Ints(Words(w.parts[0]) * Words(x.parts[0]) + Words(w.parts[1]) * Words(x.parts[1]));
-  return sums + (pairs >> 16) + (Ints(Bits(pairs) << 16) >> 16);
+  for (int i = 0; i < 2; i++) {
+    const auto products = Ints(Words(w.parts[i]) * Words(x.parts[i]));
+    sums += (products >> 16) + (Ints(Bits(products) << 16) >> 16);
+  }
+  return sums;
 }
 
 inline Ints look_up_nibbles(Ints table, Bits codes) {
@@ -144,19 +150,30 @@ class Decoder {
   float codebook_[16];
 };
 
+class RowProduct {
+ public:
+  explicit RowProduct(const float* codebook) : decoder_(codebook) {}
+
+  static void prepare(float*) {}
+
+  template <int kBits>
+  Vec add_run(const uint8_t* packed, const float* prepared, Vec sums) const {
+    Vec values[kVecs];
+    decoder_.decode<kBits>(packed, values);
+    for (int v = 0; v < kVecs; v++) sums += values[v] * load(prepared + v * kLanes);
+    return sums;
+  }
+
+  Vec finish(Vec sums) const { return sums; }
+
+ private:
+  Decoder decoder_;
+};
+
 }  // namespace
 }  // namespace kbit
 
-#include "plain.h"
-
-namespace kbit {
-namespace {
-
-using RowProduct = PlainRowProduct<Decoder>;
-using ByteDecoder = PlainByteDecoder;
-
-}  // namespace
-}  // namespace kbit
+#include "byte_decoder.h"
 
 #define KBIT_KERNELS portable_kernels
 #include "kernels.h"

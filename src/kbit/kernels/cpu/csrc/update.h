@@ -10,14 +10,21 @@ namespace kbit {
 namespace {
 
 constexpr int kBlock = 256;
+constexpr int kAhead = 4 * kBlock;  // how far ahead inputs are fetched
 
 struct alignas(64) Block {
-  float param[kBlock], grad[kBlock], direction[kBlock], moments[kMaxMoments][kBlock];
-  // Where the next block's inputs are. The rule fetches them while it waits for its divisions.
-  struct {
-    const char* start;
-    int64_t value_size;
-  } next[2 + kMaxMoments];
+  float param[kBlock], grad[kBlock], result[kBlock], moments[kMaxMoments][kBlock];
+  float extremes[kMaxMoments];
+};
+
+// What a rule works on: a Block's buffers, or for a whole block of float32 the tensors themselves.
+struct Operands {
+  const float *param, *grad;
+  float* result;  // the new parameter, or if only `measuring` its direction
+  bool measuring;
+  // Where later inputs are. The rule fetches them while it waits for its divisions.
+  const char* later[2];
+  int64_t value_size[2];
 };
 
 template <class T>
@@ -49,41 +56,51 @@ void decode_block(float* to, const uint8_t* codes, int64_t count, const ByteDeco
 }
 
 // The value of the largest magnitude, the positive one of two. A NaN is the largest.
-float extreme(const float* values) {
+class Extreme {
+ public:
   // With the sign as the lowest bit, one unsigned maximum finds it.
-  Bits keys = {};
-#pragma GCC unroll 8
-  for (int i = 0; i < kBlock; i += kLanes) {
-    const Bits bits = bit_cast<Bits>(load(values + i)), key = bits << 1 | ~bits >> 31;
-    keys = key > keys ? key : keys;
+  void add(Vec v) {
+    const Bits bits = Bits(v), key = (bits << 1 | bits >> 31) ^ 1;
+    keys_ = key > keys_ ? key : keys_;
   }
-  const uint32_t key = largest_lane(keys);
-  return bit_cast<float>(key >> 1 | ~key << 31);
-}
+
+  float value() const {
+    const uint32_t key = largest_lane(keys_);
+    return bit_cast<float>(key >> 1 | ~key << 31);
+  }
+
+ private:
+  Bits keys_ = {};
+};
 
 template <int kShift>
-void encode_block(uint8_t* to, float* from, int64_t count, const float* buckets, float scale) {
+void encode_block(uint8_t* to, const float* from, int64_t count, const float* buckets,
+                  float scale) {
   const float inverse = scale == 0 ? 0 : 1 / scale;
-  for (int i = 0; i < kBlock; i += kLanes) store(from + i, load(from + i) * inverse);
   uint8_t codes[kBlock];
-  encode_in_buckets<kShift, kBlock>(codes, from, buckets);
-  copy_first(to, codes, count);
+  encode_in_buckets<kShift, kBlock>(count < kBlock ? codes : to, buckets,
+                                    [=](int i) { return load(from + i) * inverse; });
+  if (count < kBlock) memcpy(to, codes, count);
 }
 
 template <Rule kRule>
-void apply_rule(const Coefficients c, int64_t moments, float gradient_scale, Block& block) {
+void apply_rule(const Coefficients c, int64_t moments, const Operands operands, Block& block) {
+  Extreme extremes[kMaxMoments];
 #pragma GCC unroll 2
   for (int i = 0; i < kBlock; i += kLanes) {
-    if (i % 16 == 0) {
-      for (const auto& next : block.next) __builtin_prefetch(next.start + i * next.value_size);
-    }
+    for (int part = 0; part < 2 && i % 16 == 0; part++)
+      prefetch(operands.later[part] + i * operands.value_size[part], 1);
     const auto old = [&](int index) { return load(block.moments[index] + i); };
-    const auto average = [&](int index, Vec input) {
-      const Vec moment = old(index) * c.keep[index] + input * c.gain[index];
+    const auto keep = [&](int index, Vec moment) {
       store(block.moments[index] + i, moment);
+      extremes[index].add(moment);
       return moment;
     };
-    const Vec p = load(block.param + i), g = load(block.grad + i) * gradient_scale + p * c.l2;
+    const auto average = [&](int index, Vec input) {
+      return keep(index, old(index) * c.keep[index] + input * c.gain[index]);
+    };
+    const Vec p = load(operands.param + i),
+              g = load(operands.grad + i) * c.gradient_scale + p * c.l2;
     Vec direction = g;
     if constexpr (kRule == kSgd) {
       if (moments) direction = average(0, g) * c.mix[0] + g * c.mix[1];
@@ -93,7 +110,7 @@ void apply_rule(const Coefficients c, int64_t moments, float gradient_scale, Blo
       average(0, g);
     } else if constexpr (kRule == kAdam) {
       Vec square = average(1, g * g);
-      if (moments == 3) store(block.moments[2] + i, square = max_magnitude(old(2), square));
+      if (moments == 3) square = keep(2, max_magnitude(old(2), square));
       direction = average(0, g) * c.mix[0] / (root(square) * c.mix[1] + c.eps);
     } else if constexpr (kRule == kAdemamix) {
       const Vec blend = average(0, g) * c.mix[0] + average(1, g) * c.mix[2];
@@ -105,7 +122,11 @@ void apply_rule(const Coefficients c, int64_t moments, float gradient_scale, Blo
       if (kAverages == 2) average(1, g);
       if (moments > kAverages) direction = average(kAverages, direction);
     }
-    store(block.direction + i, direction + p * c.decay);
+    direction += p * c.decay;
+    store(operands.result + i, operands.measuring ? direction : p - direction * c.lr);
+  }
+  for (int m = 0; m < kMaxMoments; m++) {
+    if (m < moments) block.extremes[m] = extremes[m].value();
   }
 }
 
@@ -126,7 +147,10 @@ class Stepper {
       : args_(args),
         index_(index),
         row_(row(args, index)),
-        decoders_{decoder(0), decoder(1), decoder(2)} {}
+        decoders_{decoder(0), decoder(1), decoder(2)},
+        numbers_(args.numbers) {
+    numbers_.gradient_scale *= factor(0), numbers_.lr *= factor(1);
+  }
 
   static const TableRow& row(const UpdateArgs& args, int64_t index) {
     const int64_t width = sizeof(TableRow) + args.moments * (args.codes ? 2 : 1) * sizeof(void*);
@@ -157,43 +181,63 @@ class Stepper {
     return ByteDecoder(args_.codes && moment < args_.moments ? codebook(moment) : kNoCodebook);
   }
 
+  bool is_direct(Dtype dtype, int64_t count) const {
+    return dtype == kFloat32 && count == kBlock && !args_.partials;
+  }
+
   void compute(int64_t first, int64_t count) {
     if (count < kBlock) block_ = {};
-    int input = 0;
-    const auto read = [&](const auto* from) {
-      block_.next[input++] = {reinterpret_cast<const char*>(from + first + kBlock), sizeof *from};
-      return from + first;
-    };
-    const auto widen = [&](Dtype dtype, float* to, const void* from) {
+    Operands operands;
+    const auto input = [&](int part, Dtype dtype, float* buffer, const void* tensor) {
+      const float* found = buffer;
       with_dtype(dtype, [&](auto element) {
-        widen_block(to, read(static_cast<const decltype(element)*>(from)), count);
+        const auto* from = static_cast<const decltype(element)*>(tensor) + first;
+        operands.later[part] = reinterpret_cast<const char*>(from + kAhead);
+        operands.value_size[part] = sizeof element;
+        if (is_direct(dtype, count)) {
+          found = reinterpret_cast<const float*>(from);
+        } else {
+          widen_block(buffer, from, count);
+        }
         return true;
       });
+      return found;
     };
-    widen(args_.param_dtype, block_.param, row_.param);
-    widen(args_.grad_dtype, block_.grad, row_.grad);
+    operands.param = input(0, args_.param_dtype, block_.param, row_.param);
+    operands.grad = input(1, args_.grad_dtype, block_.grad, row_.grad);
+    operands.result = is_direct(args_.param_dtype, count) ? static_cast<float*>(row_.param) + first
+                                                          : block_.result;
+    operands.measuring = args_.partials;
     for (int m = 0; m < args_.moments; m++) {
       if (args_.codes) {
         const float scale = state<float>(args_.moments + m)[first / kBlock];
-        decode_block(block_.moments[m], read(state<uint8_t>(m)), count, decoders_[m], scale);
+        prefetch(state<uint8_t>(m) + first + kAhead, kBlock);
+        decode_block(block_.moments[m], state<uint8_t>(m) + first, count, decoders_[m], scale);
       } else {
-        widen_block(block_.moments[m], read(state<float>(m)), count);
+        prefetch(state<float>(m) + first + kAhead, kBlock);
+        widen_block(block_.moments[m], state<float>(m) + first, count);
       }
     }
-    while (input < 2 + kMaxMoments) block_.next[input++] = {block_.next[0].start, 0};
     static constexpr decltype(&apply_rule<kSgd>) kRules[] = {
         apply_rule<kSgd>,      apply_rule<kLion>,    apply_rule<kAdam>,
         apply_rule<kAdemamix>, apply_rule<kRmsprop>, apply_rule<kCenteredRmsprop>};
-    kRules[args_.rule](args_.numbers, args_.moments, args_.numbers.gradient_scale * factor(0),
-                       block_);
-    for (int64_t i = count; i < kBlock; i++) {
-      block_.direction[i] = 0;
-      for (float* moment : block_.moments) moment[i] = 0;
+    kRules[args_.rule](numbers_, args_.moments, operands, block_);
+    if (count < kBlock) clear_padding(count);
+  }
+
+  // A rule may turn zeros into NaN.
+  void clear_padding(int64_t count) {
+    for (int64_t i = count; i < kBlock; i++) block_.result[i] = 0;
+    for (int m = 0; m < args_.moments; m++) {
+      for (int64_t i = count; i < kBlock; i++) block_.moments[m][i] = 0;
+      Extreme extreme;
+      for (int i = 0; i < kBlock; i += kLanes) extreme.add(load(block_.moments[m] + i));
+      block_.extremes[m] = extreme.value();
     }
   }
 
   void measure(float* partials) const {
-    const float* vectors[] = {block_.grad, block_.param, block_.direction};
+    const float* vectors[] = {block_.grad, block_.param, block_.result};
     for (const float* vector : vectors) {
       Vec squares = splat(0);
       for (int i = 0; i < kBlock; i += kLanes) squares += load(vector + i) * load(vector + i);
@@ -201,27 +245,24 @@ class Stepper {
       partials += args_.tiles;
     }
     for (int m = 0; m < args_.moments; m++, partials += args_.tiles) {
-      *partials = max_magnitude(splat(*partials), splat(extreme(block_.moments[m])))[0];
+      *partials = max_magnitude(splat(*partials), splat(block_.extremes[m]))[0];
     }
   }
 
   void write(int64_t first, int64_t count) {
-    const float lr = args_.numbers.lr * factor(1);
-#pragma GCC unroll 8
-    for (int i = 0; i < kBlock; i += kLanes) {
-      store(block_.param + i, load(block_.param + i) - load(block_.direction + i) * lr);
+    if (!is_direct(args_.param_dtype, count)) {
+      if (args_.stochastic) round_stochastically(block_.result, row_.seed + first);
+      with_dtype(args_.param_dtype, [&](auto element) {
+        narrow_block(static_cast<decltype(element)*>(row_.param) + first, block_.result, count);
+        return true;
+      });
     }
-    if (args_.stochastic) round_stochastically(block_.param, row_.seed + first);
-    with_dtype(args_.param_dtype, [&](auto element) {
-      narrow_block(static_cast<decltype(element)*>(row_.param) + first, block_.param, count);
-      return true;
-    });
     for (int m = 0; m < args_.moments; m++) {
       if (!args_.codes) {
         narrow_block(state<float>(m) + first, block_.moments[m], count);
         continue;
       }
-      float scale = args_.factor_rows > 2 ? factor(2 + m) : extreme(block_.moments[m]);
+      float scale = args_.factor_rows > 2 ? factor(2 + m) : block_.extremes[m];
       if (__builtin_fabsf(scale) < 0x1p-126f) scale = 0;
       state<float>(args_.moments + m)[first / kBlock] = scale;
       (codebook(m)[0] < 0 ? encode_block<17> : encode_block<16>)(state<uint8_t>(m) + first,
@@ -234,6 +275,7 @@ class Stepper {
   const int64_t index_;
   const TableRow& row_;
   const ByteDecoder decoders_[kMaxMoments];
+  Coefficients numbers_;
   Block block_;
 };
 

@@ -24,5 +24,11 @@ template <class Index>
   return _mm256_blend_ps(four(0), four(4), 0b11110000);
 }
 
+// Adds the lanes, as floats or as integers.
+inline void add_four(float* to, __m128 lanes) { write(to, read<__m128>(to) + lanes); }
+inline void add_four(uint32_t* to, __m128 lanes) {
+  write(to, _mm_add_epi32(read<__m128i>(to), _mm_castps_si128(lanes)));
+}
+
 }  // namespace
 }  // namespace kbit
