@@ -56,11 +56,21 @@ def contestants(*libraries: ModuleType, bits: tuple[int, ...] = (4, 8)) -> dict[
 
 
 def tokens_per_second(
-    models: dict[str, nn.Module], tokens: int, rounds: int, **options: object
+    models: dict[str, nn.Module], tokens: int, rounds: int, static: bool = False
 ) -> dict[str, float]:
-    prompt = torch.randint(32000, PROMPT_TOKENS, device=DEVICE)
-    options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
-    calls = {name: [functools.partial(m.generate, prompt, **options)] for name, m in models.items()}
+    def generate(model: nn.Module, cache: transformers.Cache | None, **options: object) -> None:
+        if static:
+            cache.reset()
+        options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
+        model.generate(prompt, past_key_values=cache, **options)
+
+    prompt, calls = torch.randint(32000, PROMPT_TOKENS, device=DEVICE), {}
+    for name, model in models.items():
+        # One cache serves all calls, since a CUDA graph is tied to its addresses.
+        cache = (
+            transformers.StaticCache(model.config, PROMPT_TOKENS[1] + tokens) if static else None
+        )
+        calls[name] = [functools.partial(generate, model, cache)]
     return {name: tokens * 1e6 / us for name, us in eager_us(calls, DEVICE, rounds, 1).items()}
 
 
@@ -70,8 +80,7 @@ def eager() -> dict[str, float]:
 
 def compiled() -> dict[str, float]:
     """With a static cache, transformers compiles the step and replays it as a CUDA graph."""
-    models = contestants(kbit, bits=(4,))
-    return tokens_per_second(models, tokens=128, rounds=5, cache_implementation="static")
+    return tokens_per_second(contestants(kbit, bits=(4,)), tokens=128, rounds=3, static=True)
 
 
 @torch.no_grad()

@@ -105,7 +105,7 @@ PARTS: dict[str, Callable[[], Any]] = {
 }
 if ON_GPU:
     PARTS |= {
-        "optimizers": functools.partial(optimizers, torchao=peers.torchao_adamw),
+        "torchao": functools.partial(optimizers, torchao=peers.torchao_adamw),
         "narrow_layers": narrow_layers,
         "gemlite": lambda: layers(NF4, [LARGE], [1, 16, 64], only=[], GemLite=peers.gemlite_int4),
         "training": lambda: plain(suite.time_training((16384, 4096), [16384], torch.half, DEVICE)),

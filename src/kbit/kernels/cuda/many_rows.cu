@@ -123,7 +123,6 @@ __device__ inline void accumulate(const Args& args, int first_row, int row, int 
   }
   scales.factor = codebook_size(entry);
   fill_table<kWorkers>(args, entry / scales.factor);
-  if (!BY_ROW) scales.advance(args, begin);
   sync_threads(1, kWorkers);
 
   const int share = __shfl_sync(~0u, own_share(), 0);  // so that it is known to be uniform
@@ -132,6 +131,7 @@ __device__ inline void accumulate(const Args& args, int first_row, int row, int 
   __builtin_assume(begin < end);  // or the compiler would make each matmul wait for the last
 #pragma unroll 1
   for (int chunk = begin; chunk < end; chunk++) {
+    if (!BY_ROW) scales.advance(args, chunk);
     codes.acquire();
 #pragma unroll
     for (int step = 0; step < kSteps; step++) {
@@ -144,10 +144,7 @@ __device__ inline void accumulate(const Args& args, int first_row, int row, int 
       for (int i = 0; i < 4; i++)
         multiply(sums, weights[i], describe(x.offset() + share * kXBox) + 2 * i);
       end_group();
-      if (step == kSteps - 1) {
-        codes.release(), codes.advance();
-        if (!BY_ROW) scales.advance(args, chunk + 1);
-      }
+      if (step == kSteps - 1) codes.release(), codes.advance();
       await_previous_group();
       if (step || chunk > begin) previous.release();
       previous = x;

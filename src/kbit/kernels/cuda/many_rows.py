@@ -24,7 +24,8 @@ class _Tiling(NamedTuple):
     time: float
 
 
-# Times are fitted to a sweep of 16 shapes on an H100, which they predict within about 5%.
+# Times are fitted to a sweep of 16 shapes on an H100, which they predict within about 5%. With one
+# tile and many rows, the L2 cache is the limit and they vary more, so those are a tenth higher.
 _TILINGS = (
     _Tiling(16, 1, 2, 1.06),
     _Tiling(16, 1, 4, 1.79),
@@ -34,9 +35,9 @@ _TILINGS = (
     _Tiling(32, 2, 2, 1.71),
     _Tiling(64, 1, 2, 1.26),
     _Tiling(64, 2, 1, 1.18),
-    _Tiling(96, 1, 2, 1.46),
+    _Tiling(96, 1, 2, 1.60),
     _Tiling(96, 2, 1, 1.40),
-    _Tiling(128, 1, 2, 1.68),
+    _Tiling(128, 1, 2, 1.85),
     _Tiling(128, 2, 1, 1.59),
     _Tiling(192, 2, 1, 2.06),
     _Tiling(256, 2, 1, 2.50),
