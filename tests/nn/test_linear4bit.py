@@ -94,3 +94,12 @@ def test_moving_a_parameter_leaves_the_original(device):
     original = Params4bit(torch.randn(8, 64)).to(device)
     assert original.to("meta").quant_state.absmax.is_meta
     assert original.quant_state.absmax.device == original.device
+
+
+@pytest.mark.parametrize("had_one", [False, True])
+def test_compiled_layer_takes_the_state_of_an_assigned_weight(device, had_one):
+    layer, x = Linear4bit(64, 64), torch.randn(2, 64, device=device)
+    layer = layer.to(device) if had_one else Linear4bit(64, 64, False, device="meta")
+    layer.weight = Params4bit(torch.randn(64, 64)).to(device)
+    torch.compiler.reset()
+    assert_equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))

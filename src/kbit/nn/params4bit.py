@@ -1,6 +1,7 @@
 """`Params4bit`, and what a layer needs to hold one."""
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -103,15 +104,12 @@ class Params4bit(QuantizingParameter):
         self._describe(state)
         return True
 
-    def __getattr__(self, name: str) -> Tensor:
-        # FSDP resolves each state-dict key, `weight.absmax` too, by getattr.
-        state = vars(self).get("quant_state")
-        if state and name in ("absmax", "quant_map", "nested_absmax", "nested_quant_map"):
-            owner = state.state2 if name.startswith("nested") else state
-            if owner:
-                tensor: Tensor = owner.absmax if name.endswith("absmax") else owner.code
-                return tensor
-        raise AttributeError(f"'Params4bit' object has no attribute {name!r}")
+    # FSDP resolves each state-dict key, `weight.absmax` too, as an attribute. A `__getattr__` would
+    # hide `quant_state` from torch.compile.
+    absmax = property(attrgetter("quant_state.absmax"))
+    quant_map = property(attrgetter("quant_state.code"))
+    nested_absmax = property(attrgetter("quant_state.state2.absmax"))
+    nested_quant_map = property(attrgetter("quant_state.state2.code"))
 
 
 class FourBitLayer(ParameterLayer):
