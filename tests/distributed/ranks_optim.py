@@ -186,6 +186,17 @@ def test_state_that_does_not_fit_is_refused(mesh, device):
     assert_equal(whole(optimizer.state_dict())["state"], before["state"])
 
 
+@pytest.mark.parametrize("on_shards", [False, True])
+def test_a_checkpoint_takes_the_optimizer_itself(mesh, device, folder, on_shards):
+    place, go = (sharded, drive_shards) if on_shards else (lambda params, _: params, drive)
+    first, second = (build("AdamW8bit", place(start(device), mesh)) for _ in range(2))
+    go(first, 3)
+    go(second, 1)
+    dcp.save({"optimizer": first}, checkpoint_id=folder)
+    dcp.load({"optimizer": second}, checkpoint_id=folder)
+    assert_equal(*(whole(each.state_dict()["state"]) for each in (second, first)))
+
+
 def test_codes_that_a_checkpoint_casts_to_floats_are_refused(mesh, device, folder):
     narrow, wide = (build(n, sharded(start(device), mesh)) for n in ("Adam8bit", "Adam32bit"))
     for each in narrow, wide:

@@ -211,7 +211,8 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
 
     @torch.no_grad()
     def _import(self, saved: dict[str, Any]) -> tuple[list[Any], dict[Any, Entry], set[Tensor]]:
-        pairs, entries = loading.paired_groups(self.param_groups, saved), dict(saved["state"])
+        pairs = loading.paired_groups(self.param_groups, saved)
+        entries = loading.entries_by_index(saved["state"])
         overrides, any_coded = (
             self._overrides(loaded=False),
             any(map(loading.is_coded, entries.values())),

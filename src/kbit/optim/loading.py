@@ -35,6 +35,15 @@ def paired_groups(
     return list(zip(groups, saved, strict=True))
 
 
+def entries_by_index(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """`torch.distributed.checkpoint` puts what is no tensor, the step, under the index as text."""
+    entries = dict(state)
+    for index in state:
+        if isinstance(index, int) and str(index) in state:
+            entries[index] = {**state[index], **entries.pop(str(index))}
+    return entries
+
+
 def import_group(
     group: Settings, saved: Settings, hallmark: str, first_beta: str | None
 ) -> dict[str, Any]:
