@@ -16,6 +16,7 @@ from kbit.integrations.registration import register_when_imported as _register_w
 from kbit.kernels import use_backend
 from kbit.kernels.interface import BackendUnavailableError
 from kbit.model import Report, dequantize, load, quantize, save
+from kbit.nn.replicas import watch_ddp as _watch_ddp
 from kbit.nn.sharding import make_shardable
 from kbit.ops import int8_activations, linear, quantize_tensor, which_backend
 
@@ -70,3 +71,4 @@ def __getattr__(name: str) -> Any:
 
 _follow_environment()
 _register_when_imported()
+_watch_ddp()

@@ -93,6 +93,18 @@ def test_qlora_follows_one_process(mesh, device, kind, engine):
         assert_close(got, want, tolerance)
 
 
+@pytest.mark.parametrize("kind", ["nested", "nested Linear4bit", "Linear8bitLt"])
+def test_ddp_never_mixes_the_weights_of_two_ranks(mesh, device, kind):
+    model = DistributedDataParallel(adapted(kind, device, seed=dist.get_rank()))
+    x, first = batch(0, device), adapted(kind, device)
+    if dist.get_rank() and kind != "nested":  # whose scales are parameters, and so are broadcast
+        with pytest.raises(RuntimeError, match=r"1\.base the codes of rank 0"):
+            model(x)
+        model.module.load_state_dict(first.state_dict())
+    assert_equal(model(x), first(x))
+    assert not model._forward_pre_hooks
+
+
 @pytest.mark.usefixtures("_both_ways")
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_rank_holds_its_share_of_codes_and_scales(mesh, device, nested):
@@ -257,6 +269,7 @@ def test_what_cannot_be_made_shardable_is_left_as_it_was(mesh, device, folder):
             kbit.make_shardable(model)
         assert isinstance(model[0], kbit.nn.Linear4bit)
     model = shard_packed(adapted("nf4", device), mesh)
-    for call in kbit.make_shardable, kbit.quantize, kbit.dequantize, lambda m: kbit.save(m, folder):
+    calls = kbit.make_shardable, kbit.quantize, kbit.dequantize, kbit.merge_lora
+    for call in *calls, lambda model: kbit.save(model, folder):
         with pytest.raises(RuntimeError, match="before fully_shard"):
             call(model)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kbit.model import dense, hub, layers, streaming
-from kbit.model.convert import is_finite
+from kbit.model.convert import check_model, is_finite
 from kbit.nn import QuantLinear
 from kbit.ops import quantize_tensor
 from kbit.ops.dithering import round_stochastically
@@ -53,6 +53,7 @@ def merge_lora(
         original: The float model that was quantized, its folder or its name on the Hub. The update
             is then added to its weights, and not to the decoded ones.
     """
+    check_model(model)
     if not hasattr(model, "peft_config") or not hasattr(model, "merge_and_unload"):
         raise TypeError(f"expected a PeftModel with LoRA adapters, not {type(model).__name__}")
     lora: Any = importlib.import_module("peft.tuners.lora")
