@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from support import run_python
 
+from kbit._extras import EXTRAS, require
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -14,6 +16,14 @@ def test_import_needs_only_pytorch():
     assert not [name for name in modules if name.startswith("torch.distributed")]
     added = {name.partition(".")[0] for name in modules}
     assert not added & {"triton", "cuda", "transformers", "safetensors", "typer", "rich"}
+
+
+@pytest.mark.parametrize(("package", "extra"), EXTRAS.items())
+def test_a_missing_package_names_an_extra_that_exists(package, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ImportError, match=f"`{extra}` extra"):
+        require(package)
+    assert f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from kbit import functional, nn, optim, qat
 from kbit._alias import as_bitsandbytes
 from kbit._alias import follow_environment as _follow_environment
+from kbit._extras import require as _require
 from kbit._version import __version__
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.serialization import CheckpointError
@@ -64,9 +65,7 @@ def __getattr__(name: str) -> Any:
     """`KbitConfig` is public too, but needs transformers."""
     if name != "KbitConfig":
         raise AttributeError(f"module 'kbit' has no attribute {name!r}")
-    from kbit.model.hub import require
-
-    return require("kbit.integrations.transformers").KbitConfig
+    return _require("kbit.integrations.transformers").KbitConfig
 
 
 _follow_environment()

@@ -5,6 +5,7 @@ from typing import Annotated
 import torch
 import typer
 
+from kbit._extras import require
 from kbit.cli import options, terminal
 from kbit.model import evaluation, hub, load
 
@@ -31,7 +32,7 @@ def generate(
         torch.manual_seed(seed)
     ids = evaluation.encode_prompt(tokenizer, prompt, chat=not raw)
 
-    class Streamer(hub.require("transformers").TextStreamer):  # type: ignore[misc]
+    class Streamer(require("transformers").TextStreamer):  # type: ignore[misc]
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
             print(terminal.printable(text), end="\n" if stream_end else "", flush=True)
 

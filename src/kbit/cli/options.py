@@ -7,8 +7,8 @@ from typing import Annotated
 import torch
 import typer
 
+from kbit._extras import require
 from kbit.formats.serialization import DTYPES_BY_NAME
-from kbit.model import hub
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hub.")]
 FORMATS = "nf4, fp4, int8, nf3, mxfp4, nvfp4, fp8, int2 to int4, ternary or binary."
@@ -43,9 +43,9 @@ def run_dtype(device: torch.device) -> torch.dtype | None:
 
 def quiet_transformers() -> None:
     """Its reports and bars would bury ours. A download still shows its progress on a terminal."""
-    transformers = hub.require("transformers")
+    transformers = require("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     if sys.stderr.isatty():
-        hub.require("huggingface_hub.utils").enable_progress_bars()
+        require("huggingface_hub.utils").enable_progress_bars()

@@ -1,21 +1,17 @@
 """The picture that `kbit quantize --plot` draws."""
 
-import importlib
 import os
 import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from kbit._extras import require
 from kbit.model import Report
 
 
 def _new_figure() -> Any:
-    try:
-        figures = importlib.import_module("matplotlib.figure")
-    except ImportError as error:
-        raise ImportError(f"--plot needs kbit's `plot` extra ({error})") from None
-    return figures.Figure(figsize=(8, 4), layout="constrained")
+    return require("matplotlib.figure").Figure(figsize=(8, 4), layout="constrained")
 
 
 def check(file: Path) -> None:

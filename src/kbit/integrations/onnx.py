@@ -1,7 +1,6 @@
 """Export a quantized model to ONNX, with its weights still in integers."""
 
 import copy
-import importlib
 import os
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from kbit._extras import require
 from kbit.formats import QuantizedTensor
 from kbit.formats.format import unit_of
 from kbit.formats.packing import unpack
@@ -146,10 +146,7 @@ def export_onnx(
         options: For `torch.onnx.export`, such as `dynamic_shapes` and `input_names`.
     """
     check_model(model)
-    try:
-        ir = importlib.import_module("onnxscript").ir
-    except ImportError as error:
-        raise ImportError("export to ONNX needs: pip install 'kbit[onnx]'") from error
+    ir = require("onnxscript").ir
     if (opset := options.pop("opset_version", _OPSET)) != _OPSET:
         raise ValueError(f"the export is in opset {_OPSET}, not {opset}")
     program = torch.onnx.export(

@@ -1,7 +1,6 @@
 """The one place that picks a backend."""
 
 import contextlib
-import importlib
 import os
 import threading
 import warnings
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from kbit._extras import require
 from kbit.formats import QuantizedTensor
 from kbit.formats.encoder import Encoder
 from kbit.formats.grid import Grid
@@ -25,6 +25,7 @@ from kbit.kernels.interface import (
     Rounding,
     Scaling,
     codes_of,
+    require_gpu,
 )
 from kbit.kernels.updates import Batch, Rule
 
@@ -62,11 +63,20 @@ def status(name: str) -> Status:
             raise ValueError(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
         with _loading:
             try:
-                backend = cast(Backend, importlib.import_module(f"kbit.kernels.{name}"))
+                backend = _import_backend(name)
                 _statuses[name] = Status(backend, backend.load())
             except (BackendUnavailableError, ImportError, OSError) as error:
                 _statuses[name] = Status(None, str(error))
     return _statuses[name]
+
+
+def _import_backend(name: str) -> Backend:
+    try:
+        return cast(Backend, require(f"kbit.kernels.{name}"))
+    except ImportError:
+        if name in _PREFERENCE["cuda"]:
+            require_gpu()  # without one, installing more would not help
+        raise
 
 
 @contextlib.contextmanager

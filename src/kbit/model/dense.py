@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kbit._extras import require
 from kbit.formats import QuantizedTensor
 from kbit.formats.tensor import with_table
-from kbit.model import hub, layers
+from kbit.model import layers
 from kbit.model.convert import check_model
 from kbit.model.report import memory_key
 from kbit.nn import QuantExperts
@@ -41,7 +42,7 @@ def float_twin(layer: Any, values: Tensor) -> nn.Module:
     twin: Any
     with torch.device("meta"):
         if layers.was_transposed(layer):
-            twin, values = hub.require("transformers").Conv1D(*values.shape), values.t()
+            twin, values = require("transformers").Conv1D(*values.shape), values.t()
         elif isinstance(layer, nn.Linear):
             twin = nn.Linear(layer.in_features, layer.out_features)
         elif isinstance(layer, CONVOLUTIONS):

@@ -1,12 +1,12 @@
 """Find a checkpoint on disk or on the Hugging Face Hub, and read what transformers keeps in it."""
 
-import importlib
 import os
 import re
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kbit._extras import require
 from kbit.formats.serialization import CheckpointError
 from kbit.model.files import read_json
 
@@ -14,14 +14,6 @@ CONFIG = "config.json"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FETCH = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
-
-
-def require(module: str) -> Any:
-    """Import transformers or one of its dependencies."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(f"Hugging Face models need kbit's `hf` extra ({error})") from None
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
