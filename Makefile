@@ -4,7 +4,7 @@ BIN := .venv/bin
 CPP := $(wildcard src/kbit/kernels/cpu/csrc/*)
 CUDA := $(wildcard src/kbit/kernels/cuda/*.cu src/kbit/kernels/cuda/*.cuh)
 
-.PHONY: demo test lint format sanitize
+.PHONY: demo test lint format sanitize check-install
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -33,6 +33,10 @@ sanitize: .venv/installed
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 		$(BIN)/python -m pytest tests/kernels -k cpu- --capture=sys \
 		--core build/sanitize/kbit/kernels/cpu/_core.so
+
+# Installs into a new environment in each way that a user might. The git URL takes the last commit.
+check-install: .venv/installed
+	$(BIN)/python -m pytest --verbose --capture=no tests/check_install.py
 
 # The install also compiles the C++ core.
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/*.pth) $(CPP)

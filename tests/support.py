@@ -91,6 +91,20 @@ def tiny_model(kind="llama", **overrides):
     return model_class(model_class.config_class(**sizes | extra | overrides)).eval()
 
 
+def save_tiny_model(folder):
+    """With a tokenizer of bytes."""
+    import tokenizers
+    import transformers
+
+    torch.manual_seed(0)
+    tiny_model().save_pretrained(folder)
+    by_byte, file = tokenizers.ByteLevelBPETokenizer(), str(folder / "tokenizer.json")
+    by_byte.train_from_iterator(["a"], special_tokens=["<end>"], show_progress=False)
+    by_byte.save(file)
+    transformers.PreTrainedTokenizerFast(tokenizer_file=file).save_pretrained(folder)
+    return folder
+
+
 def logits(model):
     ids = torch.arange(1, 25, device=model.device).view(2, 12)
     extra = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}

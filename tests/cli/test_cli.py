@@ -2,10 +2,8 @@ import json
 import shutil
 
 import pytest
-import tokenizers
 import torch
-import transformers
-from support import run_python, tiny_model
+from support import run_python, save_tiny_model, tiny_model
 
 import kbit
 from kbit.bench import suite
@@ -14,16 +12,7 @@ from kbit.cli import main
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("source")
-    torch.manual_seed(0)
-    tiny_model().save_pretrained(folder)
-    by_byte = tokenizers.ByteLevelBPETokenizer()
-    by_byte.train_from_iterator(["a"], special_tokens=["<end>"], show_progress=False)
-    by_byte.save(str(folder / "tokenizer.json"))
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(folder / "tokenizer.json")
-    ).save_pretrained(folder)
-    return folder
+    return save_tiny_model(tmp_path_factory.mktemp("source"))
 
 
 @pytest.fixture
