@@ -22,7 +22,7 @@ from kbit.model import (
     save,
     streaming,
 )
-from kbit.model.convert import check_options, choose_format
+from kbit.model.checks import check_options, choose_format
 from kbit.model.report import format_bytes
 from kbit.model.selection import select
 from kbit.model.text import read_text

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kbit.model import dense, hub, layers, streaming
-from kbit.model.convert import check_model, is_finite
+from kbit.model.checks import check_model, is_finite
 from kbit.nn import QuantLinear
 from kbit.ops import quantize_tensor
 from kbit.ops.dithering import round_stochastically

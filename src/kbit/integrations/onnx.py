@@ -16,8 +16,8 @@ from kbit.formats.scales import block_scales
 from kbit.formats.tensor import block_length
 from kbit.kernels.reference.codec import as_blocks
 from kbit.kernels.reference.rounding import nearest_levels
-from kbit.model.convert import check_model
-from kbit.model.report import memory_key
+from kbit.model.checks import check_model
+from kbit.model.memory import memory_key
 from kbit.nn import QuantEmbedding, QuantLinear
 from kbit.nn.base import PackedLayer
 from kbit.nn.stored import StoredWeightLayer

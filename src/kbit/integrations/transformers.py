@@ -24,7 +24,7 @@ from kbit.formats.serialization import (
     state_keys,
 )
 from kbit.model import dense, experts, files, layers
-from kbit.model.convert import check_options, is_finite
+from kbit.model.checks import check_options, is_finite
 from kbit.model.pretrained import checked_threshold
 from kbit.model.selection import select
 from kbit.ops import quantize_tensor

@@ -17,7 +17,7 @@ from kbit.formats.serialization import (
 )
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.model import atomic, files, hub, layers
-from kbit.model.convert import check_model
+from kbit.model.checks import check_model
 from kbit.model.pretrained import checked_threshold, load_pretrained, save_pretrained
 from kbit.model.restore import load_into
 

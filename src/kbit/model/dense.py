@@ -9,8 +9,8 @@ from kbit._extras import require
 from kbit.formats import QuantizedTensor
 from kbit.formats.tensor import with_table
 from kbit.model import layers
-from kbit.model.convert import check_model
-from kbit.model.report import memory_key
+from kbit.model.checks import check_model
+from kbit.model.memory import memory_key
 from kbit.nn import QuantExperts
 from kbit.nn.conv import CONVOLUTIONS, SETTINGS
 from kbit.nn.parameter_layer import ParameterLayer

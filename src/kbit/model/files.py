@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from kbit.formats.serialization import CheckpointError
-from kbit.model.report import memory_key
+from kbit.model.memory import memory_key
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -16,7 +16,7 @@ from kbit.formats.serialization import (
     write_tensor,
 )
 from kbit.model import experts, layers
-from kbit.model.report import memory_key
+from kbit.model.memory import memory_key
 from kbit.nn import Linear8bitLt, QuantLinear
 from kbit.nn.base import PackedLayer
 from kbit.nn.int8params import Int8Layer

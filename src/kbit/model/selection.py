@@ -9,7 +9,8 @@ from torch import nn
 
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.model import experts, layers
-from kbit.model.report import SkippedLayer, memory_key, model_bytes
+from kbit.model.memory import memory_key, model_bytes
+from kbit.model.report import SkippedLayer
 from kbit.nn.base import PackedLayer
 
 # Layers whose weight a transformers model uses directly, in ways that a packed one cannot serve.

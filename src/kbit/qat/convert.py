@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from kbit.model import layers
-from kbit.model.convert import check_model, is_finite
-from kbit.model.report import SkippedLayer, model_bytes
+from kbit.model.checks import check_model, is_finite
+from kbit.model.memory import model_bytes
+from kbit.model.report import SkippedLayer
 from kbit.model.selection import select
 from kbit.qat.activations import UNCALIBRATED
 from kbit.qat.layers import TWINS, TrainingLayer, TransposedLinear, obstacle

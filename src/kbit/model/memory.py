@@ -1,0 +1,23 @@
+"""The memory that a model holds, and which tensors share theirs."""
+
+from torch import Tensor, nn
+
+from kbit.functional.quant_state import state_parts
+
+
+def model_bytes(model: nn.Module, recurse: bool = True) -> int:
+    """Bytes in parameters, buffers and quantization state. Shared tensors count once."""
+    tensors: list[Tensor] = [*model.parameters(recurse), *model.buffers(recurse)]
+    for parameter in model.parameters(recurse):
+        if state := getattr(parameter, "quant_state", None):
+            tensors += state_parts(state)[1]
+        elif (scales := getattr(parameter, "SCB", None)) is not None:
+            tensors.append(scales)
+    return sum({memory_key(t): t.nbytes for t in tensors if not nn.parameter.is_lazy(t)}.values())
+
+
+def memory_key(tensor: Tensor) -> object:
+    """Equal for two tensors that are the same view of the same memory."""
+    if tensor.is_meta or tensor.is_sparse or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
