@@ -7,7 +7,7 @@ import typer
 
 from kbit._extras import require
 from kbit.cli import options, terminal
-from kbit.model import evaluation, hub, load
+from kbit.model import batches, evaluation, hub, load
 
 
 def generate(
@@ -24,7 +24,7 @@ def generate(
     target = options.parse_device(device)
     options.quiet_transformers()
     folder = hub.locate(model)
-    network = load(folder, device=target, dtype=options.run_dtype(target))
+    network = load(folder, device=target, dtype=batches.working_dtype(target))
     tokenizer = hub.read_tokenizer(folder)
     if reason := evaluation.why_not_language_model(network, tokenizer):
         raise ValueError(f"cannot generate: {reason}")

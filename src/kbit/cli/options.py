@@ -36,11 +36,6 @@ def parse_dtype(name: str) -> torch.dtype:
     return DTYPES_BY_NAME[name]
 
 
-def run_dtype(device: torch.device) -> torch.dtype | None:
-    """Models run in float32 on a CPU, where that is fastest, and as stored on a GPU."""
-    return torch.float32 if device.type == "cpu" else None
-
-
 def quiet_transformers() -> None:
     """Its reports and bars would bury ours. A download still shows its progress on a terminal."""
     transformers = require("transformers")

@@ -138,7 +138,7 @@ def _evaluate(
 ) -> dict[str, Any]:
     """Compare the original with the checkpoint as it comes back from disk."""
     task = bars.add_task("Evaluating", total=len(windows) + 2)
-    after = load(output, device=device, dtype=options.run_dtype(device))
+    after = load(output, device=device, dtype=batches.working_dtype(device))
     before = load(source, device=device, dtype=after.dtype)
     quality = evaluation.compare(before, after, windows, lambda: bars.advance(task))
     speeds = evaluation.tokens_per_second([before, after], windows[0][:8])

@@ -10,7 +10,7 @@ from kbit.formats.tensor import layout_of, parts_of
 from kbit.functional.buffers import check_buffer, deliver
 from kbit.functional.quant_state import QuantState, decode, state_of
 from kbit.ops.codec import check_values, encode, quantize_with
-from kbit.ops.stochastic import round_stochastically
+from kbit.ops.stochastic import round_with_uniforms
 
 _State = tuple[Tensor, Tensor]
 
@@ -39,7 +39,7 @@ def quantize_blockwise(
     format = Format("dynamic8", blocksize, bool(nested))
     tensor = quantize_with(A, format, None if code is None else _full_code(code, A))
     if rand is not None:
-        tensor = round_stochastically(A, tensor, rand)
+        tensor = round_with_uniforms(A, tensor, rand)
     codes, *parts = parts_of(tensor)
     state = state_of(layout_of(tensor), tensor.dtype, parts)
     check_buffer("out", out, codes.view(A.shape))

@@ -13,7 +13,7 @@ from kbit.model import dense, hub, layers, streaming
 from kbit.model.checks import check_model, is_finite
 from kbit.nn import QuantLinear
 from kbit.ops import quantize_tensor
-from kbit.ops.dithering import round_stochastically
+from kbit.ops.stochastic import round_with_generator
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def merge_lora(
             after, before = layers.dense_weight(new), start
         else:
             if original is None:
-                weight = round_stochastically(start + update, packed, generator)
+                weight = round_with_generator(start + update, packed, generator)
             else:
                 method = "search" if isinstance(packed_layer, QuantLinear) else "rtn"
                 weight = quantize_tensor(start + update, packed.format, method=method)

@@ -16,7 +16,14 @@ from kbit.nn.conv import CONVOLUTIONS, SETTINGS
 from kbit.nn.parameter_layer import ParameterLayer
 from kbit.nn.stored import StoredWeightLayer
 
-_MARKS = "hf_quantizer", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit"
+# By which transformers knows a quantized model.
+_MARKS = (
+    "hf_quantizer",
+    "quantization_method",
+    "is_quantized",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+)
 
 
 def packed_weight(layer: nn.Module) -> QuantizedTensor | None:
@@ -83,6 +90,6 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
         for name in names.pop(layer):
             layers.put(model, name, stack if twin is None else twin)
     for part in filter(layers.is_pretrained, model.modules()):
-        for mark in (*_MARKS, "is_quantized"):
+        for mark in _MARKS:
             vars(part).pop(mark, None)
         vars(part.config).pop("quantization_config", None)

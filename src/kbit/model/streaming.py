@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kbit.formats.packing import ceil_div
 from kbit.formats.serialization import CheckpointError, quantized_keys
 from kbit.model import experts, files, layers
 from kbit.model.convert import Progress, quantize
@@ -48,7 +49,7 @@ def _trim_heap() -> None:
 def _discard_pages(tensor: Tensor) -> None:
     """All tensors of a file share one mapping, so freeing one does not give its pages back."""
     if sys.platform == "linux" and tensor.is_contiguous():
-        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        start = ceil_div(tensor.data_ptr(), mmap.PAGESIZE) * mmap.PAGESIZE
         length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
         if length > 0:
             ctypes.CDLL(None).madvise(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kbit.formats import Format, QuantizedTensor, codebooks
 from kbit.formats.encoder import encoder_for
-from kbit.formats.format import FORMATS, FOUR_BIT_NAMES, unit_of
+from kbit.formats.format import FORMATS, FOUR_BIT_NAMES, SCALES_PER_OUTER, unit_of
 from kbit.formats.levels import levels_of
 from kbit.formats.packing import ceil_div, pack
 from kbit.formats.scales import block_scales
@@ -102,5 +102,5 @@ def _in_8_bit_floats(magnitudes: Tensor, kind: str) -> list[Tensor]:
         wanted = over(magnitudes / 6, shared).clamp(_E4M3_TINY, _E4M3_MAX)
         codes = wanted.to(torch.float8_e4m3fn).view(torch.uint8).where(finite, 127)
         table = codebooks.e4m3(math.nan)
-    outer = shared.repeat(ceil_div(len(codes), 256))
+    outer = shared.repeat(ceil_div(len(codes), SCALES_PER_OUTER))
     return [codes.to(torch.uint8), outer, outer.new_tensor(table), outer.new_zeros(1)]

@@ -1,4 +1,4 @@
-"""Stochastic rounding to a codebook."""
+"""Round to a quantized tensor's levels at random, so that changes below a step are not lost."""
 
 import dataclasses
 
@@ -6,13 +6,31 @@ import torch
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
+from kbit.formats.levels import levels_of
+from kbit.formats.packing import ceil_div
 from kbit.formats.scales import block_scales
+from kbit.ops.encoding import scaled_chunks, with_positions
 
 _MIN_RANDOM = 1024
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-def round_stochastically(values: Tensor, nearest: QuantizedTensor, rand: Tensor) -> QuantizedTensor:
+def round_with_generator(
+    values: Tensor, like: QuantizedTensor, generator: torch.Generator
+) -> QuantizedTensor:
+    """`like` with new codes, whose expected value is `values` wherever its scales reach."""
+    levels = levels_of(like.format, like.device).values
+
+    def position(scaled: Tensor) -> Tensor:
+        below = torch.bucketize(scaled, levels[1:-1], out_int32=True)
+        share = (scaled - levels[below]) / levels.diff()[below]
+        draws = torch.rand(share.shape, generator=generator, device=generator.device)
+        return below + (draws.to(like.device) < share)
+
+    return with_positions(like, map(position, scaled_chunks(values, like)))
+
+
+def round_with_uniforms(values: Tensor, nearest: QuantizedTensor, rand: Tensor) -> QuantizedTensor:
     """`nearest`, an 8-bit tensor, with each code one of the two around its value, and unbiased."""
     if rand.numel() < _MIN_RANDOM or not rand.is_floating_point():
         raise ValueError(f"rand must have at least {_MIN_RANDOM} uniform floats")
@@ -33,9 +51,6 @@ def round_stochastically(values: Tensor, nearest: QuantizedTensor, rand: Tensor)
 
 def _uniform(rand: Tensor, count: int) -> Tensor:
     """`rand` repeated, with a new shift each time, or its own small bias would add up."""
-    laps = torch.arange(-(-count // rand.numel()), device=rand.device, dtype=torch.float64)
-    return (
-        (rand.reshape(1, -1).float() + (laps * _GOLDEN).frac().float()[:, None])
-        .frac()
-        .view(-1)[:count]
-    )
+    laps = torch.arange(ceil_div(count, rand.numel()), device=rand.device, dtype=torch.float64)
+    shifted = rand.reshape(1, -1).float() + (laps * _GOLDEN).frac().float()[:, None]
+    return shifted.frac().view(-1)[:count]
