@@ -45,9 +45,8 @@ def encoder_for(codebook: Codebook, device: torch.device) -> Encoder:
         order, boundaries = order[first_of_equals], _exact_boundaries(ascending[first_of_equals])
     boundaries = torch.cat([boundaries, boundaries.new_tensor([torch.inf])])
     starts, steps = _starts(boundaries)
-    shift = (
-        16 if bits == 8 and device.type == "cpu" else _widest_shift(boundaries)
-    )  # as codec.h has
+    # codec.h takes this shift for granted.
+    shift = 16 if bits == 8 and device.type == "cpu" else _widest_shift(boundaries)
     buckets, is_ascending = bucket_table(boundaries, shift), order.tolist() == [*range(len(order))]
     tables = values.to(device), boundaries.to(device), order.to(device, torch.int32)
     return Encoder(bits, *tables, starts.to(device), steps, buckets.to(device), shift, is_ascending)

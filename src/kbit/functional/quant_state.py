@@ -41,9 +41,8 @@ class QuantState:
     def __getitem__(self, index: int) -> Any:
         """The state as the list that early versions of bitsandbytes used."""
         nesting = [self.offset, self.state2] if self.nested else None
-        return [self.absmax, self.shape, self.dtype, self.blocksize, nesting, self.quant_type][
-            index
-        ]
+        fields = [self.absmax, self.shape, self.dtype, self.blocksize, nesting, self.quant_type]
+        return fields[index]
 
     def __getattr__(self, name: str) -> Tensor:
         # FSDP resolves each state-dict key, `weight.quant_state.bitsandbytes__nf4` too, by getattr.

@@ -10,6 +10,7 @@ from kbit.formats.format import INT8_MAX
 from kbit.functional.eight_bit import dequantize_blockwise, quantize_blockwise
 from kbit.functional.maps import create_dynamic_map
 from kbit.functional.statistics import estimate_quantiles
+from kbit.kernels.reference.codec import as_blocks
 from kbit.ops.codec import check_values
 
 
@@ -70,9 +71,7 @@ def simulate_8bit_storage_(
     count = weight.numel()
     if not count:
         return weight
-    blocks = torch.nn.functional.pad(weight.reshape(-1), (0, -count % block_size)).view(
-        -1, block_size
-    )
+    blocks = as_blocks(weight.reshape(-1), block_size)
     top = blocks.abs().topk(keep_top, dim=1).indices
     rest = blocks.scatter(1, top, 0)
     if code == "dynamic":

@@ -153,10 +153,8 @@ def _along_chain(
                     run[index](x)
                 observer.add(seen, in_float[index] if differ else None)
             for own, weight in observer.quantize(functools.partial(layers.weight_of, holder)):
-                dense, layer = (
-                    weight.dequantize().to(dtype or weight.dtype),
-                    block.get_submodule(own),
-                )
+                dense = weight.dequantize().to(dtype or weight.dtype)
+                layer = block.get_submodule(own)
                 layer.weight = nn.Parameter(
                     dense.T if layers.is_transposed(layer) else dense, False
                 )
@@ -229,9 +227,8 @@ class _Observer:
             if names not in self._inputs:
                 self._inputs[names] = Inputs(given[0].shape[-1], self._device)
             # Rows that a router chose need not be the same ones in the float model.
-            paired = [x.shape for x in given] == [x.shape for x in twins] and "expert" not in names[
-                0
-            ]
+            is_routed = "expert" in names[0]
+            paired = not is_routed and [x.shape for x in given] == [x.shape for x in twins]
             for index, x in enumerate(given):
                 self._inputs[names].add(x, twins[index] if paired else None)
 

@@ -90,12 +90,10 @@ def quantize(
             layers.replace(model, aliases[name], weight.to(dense.device), threshold)
             del dense
             advance(name)
-    backend, in_order = (
-        " and ".join(sorted(backends)) or "no",
-        (quantized[n] for n in aliases if n in quantized),
-    )
+    backend = " and ".join(sorted(backends)) or "no"
+    in_order = tuple(quantized[name] for name in aliases if name in quantized)
     totals = bytes_before, model_bytes(model)
-    return Report(chosen, method, backend, tuple(in_order), tuple(skipped), *totals)
+    return Report(chosen, method, backend, in_order, tuple(skipped), *totals)
 
 
 def _weights(

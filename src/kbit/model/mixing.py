@@ -54,17 +54,13 @@ def choose_formats(
     sensitivities = _sensitivities(model, names, data, device)
     options: dict[str, list[tuple[int, float, Format]]] = {}
     for name in names:
-        weight, (rows, columns) = (
-            layers.weight_of(model, name).detach().to(device),
-            sensitivities[name],
-        )
+        weight = layers.weight_of(model, name).detach().to(device)
+        rows, columns = sensitivities[name]
         options[name] = []
         for format in LADDER:
             method = "rtn" if format.bits == 8 else "search"
-            squares = (
-                quantize_tensor(weight, format, method=method).dequantize().float() - weight
-            ) ** 2
-            harm = float(rows @ squares @ columns)
+            decoded = quantize_tensor(weight, format, method=method).dequantize().float()
+            harm = float(rows @ (decoded - weight).square() @ columns)
             options[name].append((stored_bytes(format, weight.shape), harm, format))
         advance(name)
     return _spend(options, room)

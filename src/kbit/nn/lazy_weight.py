@@ -50,9 +50,8 @@ class LazyWeight(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (
-            func.is_view and func not in _MAY_COPY
-        ):  # views stay read-only, or a write to one would be lost in silence
+        # Views stay read-only, or a write to one would be lost in silence.
+        if func.is_view and func not in _MAY_COPY:
             base, *rest = args
             like = func(base._like, *rest, **kwargs)
             if isinstance(like, Tensor):

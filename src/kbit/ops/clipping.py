@@ -12,8 +12,7 @@ def clip_at_percentile(
 
     `history` has `norm`'s shape and one more axis. Step 1 fills it.
     """
-    history[..., slice(None) if step == 1 else slice(step % HISTORY, step % HISTORY + 1)] = (
-        norm.square()[..., None]
-    )
+    slots = slice(None) if step == 1 else slice(step % HISTORY, step % HISTORY + 1)
+    history[..., slots] = norm.square()[..., None]
     clip = history.sort().values[..., percentile].sqrt()
     return clip, (clip / norm).masked_fill(norm <= clip, 1)

@@ -131,7 +131,7 @@ def _quantize(
     return [codes, stored[0], table, *stored[1:]]
 
 
-def _fake_quantize(
+def _quantize_for_tracing(
     values: Tensor,
     format_name: str,
     block_size: int | None,
@@ -152,7 +152,7 @@ def _encode(values: Tensor, codebook: Tensor, scale: Tensor) -> Tensor:
     return dispatch.quantize(values, encoder, block_size, scales)[0].view(values.shape)
 
 
-def _fake_encode(values: Tensor, codebook: Tensor, scale: Tensor) -> Tensor:
+def _encode_for_tracing(values: Tensor, codebook: Tensor, scale: Tensor) -> Tensor:
     return values.new_empty(values.shape, dtype=torch.uint8)
 
 
@@ -172,7 +172,7 @@ def _dequantize(
     return kernel(contiguous(parts))
 
 
-def _fake_dequantize(
+def _dequantize_for_tracing(
     parts: Sequence[Tensor],
     format_name: str,
     block_size: int | None,
@@ -183,6 +183,6 @@ def _fake_dequantize(
     return parts[0].new_empty(shape, dtype=dtype)
 
 
-implement("quantize", _quantize, _fake_quantize)
-implement("encode", _encode, _fake_encode)
-implement("dequantize", _dequantize, _fake_dequantize)
+implement("quantize", _quantize, _quantize_for_tracing)
+implement("encode", _encode, _encode_for_tracing)
+implement("dequantize", _dequantize, _dequantize_for_tracing)

@@ -59,17 +59,16 @@ def _embedding(indices: Tensor, parts: list[Tensor], *description: Any) -> Tenso
     first, last = (
         weight.codes.index_select(0, (at * format.bits + bit) // 8) for bit in (0, format.bits - 1)
     )
-    codes = (first.long() << 8 | last) >> (16 - format.bits - at * format.bits % 8) & (
-        2**format.bits - 1
-    )
+    shift = 16 - format.bits - at * format.bits % 8
+    codes = (first.long() << 8 | last) >> shift & (2**format.bits - 1)
     scales, *zeros = scales_and_zeros(at)
     return ((weight.codebook[codes] - sum(zeros)) * scales).view(shape).to(dtype)
 
 
-def _fake_embedding(indices: Tensor, parts: list[Tensor], *description: Any) -> Tensor:
+def _embedding_for_tracing(indices: Tensor, parts: list[Tensor], *description: Any) -> Tensor:
     *_, shape, dtype = description
     _check(indices, parts)
     return indices.new_empty((*indices.shape, shape[1]), dtype=dtype)
 
 
-implement("embedding", _embedding, _fake_embedding)
+implement("embedding", _embedding, _embedding_for_tracing)

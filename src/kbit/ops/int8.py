@@ -50,11 +50,8 @@ def scaled_matmul(a: Tensor, b: Tensor, scaling: Scaling) -> Tensor:
 def _check_vector(
     name: str, vector: Tensor | None, length: int, dtype: torch.dtype, like: Tensor
 ) -> None:
-    if vector is not None and (vector.shape, vector.dtype, vector.device) != (
-        (length,),
-        dtype,
-        like.device,
-    ):
+    wanted = (length,), dtype, like.device
+    if vector is not None and (vector.shape, vector.dtype, vector.device) != wanted:
         raise ValueError(
             f"{name} must have shape ({length},) and be {dtype} on {like.device}, but has shape "
             f"{tuple(vector.shape)} and is {vector.dtype} on {vector.device}"
@@ -96,7 +93,7 @@ def _check_scaling(a: Tensor, b: Tensor, scaling: Scaling) -> None:
         raise ValueError("outlier columns need the float matrix that was quantized")
 
 
-def _dense(tensor: Tensor | None) -> Tensor | None:
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
@@ -106,7 +103,9 @@ def _quantize_rows(x: Tensor, scales: Tensor | None, threshold: float) -> tuple[
     return dispatch.quantize_rows(x, own, threshold)
 
 
-def _fake_quantize_rows(x: Tensor, scales: Tensor | None, threshold: float) -> tuple[Tensor, ...]:
+def _quantize_rows_for_tracing(
+    x: Tensor, scales: Tensor | None, threshold: float
+) -> tuple[Tensor, ...]:
     _check_matrix(x, scales, threshold)
     return (
         x.new_empty(x.shape, dtype=torch.int8),
@@ -124,7 +123,7 @@ def _int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     return dispatch.int8_matmul(a, b, None)
 
 
-def _fake_int8_matmul(a: Tensor, b: Tensor) -> Tensor:
+def _int8_matmul_for_tracing(a: Tensor, b: Tensor) -> Tensor:
     _check_product(a, b)
     return a.new_empty(a.shape[0], b.shape[0], dtype=torch.int32)
 
@@ -133,7 +132,7 @@ def _scaled_int8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, *tensors: Any)
     _check_scaling(a, b, Scaling(dtype, *tensors))
     a_scales, b_scales, bias, x, outliers = tensors
     if a.shape[1] <= _MAX_TERMS:
-        rest = _dense(bias), _dense(x), _dense(outliers)
+        rest = _contiguous(bias), _contiguous(x), _contiguous(outliers)
         return dispatch.int8_matmul(
             a, b, Scaling(dtype, a_scales.contiguous(), b_scales.contiguous(), *rest)
         )
@@ -147,11 +146,13 @@ def _scaled_int8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, *tensors: Any)
     return torch.as_tensor(total).to(dtype)
 
 
-def _fake_scaled_int8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, *tensors: Any) -> Tensor:
+def _scaled_int8_matmul_for_tracing(
+    a: Tensor, b: Tensor, dtype: torch.dtype, *tensors: Any
+) -> Tensor:
     _check_scaling(a, b, Scaling(dtype, *tensors))
     return a.new_empty(a.shape[0], b.shape[0], dtype=dtype)
 
 
-implement("quantize_rows", _quantize_rows, _fake_quantize_rows)
-implement("int8_matmul", _int8_matmul, _fake_int8_matmul)
-implement("scaled_int8_matmul", _scaled_int8_matmul, _fake_scaled_int8_matmul)
+implement("quantize_rows", _quantize_rows, _quantize_rows_for_tracing)
+implement("int8_matmul", _int8_matmul, _int8_matmul_for_tracing)
+implement("scaled_int8_matmul", _scaled_int8_matmul, _scaled_int8_matmul_for_tracing)

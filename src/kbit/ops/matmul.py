@@ -177,7 +177,7 @@ def _linear_forward(x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout
     return _run(x, Layout(format_name, block_size, nested, tuple(shape)), parts, bias)
 
 
-def _fake_linear_forward(
+def _linear_forward_for_tracing(
     x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout: Any
 ) -> Tensor:
     shape = Layout(*layout).shape
@@ -186,4 +186,4 @@ def _fake_linear_forward(
 
 
 compose("linear", _linear)
-implement("linear_forward", _linear_forward, _fake_linear_forward)
+implement("linear_forward", _linear_forward, _linear_forward_for_tracing)
