@@ -19,8 +19,10 @@ import peers
 import report
 import torch
 
+import kbit
 from kbit import Format
 from kbit.bench import contestants, suite
+from kbit.bench.onnx_runtime import matmul_4bit
 from kbit.cli.doctor import device_name
 
 ON_GPU = torch.cuda.is_available()
@@ -29,7 +31,7 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 NF4, NESTED, INT8 = Format("nf4"), Format("nf4", nested=True), Format("int8")
 LARGE, SQUARE = (14336, 4096), (4096, 4096)
 SHAPES = [LARGE, LARGE[::-1], SQUARE] if ON_GPU else [SQUARE]
-ROWS = [1, 8, 16, 32, 64, 256, 1024, 4096] if ON_GPU else [1, 8, 256]
+ROWS, MANY_ROWS = [1, 8, 16, 32, 64, 256] if ON_GPU else [1, 8, 256], [1024, 4096]
 OTHER_SHAPES = [(1536, 576), (8192, 2048), (8192, 8192), (8192 if ON_GPU else 1024, 28672)]
 
 
@@ -55,7 +57,17 @@ def layers(
 
 def main_layers() -> dict[str, Any]:
     found = {"ceilings": suite.ceilings(DTYPE, DEVICE), "nf4": layers(NF4), "int8": layers(INT8)}
-    return found | {"nested": layers(NESTED, only=[])}
+    if not ON_GPU:
+        return found | {"int8 activations": int8_activations()}
+    found["nf4"] += layers(NF4, rows=MANY_ROWS, only=["bitsandbytes"])  # int4 would take minutes
+    found["int8"] += layers(INT8, rows=MANY_ROWS)
+    return found | {"nested": layers(NESTED, rows=ROWS + MANY_ROWS, only=[])}
+
+
+def int8_activations() -> list[dict[str, Any]]:
+    peer = functools.partial(matmul_4bit, int8_activations=True)
+    with kbit.int8_activations():
+        return layers(NF4, only=[], **{"ONNX Runtime": peer})
 
 
 def other_layers() -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import kbit.nn
 import kbit.qat
+from kbit.bench.onnx_runtime import matmul_4bit
 from kbit.formats import Format
 from kbit.formats.format import is_own
 from kbit.ops import quantize_tensor
@@ -37,7 +38,11 @@ def layer_makers(format: Format, device: torch.device) -> dict[str, Callable[[Te
         makers[name] = functools.partial(
             _linear4bit if format.bits == 4 else _llm_int8, library.nn, format
         )
-    return makers | {"torch int4": _torch_int4} if format.bits == 4 else makers
+    if format.bits == 4:
+        makers["torch int4"] = _torch_int4
+        if device.type == "cpu" and all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+            makers["ONNX Runtime"] = functools.partial(matmul_4bit, int8_activations=False)
+    return makers
 
 
 def synchronises(name: str, format: Format) -> bool:
