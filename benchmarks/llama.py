@@ -84,19 +84,28 @@ def compiled() -> dict[str, float]:
 
 
 @torch.no_grad()
-def replayed() -> dict[str, float]:
-    """The same step as a CUDA graph, with nothing compiled."""
+def steps_per_second(models: dict[str, nn.Module], compile: bool) -> dict[str, float]:
+    """Of a step with a static cache, replayed as a CUDA graph."""
 
     def step(model: nn.Module, cache: transformers.Cache, token: torch.Tensor) -> None:
         token.copy_(model(token, past_key_values=cache).logits.argmax(-1))
 
     prompt, calls = torch.randint(32000, PROMPT_TOKENS, device=DEVICE), {}
-    for name, model in contestants(kbit).items():
+    for name, model in models.items():
         cache = transformers.StaticCache(model.config, max_cache_len=128)
         model(prompt, past_key_values=cache)
-        calls[name] = [functools.partial(step, model, cache, prompt[:, :1].clone())]
+        stepper = torch.compile(model, fullgraph=True) if compile else model
+        calls[name] = [functools.partial(step, stepper, cache, prompt[:, :1].clone())]
         calls[name][0]()
     return {name: 1e6 / us for name, us in device_us(calls).items()}
+
+
+def replayed() -> dict[str, float]:
+    return steps_per_second(contestants(kbit), compile=False)
+
+
+def compiled_step() -> dict[str, float]:
+    return steps_per_second(contestants(kbit, bits=(4,)), compile=True)
 
 
 def qlora() -> dict[str, dict[str, float]]:

@@ -17,6 +17,7 @@ from typing import Any
 
 import peers
 import report
+import tables
 import torch
 
 import kbit
@@ -122,7 +123,8 @@ if ON_GPU:
         "gemlite": lambda: layers(NF4, [LARGE], [1, 16, 64], only=[], GemLite=peers.gemlite_int4),
         "training": lambda: plain(suite.time_training((16384, 4096), [16384], torch.half, DEVICE)),
         **{name: from_module("costs", name) for name in ("first_calls", "growth")},
-        **{name: from_module("llama", name) for name in ("eager", "replayed", "qlora", "compiled")},
+        **{name: from_module("llama", name) for name in ("eager", "replayed", "qlora")},
+        **{name: from_module("llama", name) for name in ("compiled", "compiled_step")},
     }
 
 
@@ -133,7 +135,6 @@ def main() -> None:
     if unknown := set(parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)} for this device")
     logging.disable(logging.WARNING)  # bitsandbytes would spend its time on one in each call
-    report.RESULTS.mkdir(exist_ok=True)
     for part in parts:
         print(part, flush=True)
         result = {
@@ -144,7 +145,7 @@ def main() -> None:
         rounded = json.loads(
             json.dumps(result), parse_float=lambda text: float(f"{float(text):.5g}")
         )
-        (report.RESULTS / f"{DEVICE.type}-{part}.json").write_text(json.dumps(rounded) + "\n")
+        (tables.RESULTS / f"{DEVICE.type}-{part}.json").write_text(json.dumps(rounded) + "\n")
         torch.cuda.empty_cache()
     report.main()
 
