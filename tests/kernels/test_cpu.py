@@ -38,13 +38,14 @@ def test_work_split_among_threads():
         x = torch.randn(rows, 1120)
         assert_close(kbit.linear(x, weight), exact_linear(x, weight), matmul_tolerance(x))
         with kbit.int8_activations():
-            y = kbit.linear(x, weight)
-            with kbit.use_backend("reference"):
-                assert_close(y, kbit.linear(x, weight))
+            if kbit.which_backend(x, weight).int8_activations:
+                y = kbit.linear(x, weight)
+                with kbit.use_backend("reference"):
+                    assert_close(y, kbit.linear(x, weight))
 
 
 @pytest.mark.usefixtures("instruction_set")
-@pytest.mark.parametrize("name", ["normal4", "nf3", "int2", "binary", "affine4", "sint8"])
+@pytest.mark.parametrize("name", ["normal4", "nf3", "int2", "binary", "affine4", "sint8", "fp8"])
 @pytest.mark.parametrize(("width", "block_size"), [(2088, 2088), (96, 32), (8, 8)])
 def test_bfloat16_at_the_ends_of_rows(name, width, block_size):
     weight = kbit.quantize_tensor(torch.randn(21, width), name, block_size=block_size)

@@ -11,9 +11,12 @@ import kbit
 from kbit import Format
 from kbit.formats.grid import Grid
 from kbit.formats.tensor import layout_of, parts_of
+from kbit.kernels import cpu
 from kbit.ops.matmul import linear_on_parts
 
 NESTED = Format("nf4", nested=True)
+
+pytestmark = pytest.mark.skipif(cpu.load() == "portable", reason="needs AVX2")
 
 
 def in_int8(x, weight, bias=None):
@@ -37,6 +40,7 @@ def uneven(height, width):
 
 
 @pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("instruction_set", ["avx512", "avx2"], indirect=True, ids="cpu-{}".format)
 class TestKernels:
     @pytest.mark.parametrize("dtype", DTYPES)
     def test_row_counts(self, dtype):
@@ -82,6 +86,14 @@ class TestKernels:
 def test_error_is_as_documented(name, limit):
     x, weight = torch.randn(16, 1024), kbit.quantize_tensor(torch.randn(64, 1024), name)
     assert 0.004 < relative_error(in_int8(x, weight), exact_linear(x, weight)) < limit
+
+
+@pytest.mark.parametrize("instruction_set", ["portable"], indirect=True)
+def test_portable_kernels_decline(instruction_set):
+    x, weight = torch.randn(2, 64), kbit.quantize_tensor(torch.randn(8, 64))
+    with kbit.int8_activations():
+        assert not kbit.which_backend(x, weight).int8_activations
+        assert_close(kbit.linear(x, weight), exact_linear(x, weight))
 
 
 def test_layers_follow_the_switch_in_their_own_thread():

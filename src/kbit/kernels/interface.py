@@ -101,8 +101,8 @@ class Backend(Protocol):
     ) -> LinearKernel | None:
         """The same, for `x` rounded to a grid with a scale of its own."""
 
-    def plan_int8_activations(self, x: Tensor, weight: QuantizedTensor) -> LinearKernel:
-        """The matmul in int8, for 4-bit codes in whole runs and without zero points."""
+    def plan_int8_activations(self, x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
+        """The matmul in int8, if that is faster. It gets whole 4-bit runs, and no zero points."""
 
     def quantize_rows(
         self, x: Tensor, scales: Tensor | None, threshold: float

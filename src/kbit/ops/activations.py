@@ -28,8 +28,8 @@ def int8_activations(enabled: bool = True) -> Iterator[None]:
     >>> import kbit, torch
     >>> x, weight = torch.ones(1, 64), kbit.quantize_tensor(torch.ones(8, 64), "nf4")
     >>> with kbit.int8_activations():
-    ...     print(kbit.which_backend(x, weight))
-    cpu, int8 activations
+    ...     kbit.linear(x, weight).shape
+    torch.Size([1, 8])
     """
     global _was_used
     if not isinstance(enabled, bool):
@@ -51,7 +51,8 @@ def plan(x: Tensor, weight: QuantizedTensor) -> dispatch.Plan | None:
     if weight.format.bits != 4 or weight.zeros is not None or not has_whole_runs(weight):
         return None
     name, backend = dispatch.pick("plan_int8_activations", x.device, 4)
-    return dispatch.Plan(name, name != "reference", backend.plan_int8_activations(x, weight))
+    kernel = backend.plan_int8_activations(x, weight)
+    return dispatch.Plan(name, name != "reference", kernel) if kernel else None
 
 
 def with_switch(

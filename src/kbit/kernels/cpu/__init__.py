@@ -115,8 +115,9 @@ def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> Linea
     return _linear(kernels.linear, x, weight, grid) if on_bytes or has_whole_runs(weight) else None
 
 
-def plan_int8_activations(x: Tensor, weight: QuantizedTensor) -> LinearKernel:
-    return _linear(_best()[1].int8_activation_linear, x, weight, _NO_GRID)
+def plan_int8_activations(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
+    linear = _best()[1].int8_activation_linear
+    return _linear(linear, x, weight, _NO_GRID) if linear else None
 
 
 def _linear(

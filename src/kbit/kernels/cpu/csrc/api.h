@@ -137,7 +137,7 @@ struct Kernels {
   bool (*quantize)(const QuantizeArgs*);
   bool (*dequantize)(const DequantizeArgs*);
   bool (*linear)(const LinearArgs*);
-  bool (*int8_activation_linear)(const LinearArgs*);  // for 4-bit codes without zero points
+  bool (*int8_activation_linear)(const LinearArgs*);  // or null; for 4 bits without zero points
   bool (*quantize_rows)(const QuantizeRowsArgs*);
   bool (*int8_matmul)(const Int8MatmulArgs*);
   bool (*round_to_grid)(const RoundingArgs*);

@@ -92,7 +92,7 @@ template <class Entry>
 Ints nibble_table(Entry entry) {
   uint8_t bytes[sizeof(Ints)];
   for (int code = 0; code < 16; code++) bytes[code] = entry(code);
-  for (size_t i = 16; i < sizeof bytes; i += 16) memcpy(bytes + i, bytes, 16);
+  for (size_t i = 16; i < sizeof bytes; i++) bytes[i] = bytes[i % 16];
   return read<Ints>(bytes);
 }
 
@@ -139,14 +139,15 @@ auto with_bits(int64_t bits, Body body) {
                      : body(Constant<1>{});
 }
 
-// The codes of the run from value `first`, of `count` in all. A short last run is padded.
+// The codes of the run from value `first`, of `count` in all. Past those, they are zeros.
 template <int kBits, int kLength = kRun>
 struct Run {
   Run(const uint8_t* codes, int64_t first, int64_t count)
       : packed(codes + uint64_t(first) * kBits / 8) {
     if (__builtin_expect(first + kLength > count, 0)) {
       memset(padded, 0, sizeof padded);
-      packed = static_cast<uint8_t*>(memcpy(padded, packed, ceil_div((count - first) * kBits, 8)));
+      if (first < count) memcpy(padded, packed, ceil_div((count - first) * kBits, 8));
+      packed = padded;
     }
   }
   const uint8_t* packed;

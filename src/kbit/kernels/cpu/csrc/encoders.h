@@ -4,25 +4,36 @@
 namespace kbit {
 namespace {
 
-// A binary search over 15 boundaries. Each step's candidates fit in one register.
+// The entries `at` of a table of `kSize` floats, which is padded to a whole Vec.
+template <int kSize>
+Vec pick(const float* table, Ints at) {
+#if KBIT_LANES < 8
+  return generate<Vec>([&](int i) { return table[at[i]]; });
+#else
+  if (kSize <= kLanes) return permute(load(table), at);
+  return at < kLanes ? permute(load(table), at) : permute(load(table + kLanes), at);
+#endif
+}
+
+// A binary search over 15 boundaries. Each step has at most 8 candidates.
 class Encoder {
  public:
   explicit Encoder(const float* boundaries) {
     for (int step = 0; step < 4; step++) {
-      steps_[step] = generate<Vec>(
-          [&](int i) { return i < 1 << step ? boundaries[(2 * i + 1) * (8 >> step) - 1] : 0; });
+      for (int i = 0; i < 1 << step; i++)
+        steps_[step][i] = boundaries[(2 * i + 1) * (8 >> step) - 1];
     }
   }
 
   // How many boundaries each lane is above.
   Ints position(Vec v) const {
-    Ints path = {};
-    for (int step = 0; step < 4; step++) path = path + path - (v > permute(steps_[step], path));
+    Ints path = -(v > steps_[0][0]);
+    for (int step = 1; step < 4; step++) path = path + path - (v > pick<8>(steps_[step], path));
     return path;
   }
 
  private:
-  Vec steps_[4];
+  alignas(64) float steps_[4][16] = {};
 };
 
 // Finds 8-bit codes for the Vecs `values(i)` in one lookup each. formats/encoder.py explains the

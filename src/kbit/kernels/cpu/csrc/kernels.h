@@ -3,11 +3,17 @@
 
 #include "codec.h"
 #include "int8.h"
-#include "int8_activations.h"
 #include "linear.h"
 #include "rounding.h"
 #include "search.h"
 #include "update.h"
+
+#if KBIT_LANES >= 8
+#include "int8_activations.h"
+#else
+// Without a shuffle of bytes it is slower than multiplying floats.
+constexpr auto int8_activation_linear = nullptr;
+#endif
 
 const kbit::Kernels kbit::KBIT_KERNELS = {
     quantize,      dequantize,  linear, int8_activation_linear, quantize_rows, int8_matmul,

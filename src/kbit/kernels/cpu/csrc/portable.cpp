@@ -1,5 +1,6 @@
 // The kernels for any processor, in the compiler's generic vectors.
-#define KBIT_LANES 8
+// They are of 128 bits, as in NEON and SSE2: GCC compares wider ones a lane at a time.
+#define KBIT_LANES 4
 
 #include "common.h"
 
@@ -7,6 +8,8 @@ namespace kbit {
 namespace {
 
 constexpr int kRegisters = 16;
+
+using Words = int16_t __attribute__((vector_size(sizeof(Ints))));
 
 inline float widen(float value) { return value; }
 inline float widen(int8_t value) { return value; }
@@ -55,9 +58,6 @@ inline void store_low_bytes(uint8_t* to, const Bits (&lanes)[4]) {
   for (int i = 0; i < kLongRun; i++) to[i] = lanes[i / kLanes][i % kLanes];
 }
 
-inline Vec permute(Vec v, Ints from) {
-  return generate<Vec>([&](int i) { return v[from[i] & (kLanes - 1)]; });
-}
 template <class Index>
 Vec look_up(const float* table, const Index* at) {
   return generate<Vec>([&](int i) { return table[at[i]]; });
@@ -68,9 +68,12 @@ inline Vec root(Vec v) {
   return v;
 }
 inline Ints multiply_pairs(Ints a, Ints b) {
-  for (int i = 0; i < kLanes; i++)
-    a[i] = int16_t(a[i]) * int16_t(b[i]) + (a[i] >> 16) * (b[i] >> 16);
-  return a;
+#ifdef __SSE2__
+  return __builtin_ia32_pmaddwd128(Words(a), Words(b));
+#else
+  const auto low = [](Ints pairs) { return Ints(Bits(pairs) << 16) >> 16; };
+  return low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
 }
 inline Vec in_register(Vec v) { return v; }
 inline Vec to_decoder_order(Vec v) { return v; }
@@ -78,7 +81,7 @@ inline Vec from_decoder_order(Vec v) { return v; }
 
 template <class V>
 auto sum(V v) {
-  return v[0] + v[1] + v[2] + v[3] + v[4] + v[5] + v[6] + v[7];
+  return (v[0] + v[1]) + (v[2] + v[3]);
 }
 
 template <class T, class V>
@@ -92,15 +95,7 @@ inline uint32_t largest_lane(Bits lanes) {
   return largest;
 }
 
-inline void transpose(Ints (&rows)[kLanes]) {
-  int32_t old[kLanes][kLanes];
-  memcpy(old, rows, sizeof old);
-  for (int i = 0; i < kLanes; i++) rows[i] = generate<Ints>([&](int j) { return old[j][i]; });
-}
-
 constexpr int kLevelBias = 0;
-
-using Words = int16_t __attribute__((vector_size(sizeof(Ints))));
 
 struct Factor {
   Factor() = default;
@@ -111,18 +106,7 @@ struct Factor {
 
 inline Ints add_products(Ints sums, Ints levels, const Factor& x) {
   const Factor w(levels);
-  for (int i = 0; i < 2; i++) {
-    const auto products = Ints(Words(w.parts[i]) * Words(x.parts[i]));
-    sums += (products >> 16) + (Ints(Bits(products) << 16) >> 16);
-  }
-  return sums;
-}
-
-inline Ints look_up_nibbles(Ints table, Bits codes) {
-  uint8_t entries[sizeof table], bytes[sizeof codes];
-  write(entries, table), write(bytes, codes);
-  for (uint8_t& byte : bytes) byte = entries[byte & 15];
-  return read<Ints>(bytes);
+  return sums + multiply_pairs(w.parts[0], x.parts[0]) + multiply_pairs(w.parts[1], x.parts[1]);
 }
 
 inline void pack_nibbles(uint8_t* to, const Ints (&positions)[kVecs], Ints order) {
@@ -138,11 +122,13 @@ class Decoder {
 
   template <int kBits>
   void decode(const uint8_t* packed, Vec (&values)[kVecs]) const {
+#pragma GCC unroll 8
     for (int v = 0; v < kVecs; v++) {
-      uint32_t word = 0;
-      for (int i = 0; i < kBits; i++) word = word << 8 | packed[v * kBits + i];
-      values[v] = generate<Vec>(
-          [&](int i) { return codebook_[word >> (7 - i) * kBits & ((1 << kBits) - 1)]; });
+      uint32_t word = 0;  // of the eight codes that this Vec is a half of
+      for (int i = 0; i < kBits; i++) word = word << 8 | packed[v / 2 * kBits + i];
+      values[v] = generate<Vec>([&](int i) {
+        return codebook_[word >> (7 - v % 2 * 4 - i) * kBits & ((1 << kBits) - 1)];
+      });
     }
   }
 

@@ -54,10 +54,7 @@ bool best_scales(const SearchArgs* args) {
       boundaries[i] = i + 1 < args->levels ? args->boundaries[i] : __builtin_inff();
     }
     const Encoder encoder(boundaries);
-    search_blocks(*args, begin, end, [&](Vec v) {
-      const Ints at = encoder.position(v);
-      return at < 8 ? permute(load(values), at) : permute(load(values + 8), at);
-    });
+    search_blocks(*args, begin, end, [&](Vec v) { return pick<16>(values, encoder.position(v)); });
   });
 #endif
 }

@@ -115,7 +115,7 @@ void multiply_strip(const typename Product::Input* x, int64_t rows, int64_t leng
   for (int r = 0; r < kStrip; r++)
     packed[r] = codes.start + uint64_t(row[r] * codes.width + column) * kBits / 8;
   const auto from_codes = [=](int r, int64_t k, Vec(&values)[kCount]) {
-    decode_into(r, row[r], packed[r] + k * (Product::kColumns * kBits / 8), k, values);
+    decode_into(r, row[r], packed[r] + uint64_t(k) / kCount * (kLength * kBits / 8), k, values);
   };
 
   int64_t done = 0;
@@ -156,7 +156,7 @@ void multiply_strip(const typename Product::Input* x, int64_t rows, int64_t leng
 template <class Product, int kBits, int kLength, class Start, class Finish>
 void multiply_strips(const Panels<Product>& x, const Codes<kBits, kLength> codes, int64_t begin,
                      int64_t end, Start start, Finish finish) {
-  constexpr int64_t kBytes = Product::kColumns * kBits / 8;  // of codes for a register
+  const auto bytes = [](uint64_t registers) { return registers * Product::kColumns * kBits / 8; };
   alignas(64) std::decay_t<decltype(typename Product::Sums{}[0])> sums[kBand][kGroupRows];
   const int64_t row_bytes = codes.width * kBits / 8;
   for (int64_t band = 0; band < x.rows; band += kBand) {
@@ -175,8 +175,8 @@ void multiply_strips(const Panels<Product>& x, const Codes<kBits, kLength> codes
           int64_t from[kStrip];
           for (int r = 0; r < kStrip; r++) {
             from[r] = first + lesser(at + r, count - 1);  // rows past the last one repeat it
-            if (!small) next = codes.start + (from[r] + 2 * kStrip) * row_bytes + k * kBytes;
-            next = prefetch(next, length * kBytes);
+            if (!small) next = codes.start + (from[r] + 2 * kStrip) * row_bytes + bytes(k);
+            next = prefetch(next, bytes(length));
           }
           multiply_strip<Product>(x.at(band, k), rows, length, codes, from, k * Product::kColumns,
                                   decode, sums, at);
