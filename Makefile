@@ -4,7 +4,7 @@ BIN := .venv/bin
 CPP := $(wildcard src/kbit/kernels/cpu/csrc/*)
 CUDA := $(wildcard src/kbit/kernels/cuda/*.cu src/kbit/kernels/cuda/*.cuh)
 
-.PHONY: demo test lint format sanitize check-install
+.PHONY: demo test lint format sanitize sanitize-gpu check-install
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -33,6 +33,14 @@ sanitize: .venv/installed
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 		$(BIN)/python -m pytest tests/kernels -k cpu- --capture=sys \
 		--core build/sanitize/kbit/kernels/cpu/_core.so
+
+# Without PyTorch's allocator, each tensor is an allocation whose ends memcheck knows.
+sanitize-gpu: .venv/installed
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name 'regex=^(few_rows|many_rows|int8_matmul|outliers)$$' $(BIN)/python -m pytest \
+			tests/kernels/test_gpu_hopper.py tests/kernels/test_conformance.py -k 'hopper or cuda' || exit; \
+	done
 
 # Installs into a new environment in each way that a user might. The git URL takes the last commit.
 check-install: .venv/installed

@@ -72,7 +72,7 @@ def int8_activations() -> list[dict[str, Any]]:
 
 
 def other_layers() -> dict[str, Any]:
-    case = OTHER_SHAPES, [3, 24, 100], torch.float16, ["bitsandbytes"]
+    case = OTHER_SHAPES, [3, 24, 100], torch.float16 if ON_GPU else DTYPE, ["bitsandbytes"]
     return {format.name: layers(format, *case) for format in (NF4, INT8)}
 
 

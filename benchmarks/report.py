@@ -2,7 +2,7 @@
 
     python benchmarks/report.py
 
-A table follows a comment such as `<!-- table: gpu_layers -->`, which names its function in tables.py.
+A table follows a comment such as `<!-- table: gpu_layers -->`, which names a function of tables.py.
 """
 
 import re

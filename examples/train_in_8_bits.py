@@ -7,6 +7,7 @@ reference that ships with the interpreter. The plot needs matplotlib.
 """
 
 import argparse
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -51,10 +52,10 @@ class Transformer(nn.Module):
 
 
 def train(
-    linear: Linear, adamw: type[torch.optim.Optimizer], data: Tensor, steps: int
+    linear: Linear, adamw: type[torch.optim.Optimizer], data: Tensor, steps: int, seed: int
 ) -> dict[int, float]:
     """The loss on the held-out last tenth of the text, by step."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model, split = Transformer(linear).to(data.device), len(data) * 9 // 10
     seen = data[:split].unfold(0, CONTEXT + 1, 1)
     held_out = data[split:].unfold(0, CONTEXT + 1, CONTEXT)[:128]
@@ -87,6 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path)
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--seeds", type=int, default=1, help="runs to average")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     text = options.text.read_bytes() if options.text else "".join(topics.values()).encode()
@@ -99,9 +101,12 @@ def main() -> None:
         "SwitchBack": (kbit.nn.SwitchBackLinear, torch.optim.AdamW),
         "AdamW8bit": (nn.Linear, kbit.optim.AdamW8bit),
     }
-    curves = {name: train(*parts, data, options.steps) for name, parts in runs.items()}
-    for name, losses in curves.items():
-        print(f"{name}: {losses[options.steps]:.4f}")
+    curves = {}
+    for name, parts in runs.items():
+        each = [train(*parts, data, options.steps, seed) for seed in range(options.seeds)]
+        curves[name] = {step: statistics.mean(run[step] for run in each) for step in each[0]}
+        ends = ", ".join(f"{run[options.steps]:.3f}" for run in each)
+        print(f"{name}: {curves[name][options.steps]:.4f}", f"({ends})" * (options.seeds > 1))
     if options.plot:
         plot(curves, options.plot)
 
