@@ -94,8 +94,11 @@ def test_many_rows_compile(device, trainable):
     x = torch.randn(2, 300, 64, device=device, requires_grad=True)
     inputs = [x, *(p for p in layer.parameters() if p.requires_grad)]
     torch.compiler.reset()
-    outputs = [f(x) for f in (torch.compile(layer, fullgraph=True), layer)]
+    compiled = torch.compile(layer, fullgraph=True)
+    outputs = [compiled(x), layer(x)]
     assert_equal(*outputs)
+    with kbit.use_backend("reference"):
+        assert_equal(compiled(x), layer(x))
     grad = torch.randint_like(outputs[0], -3, 4)  # their sum is the same in any order
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, grad) for y in outputs))
 

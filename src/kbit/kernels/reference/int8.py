@@ -45,4 +45,5 @@ def outlier_product(x: Tensor, a: Tensor, a_scales: Tensor, b: Tensor, outliers:
 
 def float_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.T` in float32. Autocast leaves a call with `out` alone."""
+    b = b.detach()  # a compiled graph may hand over an `Int8Params`, which casts leave as it is
     return torch.mm(a.float(), b.float().T, out=a.new_empty(len(a), len(b), dtype=torch.float32))
