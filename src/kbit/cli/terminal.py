@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,14 +13,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from kbit.formats import Format
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from kbit.formats import Format, untrusted
 
 
 def printable(text: str) -> str:
     """Checkpoints and models can supply any text, which must not drive the terminal."""
-    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
+    return untrusted.printable(text, keep="\n\t")
 
 
 def show(text: str = "") -> None:
@@ -35,7 +32,7 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: bo
             Text(title), justify="right" if numeric and index else "left", overflow="fold"
         )
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*(Text(untrusted.printable(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 160).print(table)
 
 

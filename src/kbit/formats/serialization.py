@@ -22,7 +22,9 @@ from kbit.formats.tensor import (
     layout_of,
     part_names,
     parts_of,
+    with_table,
 )
+from kbit.formats.untrusted import flaw_of, printable
 
 # The codes go under the weight's own key and all else under `<that key>.<name>`.
 STATE_KEYS = {
@@ -39,6 +41,7 @@ INPUT_GRID = "input_grid"  # how a layer rounds its input, if it does
 _INT8_SCALES, _INT8_ORDER = "SCB", "weight_format"
 
 _MAX_HEADER_BYTES = 4096  # a real one has about 170
+_MAX_DIMENSIONS = 64
 _FIELDS = {"quant_type": str, "blocksize": int, "dtype": str, "shape": (list, tuple)}
 _NESTED_FIELDS = {"nested_blocksize": int, "nested_dtype": str, "nested_offset": (int, float)}
 
@@ -47,6 +50,14 @@ class CheckpointError(ValueError):
     """A checkpoint is damaged, incomplete or not of a kind that kbit reads."""
 
     __module__ = "kbit"
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it quotes names from the checkpoint
+
+
+def check_entry(key: str, value: object, may_be_meta: bool, shape: object = None) -> None:
+    if flaw := flaw_of(value, may_be_meta, shape):
+        raise CheckpointError(f"{key} {flaw}")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -138,6 +149,7 @@ def read_state(
                 raise CheckpointError(f"{prefix}{name} is missing")
             if part.dtype not in (torch.float32, torch.uint8):
                 raise CheckpointError(f"{prefix}{name} has been cast to {part.dtype}")
+            check_entry(prefix + name, part, may_be_meta=True)
             state.append(part)
         elif part is not None:
             raise CheckpointError(f"{prefix}{name} is there, but the header has no nested scales")
@@ -150,19 +162,25 @@ def read_state(
 
 def read_tensor(entries: Mapping[str, Any], key: str) -> QuantizedTensor:
     """Invert `write_tensor`. An error names the key that is wrong."""
+    codes = entries.get(key)
+    for name in (key, *state_keys(entries, key)):
+        if isinstance(entries.get(name), Tensor):
+            check_entry(name, entries[name], getattr(codes, "is_meta", True))
     if any(name in entries for name in _int8_keys(key)):
         return _read_int8(entries, key)
     own = f"{key}.{_OWN_HEADER}" in entries
     layout, dtype, state = (_read_own_state if own else read_state)(entries, key + ".")
-    codes = entries.get(key)
     if not isinstance(codes, Tensor):
         raise CheckpointError(f"{key} is missing")
     try:
-        return assemble(layout, [codes, *(part.to(codes.device) for part in state)], dtype)
+        tensor = assemble(layout, [codes, *(part.to(codes.device) for part in state)], dtype)
+        return with_table(tensor)
     except PartError as error:
         name = error.part if own else STATE_KEYS.get(error.part)
         where = f"{key}.{name}" if name and name != "codes" else key
         raise CheckpointError(f"{where} {error.problem}") from None
+    except ValueError as error:
+        raise CheckpointError(f"{key} is not valid: {error}") from None
 
 
 def _read_own_state(
@@ -175,7 +193,7 @@ def _read_own_state(
         format = Format(
             header["quant_type"], header["blocksize"], prefix + "outer_scales" in entries
         )
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise CheckpointError(f"{prefix}{_OWN_HEADER} is not valid: {error}") from None
     layout = Layout(format.name, format.block_size, format.nested, tuple(header["shape"]))
     names = part_names(layout.format)[1:]
@@ -203,7 +221,7 @@ def write_input_grid(grid: Grid | None, key: str) -> dict[str, Tensor]:
 def read_input_grid(entries: Mapping[str, Any], key: str) -> Grid | None:
     if (stored := entries.get(name := f"{key}.{INPUT_GRID}")) is None:
         return None
-    if isinstance(stored, Tensor) and (stored.dtype, stored.shape) == (torch.float32, (4,)):
+    if not flaw_of(stored) and (stored.dtype, stored.shape) == (torch.float32, (4,)):
         scale, lowest, highest, signs = stored.tolist()
         whole = lowest % 1 == highest % 1 == 0 and -256 <= lowest <= 0 <= highest <= 256
         if (
@@ -250,21 +268,31 @@ def _read_header(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         _check_header(header)
         if keys and keys[0] != prefix + HEADER_KEY + header["quant_type"]:
             raise ValueError(f"it holds {header['quant_type']}")
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         where = keys[0] if keys else "the quantization state"
         raise CheckpointError(f"{where} is not valid: {error}") from None
     return header
 
 
 def decode_json(blob: object) -> dict[str, Any]:
-    if not isinstance(blob, Tensor) or blob.dtype != torch.uint8 or blob.is_meta:
+    if not isinstance(blob, Tensor) or blob.dtype != torch.uint8 or flaw_of(blob):
         raise ValueError("it is not a uint8 tensor with data")
     if blob.numel() > _MAX_HEADER_BYTES:
         raise ValueError(f"it is longer than {_MAX_HEADER_BYTES} bytes")
-    header = json.loads(bytes(blob.reshape(-1).tolist()))
+    try:
+        header = json.loads(bytes(blob.reshape(-1).tolist()))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     if not isinstance(header, dict):
         raise ValueError("it is not a JSON object")
     return header
+
+
+def check_shape(shape: Any) -> None:
+    """A size of zero does not excuse the others, whose product PyTorch needs for strides."""
+    whole = all(type(size) is int and size >= 0 for size in shape)
+    if not whole or len(shape) > _MAX_DIMENSIONS or math.prod(filter(None, shape)) >= 2**60:
+        raise ValueError(f"shape is {shape!r}")
 
 
 def _check_header(header: dict[str, Any], own: bool = False) -> None:
@@ -281,8 +309,7 @@ def _check_header(header: dict[str, Any], own: bool = False) -> None:
         raise ValueError(f"{header['quant_type']} is not stored this way")
     if header["dtype"] not in DTYPES_BY_NAME:
         raise ValueError(f"dtype is {header['dtype']!r}")
-    if not all(type(size) is int and 0 <= size < 2**63 for size in header["shape"]):
-        raise ValueError(f"shape is {header['shape']!r}")
+    check_shape(header["shape"])
     if nested and header["nested_blocksize"] != SCALES_PER_OUTER:
         raise ValueError(f"nested_blocksize is {header['nested_blocksize']}, not 256")
     if nested and not abs(header["nested_offset"]) <= torch.finfo(torch.float32).max:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kbit._extras import require
 from kbit.formats.serialization import CheckpointError
-from kbit.model.files import read_json
+from kbit.model.files import check_in_folder, read_json
 
 CONFIG = "config.json"
 
@@ -33,25 +33,6 @@ def locate(source: str | os.PathLike[str]) -> Path:
         raise FileNotFoundError(message) from None
 
 
-def read_config(folder: Path) -> tuple[Any, Any]:
-    """The model's class and configuration. Code that comes with a checkpoint is never run."""
-    transformers = require("transformers")
-    if not (folder / CONFIG).is_file():
-        raise CheckpointError(f"{folder} has no {CONFIG}, so it is not a transformers model")
-    read_json(folder / CONFIG)
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        named = getattr(transformers, (config.architectures or [""])[0], None)
-        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-            return named, config
-        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        return (causal if type(config) in causal else transformers.MODEL_MAPPING)[
-            type(config)
-        ], config
-    except Exception as error:  # each configuration class validates in its own way
-        raise CheckpointError(f"{folder / CONFIG} cannot be used: {error}") from error
-
-
 class Preprocessors(NamedTuple):
     """Saves all that prepares a model's input: its tokenizer, and settings for images or audio."""
 
@@ -60,6 +41,7 @@ class Preprocessors(NamedTuple):
 
     def save_pretrained(self, folder: Path) -> None:
         for settings in self.source.glob("*processor_config.json"):
+            read_json(settings)  # so that a link cannot have just any file copied
             shutil.copyfile(settings, folder / settings.name)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
@@ -69,6 +51,12 @@ def read_tokenizer(folder: Path) -> Any:
     """The tokenizer, or None if the folder has none."""
     if not any([*folder.glob("tokenizer*"), *folder.glob("vocab.*"), *folder.glob("*.model")]):
         return None
+    if (file := folder / "tokenizer_config.json").is_file():
+        settings = read_json(file)  # transformers would open what these name, wherever it is
+        names = [name for key in ("vocab", "merges") if isinstance(name := settings.get(key), str)]
+        versions = settings.get("fast_tokenizer_files", [])
+        for name in names + (versions if isinstance(versions, list) else [versions]):
+            check_in_folder(name, file)
     try:
         return require("transformers").AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False

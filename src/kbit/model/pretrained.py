@@ -1,6 +1,5 @@
 """Save and load transformers models as bitsandbytes checkpoints, wherever those can hold them."""
 
-import copy
 import dataclasses
 import json
 import re
@@ -24,7 +23,9 @@ from kbit.formats.serialization import (
     quantized_keys,
     read_tensor,
 )
-from kbit.model import experts, hub, layers
+from kbit.formats.tensor import FLOAT_TYPES
+from kbit.formats.untrusted import misfit_of, printable
+from kbit.model import configuration, experts, hub, layers
 from kbit.model.files import read_json
 from kbit.nn.linear import DEFAULT_THRESHOLD
 
@@ -91,10 +92,16 @@ def load_pretrained(
     transformers renames keys, ties weights and makes buffers. In each packed weight's place it gets
     a placeholder of one element, which shows afterwards in which layer that weight belongs.
     """
-    model_class, config = hub.read_config(folder)
+    for key in (*dense, *packed):  # transformers would log it as it is
+        if printable(key) != key:
+            raise CheckpointError(f"{key} is in {folder}, but not in the model")
+    model_class, config = configuration.read_config(folder)
     threshold = _take_quantization_config(config, bool(packed))
     keep_dtypes, dtype = dtype is None and bool(packed), dtype or _stored_dtype(dense)
-    skeleton, placeholders, given = _skeleton(model_class, config, folder), {}, dict(dense)
+    stored: list[Any] = [*dense.values(), *packed.values()]
+    skeleton = configuration.outline(model_class, config, stored, folder)
+    _check_dtypes(skeleton, dense)
+    placeholders, given = {}, dict(dense)
     transposed = _endings(
         skeleton, [n for n, m in skeleton.named_modules() if layers.is_transposed(m)]
     )
@@ -107,14 +114,18 @@ def load_pretrained(
         for ending in filter(f".{key}".endswith, stack_shapes):
             name, shape = key.removesuffix(".weight"), stack_shapes[ending]
         placeholders[key] = given[name] = torch.zeros(1, dtype=dtype, device="cpu").expand(shape)
-    model, info = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict=given,
-        dtype=dtype,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-    )
+    try:
+        model, info = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=given,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            use_kernels=False,  # they are code from the Hub
+        )
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        raise CheckpointError(f"{folder} cannot be loaded: {error!r}") from error
     _check_loading(info, folder, is_quantized=bool(packed))
     if keep_dtypes:  # a model may keep some tensors in a wider dtype than the rest
         for name, parameter in model.named_parameters():
@@ -137,11 +148,22 @@ def load_pretrained(
         for name in names:
             layers.set_input_grid(model.get_submodule(name), grids[key])
 
-    if model.can_generate() and (folder / "generation_config.json").is_file():
-        read_json(folder / "generation_config.json")
-        model.generation_config = type(model.generation_config).from_pretrained(folder)
+    if model.can_generate() and (file := folder / "generation_config.json").is_file():
+        read_json(file)
+        try:
+            model.generation_config = type(model.generation_config).from_pretrained(folder)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise CheckpointError(f"{file} cannot be used: {error!r}") from None
     model.name_or_path = model.config.name_or_path = str(folder)
     return model
+
+
+def _check_dtypes(skeleton: Any, dense: dict[str, Tensor]) -> None:
+    """transformers would cast codes that have lost their scales to floats."""
+    for name, parameter in skeleton.named_parameters(remove_duplicate=False):
+        for key in dense.keys() & {name, name.removeprefix(skeleton.base_model_prefix + ".")}:
+            if dense[key].shape == parameter.shape and (why := misfit_of(dense[key], parameter)):
+                raise CheckpointError(f"{key} {why}")
 
 
 def _check_loading(info: dict[str, Any], folder: Path, is_quantized: bool) -> None:
@@ -189,16 +211,8 @@ def checked_threshold(value: object) -> float:
 
 
 def _stored_dtype(dense: dict[str, Tensor]) -> torch.dtype:
-    floats = [tensor for tensor in dense.values() if tensor.is_floating_point()]
+    floats = [tensor for tensor in dense.values() if tensor.dtype in FLOAT_TYPES]
     return max(floats, key=Tensor.numel).dtype if floats else torch.float32
-
-
-def _skeleton(model_class: Any, config: Any, folder: Path) -> Any:
-    try:
-        with torch.device("meta"):
-            return model_class(copy.deepcopy(config))
-    except Exception as error:  # each architecture fails in its own way on a bad setting
-        raise CheckpointError(f"{folder / hub.CONFIG} cannot be used: {error!r}") from error
 
 
 def _endings(model: Any, names: Iterable[str]) -> tuple[str, ...]:

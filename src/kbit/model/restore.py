@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import torch
 from torch import Tensor, nn
 
 from kbit.formats import QuantizedTensor
@@ -15,6 +16,7 @@ from kbit.formats.serialization import (
     write_input_grid,
     write_tensor,
 )
+from kbit.formats.untrusted import misfit_of
 from kbit.model import experts, layers
 from kbit.model.memory import memory_key
 from kbit.nn import Linear8bitLt, QuantLinear
@@ -94,7 +96,8 @@ def _check_fit(
 ) -> None:
     state = model.state_dict()
     expected = {key: tuple(tensor.shape) for key, tensor in state.items()}
-    for key in quantized_keys(state):
+    held_packed = dict.fromkeys(quantized_keys(state))
+    for key in held_packed:
         expected[key] = tuple(read_tensor(state, key).shape)
         for name in state_keys(state, key):
             del expected[name]
@@ -125,3 +128,11 @@ def _check_fit(
             found = found[::-1] if layers.is_transposed(owner) else found
         if found != shape:
             raise CheckpointError(f"{key} has shape {found}, but the model's is {shape}")
+        if key in dense:
+            dtype = torch.float32 if key in held_packed else state[key].dtype
+            if why := misfit_of(dense[key], torch.empty(shape, dtype=dtype, device="meta")):
+                raise CheckpointError(f"{key} {why}")
+    for name, module in model.named_modules():
+        misfits = getattr(module, "_misfits", None)  # the layers of kbit.qat
+        for problem in misfits(dense, f"{name}." if name else "") if misfits else ():
+            raise CheckpointError(problem)

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.grid import Grid
-from kbit.formats.serialization import CheckpointError, read_input_grid, read_tensor, state_keys
+from kbit.formats.serialization import (
+    CheckpointError,
+    check_entry,
+    read_input_grid,
+    read_tensor,
+    state_keys,
+)
 from kbit.formats.tensor import FLOAT_TYPES, layout_of, parts_of
 from kbit.nn.shard_state import as_unsharded
 
@@ -62,12 +68,17 @@ class PackedLayer(nn.Module):
         key = prefix + "weight"
         own_keys = {key, *state_keys(state_dict, key)} & state_dict.keys()
         assign = local_metadata.get("assign_to_params_buffers", False)
-        if not assign and any(parameter.is_meta for parameter in self.parameters(recurse=False)):
-            # There is nothing to copy into, so the layer takes copies of its own.
-            mine = {*own_keys, prefix + "bias"} & state_dict.keys()
-            copies = {name: _cloned(state_dict[name]) for name in mine}
-            state_dict, assign = state_dict | copies, True
+        on_meta = any(parameter.is_meta for parameter in self.parameters(recurse=False))
         try:
+            mine = sorted({*own_keys, prefix + "bias"} & state_dict.keys())
+            tensors = {n: state_dict[n] for n in mine if isinstance(state_dict[n], Tensor)}
+            for name, tensor in tensors.items():
+                shape = self._weight_shape()[: None if name == key else 1]
+                check_entry(name, tensor, assign or on_meta, shape)
+            if on_meta and not assign:
+                # There is nothing to copy into, so the layer takes copies of its own.
+                copies = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+                state_dict, assign = state_dict | copies, True
             self._check_bias(state_dict, prefix + "bias")
             if own_keys:
                 weight, grid = self._read_weight(state_dict, key), read_input_grid(state_dict, key)
@@ -110,10 +121,6 @@ class PackedLayer(nn.Module):
         if weight.shape != expected:
             raise CheckpointError(f"{key} has shape {tuple(weight.shape)}, not {expected}")
         return weight
-
-
-def _cloned(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 @torch.no_grad()

@@ -15,6 +15,7 @@ from kbit.formats import serialization, shards
 from kbit.formats.grid import Grid
 from kbit.formats.serialization import CheckpointError
 from kbit.formats.tensor import Layout, PartError, assemble, part_names
+from kbit.formats.untrusted import flaw_of
 from kbit.nn.disguise import disguise, is_disguised, reveal
 
 HEADER = "_layout"  # each key must also be an attribute of the layer
@@ -80,11 +81,15 @@ def as_unsharded(entries: dict[str, Any], prefix: str) -> dict[str, Any]:
             numbers = torch.tensor(grid, dtype=torch.float32, device="cpu")
             entries[f"{key}.{serialization.INPUT_GRID}"] = numbers
         layout = Layout(**fields)
-        parts = [entries.pop(prefix + name, None) for name in part_names(layout.format)]
-        weight = assemble(layout, parts, dtype)
+        serialization.check_shape(layout.shape)
+        parts = {name: entries.pop(prefix + name, None) for name in part_names(layout.format)}
+        for name, part in parts.items():
+            if flaw := "is missing" if part is None else flaw_of(part):
+                raise PartError(name, flaw)
+        weight = assemble(layout, [*parts.values()], dtype)
     except PartError as error:
         raise CheckpointError(f"{prefix}{error}") from None
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise CheckpointError(f"{prefix}{HEADER} is not valid: {error}") from None
     del entries[prefix + HEADER]
     return entries | serialization.write_tensor(weight, key)

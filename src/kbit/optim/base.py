@@ -220,18 +220,20 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
         groups, state, kept_wide = [], {}, set()
         self._checker.storage.begin(stepping=False)
         for own, other in pairs:
-            groups.append(
-                group := loading.import_group(own, other, self._hallmark, self._first_beta)
+            group = loading.import_group(
+                own, other, self.defaults, self._hallmark, self._first_beta
             )
+            groups.append(group)
             try:
                 self._check(group)
             except ValueError as error:
                 raise CheckpointError(f"a saved group does not fit: {error}") from None
             for param, index in zip(own["params"], other["params"], strict=True):
-                if not (found := entries.pop(index, None)):
-                    continue
-                override = overrides.get(id(param), {})
+                found, override = entries.pop(index, {}), overrides.get(id(param), {})
                 try:
+                    loading.check_entry(param, found)
+                    if not found:
+                        continue
                     if loading.was_kept_wide(param, found, other, any_coded) and len(found) > 1:
                         loading.check_not_cast(found)
                         kept_wide.add(param)

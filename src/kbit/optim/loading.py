@@ -1,7 +1,8 @@
 """Bring the saved state of bitsandbytes and of `torch.optim` into kbit's keys."""
 
+import numbers
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from kbit.formats.serialization import CheckpointError
 from kbit.formats.shards import local
+from kbit.formats.tensor import FLOAT_TYPES
+from kbit.formats.untrusted import flaw_of
 from kbit.ops.update import scale_count
 from kbit.optim.settings import DEFAULTS, STORAGE, Settings
 from kbit.optim.storage import HISTORY_KEY, Entry, Slot
@@ -16,7 +19,7 @@ from kbit.optim.storage import HISTORY_KEY, Entry, Slot
 _WRAPPER = "__bnb_optimizer_quant_state__"
 _SCRATCH = ("unorm_vec", "new_max1", "new_max2")  # bitsandbytes recomputes these in each step
 _MOMENT_KEY = re.compile(
-    r"(state|absmax|qmap)\d|(max_)?exp_avg(_sq)?|(square|grad)_avg|sum|momentum_buffer"
+    r"(state|absmax|qmap|max)\d|(max_)?exp_avg(_sq)?|(square|grad)_avg|sum|momentum_buffer"
 )
 _HALLMARKS = {"betas", "dampening", "centered", "lr_decay", "ns_steps"}
 
@@ -24,9 +27,13 @@ _HALLMARKS = {"betas", "dampening", "centered", "lr_decay", "ns_steps"}
 def paired_groups(
     groups: Sequence[Settings], state_dict: Mapping[str, Any]
 ) -> list[tuple[Settings, Settings]]:
-    if not {"state", "param_groups"} <= state_dict.keys():
+    saved = state_dict.get("param_groups")
+    if not isinstance(state_dict.get("state"), Mapping) or not isinstance(saved, list | tuple):
         raise CheckpointError("an optimizer's state dict has a state and param_groups")
-    saved = state_dict["param_groups"]
+    for group in saved:
+        params = group.get("params") if isinstance(group, Mapping) else None
+        if not isinstance(params, list | tuple) or not all(isinstance(p, Hashable) for p in params):
+            raise CheckpointError("a saved group does not list its params")
     sizes = [[len(group["params"]) for group in each] for each in (saved, groups)]
     if sizes[0] != sizes[1]:
         raise CheckpointError(
@@ -45,9 +52,12 @@ def entries_by_index(state: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def import_group(
-    group: Settings, saved: Settings, hallmark: str, first_beta: str | None
+    group: Settings, saved: Settings, defaults: Settings, hallmark: str, first_beta: str | None
 ) -> dict[str, Any]:
     """`saved`, with what it lacks from `group`. bitsandbytes calls `first_beta` `betas[0]`."""
+    for name in sorted(saved.keys() & {*defaults, "betas", "max_unorm", "skip_zeros"}):
+        if not _is_setting(name, saved[name], defaults.get(name)):
+            raise CheckpointError(f"a saved group does not fit: {name} is {saved[name]!r:.80}")
     merged = {**group, **saved, **{name: group[name] for name in STORAGE}}
     hallmarks = saved.keys() & _HALLMARKS
     is_peers = hallmarks == {"betas"} and not saved.keys() & {"optim_bits", "amsgrad", "t_alpha"}
@@ -58,6 +68,34 @@ def import_group(
     if hallmarks and hallmark not in hallmarks:
         raise CheckpointError(f"the state is of another kind of optimizer, with no {hallmark}")
     return merged
+
+
+def _is_setting(name: str, value: Any, default: object) -> bool:
+    """Whether it is of the right kind. Its range is for the optimizer to check."""
+    if name in ("betas", "ns_coefficients"):
+        return isinstance(value, Sequence) and len(value) > 1 and all(map(_is_number, value))
+    if isinstance(default, bool):
+        return value is None or (_is_number(value) and value in (0, 1))
+    return _is_number(value) or (name not in STORAGE and isinstance(value, str | None))
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return not flaw_of(value) and value.numel() == 1
+    return abs(value) < 2**63 if isinstance(value, int) else isinstance(value, numbers.Real)
+
+
+def check_entry(param: Tensor, entry: object) -> None:
+    if not isinstance(entry, Mapping) or not isinstance(entry.get(_WRAPPER, {}), Mapping):
+        raise CheckpointError("it is not a dict")
+    for key, value in {**entry, **entry.get(_WRAPPER, {})}.items():
+        is_ours = key in ("step", HISTORY_KEY) or _MOMENT_KEY.fullmatch(str(key))
+        if is_ours and value is not None and (key != "step" or isinstance(value, Tensor)):
+            shard = local(value) if isinstance(value, Tensor) else value
+            if flaw := flaw_of(shard, param.is_meta):
+                raise CheckpointError(f"{key} {flaw}")
+            if key != "step" and value.dtype not in (torch.uint8, *FLOAT_TYPES):
+                raise CheckpointError(f"{key} cannot be {value.dtype}")
 
 
 def import_entry(param: Tensor, saved: Mapping[str, Any], slots: Sequence[Slot]) -> Entry:
@@ -75,7 +113,9 @@ def import_entry(param: Tensor, saved: Mapping[str, Any], slots: Sequence[Slot])
         if slot.torch_name == "momentum_buffer" and slot.torch_name in saved:
             entry.setdefault("step", 1)  # SGD and Muon do not count theirs
         if (whole := entry.pop(f"max{slot.number}", None)) is not None:  # one scale per tensor
-            entry[slot.keys[1]] = whole.repeat(scale_count(param))
+            if whole.numel() != 1:
+                raise CheckpointError(f"max{slot.number} is not one number")
+            entry[slot.keys[1]] = whole.reshape(1).repeat(scale_count(param))
     known = {"step", HISTORY_KEY, *(key for slot in slots for key in slot.keys)}
     for key in entry.keys() - known:
         if _MOMENT_KEY.fullmatch(str(key)):
@@ -86,7 +126,8 @@ def import_entry(param: Tensor, saved: Mapping[str, Any], slots: Sequence[Slot])
 
 
 def is_coded(entry: object) -> bool:
-    values = {**entry, **entry.get(_WRAPPER, {})}.get("state1") if isinstance(entry, dict) else None
+    inner = entry.get(_WRAPPER, entry) if isinstance(entry, dict) else None
+    values = inner.get("state1") if isinstance(inner, dict) else None
     return getattr(values, "dtype", None) == torch.uint8
 
 

@@ -59,8 +59,11 @@ class Muon8bit(Optimizer):
         super()._check(group)
         if group["adjust_lr_fn"] not in _ADJUSTMENTS:
             raise ValueError(f"adjust_lr_fn must be one of {_ADJUSTMENTS}")
-        if len(group["ns_coefficients"]) != 3 or not isinstance(group["ns_steps"], int):
-            raise ValueError("ns_coefficients must be three numbers, and ns_steps a whole one")
+        steps = group["ns_steps"]
+        if len(group["ns_coefficients"]) != 3 or type(steps) is not int or steps >= 100:
+            raise ValueError(
+                "ns_coefficients must be three numbers, and ns_steps a count below 100"
+            )
 
     def _check_params(self, params: Sequence[Tensor], group: Settings) -> None:
         super()._check_params(params, group)

@@ -74,6 +74,11 @@ class InputQuantizer(Quantizer):
         self._start_from(scale)
         self.multiple.copy_(scale / magnitude)
 
+    def _can_have(self, own: Grid, lowest: int, highest: int, signs: int) -> bool:
+        span = 1 if own.kind == "signs" else own.highest - own.lowest
+        shifted = not signs and lowest <= 0 <= highest and highest - lowest == span
+        return shifted or super()._can_have(own, lowest, highest, signs)
+
     @_disable_dynamo
     def _observe(self, x: Tensor) -> bool:
         """Returns whether there is a scale for `x` now. Zeros alone give none, and need none."""

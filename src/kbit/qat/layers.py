@@ -1,10 +1,12 @@
 """Layers that train a float weight through its quantized values."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from kbit.formats.untrusted import misfit_of
 from kbit.model.layers import TransposedWeight, dense_weight
 from kbit.qat.activations import InputQuantizer
 from kbit.qat.quantizer import Quantizer
@@ -52,21 +54,33 @@ class TrainingLayer(nn.Module):
         quantizer = self._modules.get("input_quantizer")
         return x if quantizer is None else quantizer(x)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        """Another scheme's checkpoint changes nothing. For a float one, scales are fitted anew."""
-        found = {
-            f"{prefix}{name}.": q for name, q in self.named_children() if isinstance(q, Quantizer)
-        }
-        stored = {
-            key: state_dict[key + "settings"] for key in found if key + "settings" in state_dict
-        }
-        problems = [
-            f"{key[:-1]}: {why}" for key in stored if (why := found[key]._misfit(stored[key]))
+    def _quantizers(self, prefix: str) -> dict[str, Quantizer]:
+        children = self.named_children()
+        return {f"{prefix}{name}.": q for name, q in children if isinstance(q, Quantizer)}
+
+    def _misfits(self, entries: Mapping[str, Any], prefix: str) -> list[str]:
+        found = self._quantizers(prefix)
+        schemes = [
+            f"{key[:-1]}: {why}"
+            for key, quantizer in found.items()
+            if key + "settings" in entries and (why := quantizer._misfit(entries[key + "settings"]))
         ]
+        return schemes or [
+            f"{key} {why}"
+            for owner, module in {prefix: self, **found}.items()
+            for name, own in (module._parameters | module._buffers).items()
+            if own is not None and own.is_floating_point() and (key := owner + name) in entries
+            if (why := misfit_of(entries[key], own))
+        ]
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """A checkpoint that does not fit changes nothing. A float one gets new scales."""
+        found, problems = self._quantizers(prefix), self._misfits(state_dict, prefix)
+        stored = any(key + "settings" in state_dict for key in found)
         args[-1].extend(problems)
         if not problems:
             super()._load_from_state_dict(state_dict, prefix, *args)
-        is_float = prefix + "weight" in state_dict and not stored
+        is_float = prefix + "weight" in state_dict and not stored and not problems
         for key, quantizer in found.items() if problems or is_float else ():
             if is_float:
                 quantizer._forget(self.weight.device)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from kbit.formats.grid import Grid
+from kbit.formats.untrusted import flaw_of
 from kbit.qat.scheme import GRIDS, Scheme, bits_of
 from kbit.qat.ste import round_ste
 
@@ -16,6 +17,7 @@ _FEWEST_BITS, _MOST_BITS = 2, 8
 # Adam moves a parameter by about its learning rate in a step, too little for whole bits.
 _BITS_PER_UNIT = 10
 _VERSION = 1
+_DAMAGED = "the checkpoint's settings are damaged, or from a newer kbit"
 
 
 class Quantizer(nn.Module):
@@ -142,15 +144,27 @@ class Quantizer(nn.Module):
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
-    def _misfit(self, stored: object) -> str | None:
+    def _misfit(self, stored: Any) -> str | None:
         mine = self._settings()
-        if not isinstance(stored, Tensor) or stored.shape != (len(mine) + 5,):
-            return "the checkpoint's settings are damaged, or from a newer kbit"
-        theirs = [int(number) for number in stored[: len(mine)].tolist()]
-        return None if theirs == mine else f"the checkpoint is {_text(theirs)}, not {_text(mine)}"
+        if flaw_of(stored) or stored.shape != (len(mine) + 5,) or not _is_whole(stored):
+            return _DAMAGED
+        *theirs, fitted, warm_up, lowest, highest, signs = map(int, stored.tolist())
+        if theirs != mine:
+            return f"the checkpoint is {_text(theirs)}, not {_text(mine)}"
+        own = GRIDS[self.scheme.format]
+        sound = fitted in (0, 1) and warm_up >= 0
+        return None if sound and self._can_have(own, lowest, highest, signs) else _DAMAGED
+
+    def _can_have(self, own: Grid, lowest: int, highest: int, signs: int) -> bool:
+        """Whether fitting could have made these levels of the scheme's `own`."""
+        return (lowest, highest, signs) == (own.lowest, own.highest, own.kind == "signs")
 
     def extra_repr(self) -> str:
         return str(self.scheme)
+
+
+def _is_whole(settings: Tensor) -> bool:
+    return all(number % 1 == 0 for number in settings.tolist())
 
 
 def _text(settings: list[int]) -> str:
