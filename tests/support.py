@@ -8,9 +8,15 @@ import sys
 import torch
 
 import kbit
+from kbit.formats.format import FORMATS
 from kbit.formats.tensor import parts_of
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+LAYER_FORMATS = [
+    *(kbit.Format(n) for n, row in FORMATS.items() if row.in_checkpoints and "custom" not in n),
+    *(kbit.Format(name, nested=True) for name in ("nf4", "int4", "nf3")),
+    kbit.Format("custom", codebook=[-1, -0.3, 0, 0.4, 1]),
+]
 
 # Relative L2 error of a matmul: one unit of rounding for 16-bit types, a few sums' worth for fp32.
 TOLERANCE = {

@@ -163,9 +163,9 @@ def read_state(
 def read_tensor(entries: Mapping[str, Any], key: str) -> QuantizedTensor:
     """Invert `write_tensor`. An error names the key that is wrong."""
     codes = entries.get(key)
-    for name in (key, *state_keys(entries, key)):
-        if isinstance(entries.get(name), Tensor):
-            check_entry(name, entries[name], getattr(codes, "is_meta", True))
+    for each in (key, *state_keys(entries, key)):
+        if isinstance(entries.get(each), Tensor):
+            check_entry(each, entries[each], getattr(codes, "is_meta", True))
     if any(name in entries for name in _int8_keys(key)):
         return _read_int8(entries, key)
     own = f"{key}.{_OWN_HEADER}" in entries
@@ -245,11 +245,12 @@ def _read_int8(entries: Mapping[str, Any], key: str) -> QuantizedTensor:
         "row",
     ):
         raise CheckpointError(f"{order_key} is {order}; only row-major int8 weights (0) are read")
-    if codes.dtype != torch.int8 or codes.dim() != 2:
+    if codes.dtype != torch.int8 or codes.dim() < 2:
         raise CheckpointError(f"{key} is not an int8 matrix, although {scales_key} is there")
-    if (scales.dtype, scales.shape) != (torch.float32, codes.shape[:1]):
+    rows = math.prod(codes.shape[:-1])  # a convolution has more than two dimensions
+    if (scales.dtype, scales.shape) != (torch.float32, (rows,)):
         found = f"is {scales.dtype} of shape {tuple(scales.shape)}"
-        raise CheckpointError(f"{scales_key} {found}, not float32 of shape ({len(codes)},)")
+        raise CheckpointError(f"{scales_key} {found}, not float32 of shape ({rows},)")
     return assemble(int8_layout(codes.shape), [codes, scales.to(codes.device)], torch.float32)
 
 

@@ -14,7 +14,8 @@ from kbit.formats.tensor import Layout, assemble, check_float_type, part_names, 
 from kbit.kernels import dispatch
 from kbit.kernels.interface import DequantizeKernel
 from kbit.ops.encoding import quantize_to_table
-from kbit.ops.fitting import by_statistics
+from kbit.ops.fitting import by_statistics, within_range
+from kbit.ops.modes import readable
 from kbit.ops.nesting import nest_scales
 from kbit.ops.planning import contiguous, describe, remember
 from kbit.ops.registry import implement
@@ -62,7 +63,7 @@ def quantize_tensor(
     nearest = quantize_with(
         tensor, format, torch.tensor(table, dtype=torch.float32, device="cpu") if table else None
     )
-    return nearest if method == "rtn" else improve(nearest, tensor.detach())
+    return nearest if method == "rtn" else improve(nearest, readable(tensor.detach()))
 
 
 def quantize_with(tensor: Tensor, format: Format, codebook: Tensor | None) -> QuantizedTensor:
@@ -111,7 +112,7 @@ def _quantize(
         if nested or (grid := grid_of(format)) is None:
             return parts_of(quantize_to_table(values, format))
         size = min(block_size, max(values.numel(), 1))
-        how = by_statistics(values, grid, size, has_zeros(format))
+        how = within_range(by_statistics(values, grid, size, has_zeros(format)), values.dtype)
         return parts_of(pack_levels(values, how, format))
     if block_size is None or format.codebook is None:
         rows = values.reshape(math.prod(values.shape[:-1]), math.prod(values.shape[-1:]))

@@ -17,7 +17,7 @@ from kbit.formats.scales import block_scales
 from kbit.formats.tensor import block_length, part_specs
 from kbit.kernels import dispatch
 from kbit.kernels.reference.codec import CHUNK, as_blocks
-from kbit.ops.fitting import by_statistics
+from kbit.ops.fitting import by_statistics, within_range
 from kbit.ops.nesting import nest_scales
 
 _E4M3_MAX, _E4M3_TINY = 448, 2**-6
@@ -74,7 +74,8 @@ def quantize_to_table(values: Tensor, format: Format) -> QuantizedTensor:
     levels, row = levels_of(format, values.device), FORMATS[format.name]
     size, flat = min(format.block_size, max(values.numel(), 1)), values.reshape(-1)
     if row.grid:
-        scales = by_statistics(values, row.grid, size, False).scales
+        how = by_statistics(values, row.grid, size, False)
+        scales = within_range(how, values.dtype, margin=1 / 16).scales  # for a nested one's error
     else:
         scales = as_blocks(flat, size).abs().amax(1).float()
     assert scales is not None

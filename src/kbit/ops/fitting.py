@@ -40,6 +40,17 @@ def by_statistics(x: Tensor, grid: Grid, block_size: int, zero_point: bool) -> R
     return Rounding(grid, block_size, blocks.abs().div_(counts[:, None]).sum(1) * multiple)
 
 
+def within_range(how: Rounding, dtype: torch.dtype, margin: float = 2**-20) -> Rounding:
+    """A grid can reach beyond a block's extreme. Shrink a scale if `dtype` would then overflow."""
+    assert how.scales is not None
+    lowest, highest = how.grid.lowest, how.grid.highest
+    shift = 0 if how.zeros is None else how.zeros
+    ends = [(how.scales.new_full((), end) - shift).abs() for end in (lowest, highest)]
+    largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max) * (1 - margin)
+    limited = how.scales.minimum(how.scales.new_full((), largest) / torch.maximum(*ends))
+    return how._replace(scales=limited.where(how.scales.isfinite(), how.scales))
+
+
 def by_search(
     x: Tensor, grid: Grid, block_size: int, zero_point: bool, importance: Tensor | float = 1
 ) -> Rounding:

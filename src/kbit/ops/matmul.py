@@ -12,7 +12,7 @@ from kbit.formats.tensor import Layout, assemble, check_float_type, layout_of, p
 from kbit.kernels import dispatch
 from kbit.kernels.interface import LinearKernel, Rounding
 from kbit.ops import activations
-from kbit.ops.modes import autocast, is_observed, needs_gradient
+from kbit.ops.modes import autocast, is_lazy, is_observed, needs_gradient, readable
 from kbit.ops.planning import contiguous, guard, remember
 from kbit.ops.registry import compose, implement
 from kbit.ops.rounding import fake_quantize
@@ -116,8 +116,8 @@ def _run(
     for holds, kernel in variants:
         if holds(*tensors):
             return kernel(x, parts, bias)
-    if not all(map(Tensor.is_contiguous, tensors)):
-        bias = None if bias is None else bias.contiguous()
+    if not all(map(Tensor.is_contiguous, tensors)) or (bias is not None and is_lazy(bias)):
+        bias = None if bias is None else readable(bias)
         return _run(x.contiguous(), layout, contiguous(parts), bias, grid)
     kernel = _plan(x, assemble(layout, parts, torch.float32), bias, grid)
     remember(key, [(guard(tensors), kernel), *variants][:_MAX_VARIANTS])

@@ -21,6 +21,11 @@ def is_lazy(x: Tensor) -> bool:
     return x._is_zerotensor() or x.is_neg()
 
 
+def readable(x: Tensor) -> Tensor:
+    """`x` as a kernel can read it from its address."""
+    return x.new_empty(x.shape).copy_(x) if is_lazy(x) else x.contiguous()
+
+
 def is_observed(x: Tensor) -> bool:
     """Whether a tracer, mode or transform must see this call, which rules out the shortcut."""
     return bool(

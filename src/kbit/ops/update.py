@@ -14,7 +14,7 @@ from kbit.kernels import dispatch
 from kbit.kernels.updates import Batch, Row, Rule, row_of
 from kbit.ops import rules
 from kbit.ops.clipping import HISTORY, clip_at_percentile
-from kbit.ops.modes import is_lazy
+from kbit.ops.modes import is_lazy, readable
 
 
 class Work(NamedTuple):
@@ -91,8 +91,8 @@ def row_for(param: Tensor, grad: Tensor, state: Sequence[Tensor]) -> Row | None:
     """None if a kernel cannot read them where they are."""
     if not param.numel():
         return 0, b""
-    readable = all(t.is_contiguous() and not is_lazy(t) for t in (param, grad))
-    return row_of(param, state) if readable else None
+    direct = all(t.is_contiguous() and not is_lazy(t) for t in (param, grad))
+    return row_of(param, state) if direct else None
 
 
 def alone(param: Tensor, grad: Tensor, state: Sequence[Tensor], position: int = 0) -> Work:
@@ -170,7 +170,7 @@ def _step_strided(
 ) -> Tensor | None:
     """State is in row-major order, so a tensor in another goes through a copy, one at a time."""
     if work.wholes:  # strides may differ among the ranks, but their launches must not
-        params, grads = ([*map(_readable, column)] for column in (work.params, work.grads))
+        params, grads = ([*map(readable, column)] for column in (work.params, work.grads))
         rows = [*map(row_for, params, grads, work.states)]
         norms = step(rule, codes, work._replace(params=params, grads=grads, rows=rows), count, how)
         for param, copy in zip(work.params, params, strict=True):
@@ -179,16 +179,12 @@ def _step_strided(
     norms = None
     for index, (param, grad) in enumerate(zip(work.params, work.grads, strict=True)):
         if work.rows[index] is None:
-            copy = _readable(param)
-            norms = step(rule, codes, work.select([index]).on(copy, _readable(grad)), count, how)
+            copy = readable(param)
+            norms = step(rule, codes, work.select([index]).on(copy, readable(grad)), count, how)
             param.copy_(copy)
     if plain := [index for index, row in enumerate(work.rows) if row]:
         step(rule, codes, work.select(plain), count, how)
     return norms
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(tensor.shape).copy_(tensor) if is_lazy(tensor) else tensor.contiguous()
 
 
 def _clip(
