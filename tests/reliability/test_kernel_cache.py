@@ -1,4 +1,4 @@
-"""The cache of CUDA kernels, with a stand-in for the compiler. It needs no GPU."""
+"""The caches of compiled kernels, with a stand-in for NVRTC. They need no GPU."""
 
 import errno
 import multiprocessing
@@ -69,3 +69,29 @@ def test_two_processes_fill_one_cache(tmp_path, compiled):
     assert [process.exitcode for process in processes] == [0, 0]
     assert all(fetch(variant) == CODE for variant in range(40))
     assert (len(compiled), len([*tmp_path.iterdir()])) == (0, 40)
+
+
+@pytest.mark.parametrize("fault", ["unwritable", "damaged"])
+def test_triton_compiles_although_its_cache_fails(tmp_path, monkeypatch, fault):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from kbit.kernels.triton.cache import despite_cache
+
+    def nothing(count):
+        pass
+
+    def build():
+        source = triton.compiler.ASTSource(triton.JITFunction(nothing), {"count": "i32"})
+        return triton.compile(source, GPUTarget("cuda", 90, 32)).asm["ptx"]
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = str(tmp_path / "cache")
+        if fault == "unwritable":
+            (tmp_path / "cache").touch()
+        else:
+            build()
+            next(tmp_path.glob("cache/*/nothing.json")).write_text("{")
+        with pytest.warns(RuntimeWarning, match="cannot use its cache"):
+            assert ".entry nothing" in despite_cache(build)

@@ -4,6 +4,7 @@ import torch
 import triton
 
 from kbit.kernels.interface import BackendUnavailableError, require_gpu
+from kbit.kernels.triton.cache import despite_cache
 from kbit.kernels.triton.codec import plan_dequantize, quantize
 from kbit.kernels.triton.int8_codec import quantize_rows
 from kbit.kernels.triton.int8_matmul import int8_matmul
@@ -42,7 +43,8 @@ def load() -> str:
         return f"Triton {triton.__version__}, interpreted"
     require_gpu()
     try:
-        triton.runtime.driver.active.get_current_target()  # builds a C stub, so needs a compiler
+        # This builds a C stub, so it needs a compiler.
+        despite_cache(lambda: triton.runtime.driver.active.get_current_target())
     except Exception as error:
         raise BackendUnavailableError(f"Triton cannot start: {error}") from error
     return f"Triton {triton.__version__}"

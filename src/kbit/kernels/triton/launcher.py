@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from kbit.kernels.interface import BackendUnavailableError
+from kbit.kernels.triton.cache import despite_cache
 
 INTERPRETED = triton.knobs.runtime.interpret  # as it stands when kernels are defined
 
@@ -23,7 +24,7 @@ def launch_jit(
     if INTERPRETED and first.dtype == torch.bfloat16:
         raise BackendUnavailableError("Triton's interpreter computes wrong bfloat16 results")
     with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
-        return kernel[grid](first, *args, enable_fp_fusion=False, **options)
+        return despite_cache(kernel[grid], first, *args, enable_fp_fusion=False, **options)
 
 
 def launch(
