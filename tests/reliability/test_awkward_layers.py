@@ -65,9 +65,11 @@ def test_ranks_and_strides(build, x):
         assert_equal(view, before)
 
 
-def test_a_bias_whose_memory_is_not_its_value(x):
-    layer = QuantLinear(128, 32, device=x.device)
+@pytest.mark.parametrize("format", ["nf4", "int8"])
+def test_a_bias_and_an_input_whose_memory_is_not_their_value(x, format):
+    layer, x = QuantLinear(128, 32, format=format, device=x.device), x * 3
     expected = layer(x)
+    assert_equal(layer(x.neg()._neg_view()), expected)
     layer.bias = nn.Parameter(layer.bias.detach().neg()._neg_view())
     assert_equal(layer(x), expected)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from kbit.formats.tensor import check_float_type
 from kbit.kernels import dispatch
 from kbit.kernels.interface import Scaling
-from kbit.ops.modes import is_observed
+from kbit.ops.modes import is_observed, readable
 from kbit.ops.registry import implement
 
 _MAX_TERMS = 2**17 - 128  # a sum of 2**17 products of -128 would overflow int32
@@ -93,8 +93,8 @@ def _check_scaling(a: Tensor, b: Tensor, scaling: Scaling) -> None:
         raise ValueError("outlier columns need the float matrix that was quantized")
 
 
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+def _readable(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else readable(tensor)
 
 
 def _quantize_rows(x: Tensor, scales: Tensor | None, threshold: float) -> tuple[Tensor, ...]:
@@ -132,7 +132,7 @@ def _scaled_int8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, *tensors: Any)
     _check_scaling(a, b, Scaling(dtype, *tensors))
     a_scales, b_scales, bias, x, outliers = tensors
     if a.shape[1] <= _MAX_TERMS:
-        rest = _contiguous(bias), _contiguous(x), _contiguous(outliers)
+        rest = map(_readable, (bias, x, outliers))
         return dispatch.int8_matmul(
             a, b, Scaling(dtype, a_scales.contiguous(), b_scales.contiguous(), *rest)
         )
