@@ -10,8 +10,9 @@ demo: .venv/installed
 	rm -rf build/demo
 	$(BIN)/kbit quantize HuggingFaceTB/SmolLM2-135M-Instruct --format nf4 --method rtn --output build/demo
 
+# Tests are dealt out two at a time, or one worker would get all the slow ones.
 test: .venv/installed
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --maxschedchunk 2
 
 lint: .venv/installed
 	$(BIN)/ruff check .

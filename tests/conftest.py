@@ -25,6 +25,11 @@ def pytest_configure(config):
         library._path = functools.partial(str, os.path.abspath(path))
 
 
+def pytest_collection_modifyitems(items):
+    """The longest start first, and the short ones then even out the workers."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

@@ -41,6 +41,7 @@ def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
             exec(example, names)
 
 
+@pytest.mark.slow
 def test_8_bit_training_follows_the_float_run():
     printed = run_python(ROOT / "examples" / "train_in_8_bits.py", "--steps", 60)
     in_float, switchback, adamw8bit = (float(line.split()[-1]) for line in printed.splitlines())

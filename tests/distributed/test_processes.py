@@ -47,6 +47,7 @@ def run_die_and_resume(size, folder, device):
     launch(size, folder, "ranks_resume.py::test_resume_exactly", device=device)
 
 
+@pytest.mark.slow
 def test_two_ranks_on_gloo_and_then_three(tmp_path):
     run_die_and_resume(2, tmp_path, "cpu")
     launch(3, tmp_path, "ranks_resume.py::test_resume_at_another_size")
@@ -57,6 +58,7 @@ def test_one_rank_on_nccl(tmp_path):
     run_die_and_resume(1, tmp_path, "cuda")
 
 
+@pytest.mark.slow
 def test_the_example_learns_on_half_the_bytes(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     example = [HERE.parents[1] / "examples" / "fsdp_qlora.py", "--cpu", "--steps", 6]

@@ -65,11 +65,11 @@ print(caught[0].message)"""
     assert "peft looked for bitsandbytes" in run_python("-c", HIDDEN + code)
 
 
-@pytest.mark.parametrize("part", ["trainer", "lora", "not trainer and not lora"])
-def test_scripts_for_bitsandbytes_run(device, part):
+@pytest.mark.slow
+def test_scripts_for_bitsandbytes_run(device):
     pytest.importorskip("peft")
     flows = str(Path(__file__).with_name("aliased_flows.py"))
     marks = "gpu" if device.type == "cuda" else "not gpu"
-    arguments = [flows, "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marks, "-k", part]
+    arguments = [flows, "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marks]
     code = f"import kbit, pytest, sys; sys.exit(pytest.main({arguments!r}))"
     assert " passed" in run_python("-c", code, **ON)

@@ -30,6 +30,7 @@ def _empty_cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.slow
 def test_triton_compiles(arch):
     pytest.importorskip("triton")
     printed = run_python(Path(__file__).with_name("compile_triton.py"), arch, TRITON_INTERPRET=None)

@@ -19,11 +19,9 @@ def test_measures_agree_with_transformers_and_pytorch():
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(
-    ("format", "method", "least", "most"),
-    [("nf4", "rtn", 0.2087, 0.2173), ("nf4", "search", 0, 0.16), ("int8", "rtn", 0, 0.017)],
-)
-def test_smollm2_is_as_good_as_with_bitsandbytes(format, method, least, most):
+@pytest.mark.slow
+def test_smollm2_is_as_good_as_with_bitsandbytes():
+    """One test for all cases, so that the float model reads the text once."""
     licence = Path("/usr/share/common-licenses/GPL-3")
     if not licence.exists():
         pytest.skip("needs Debian's copy of the GPL")
@@ -31,10 +29,21 @@ def test_smollm2_is_as_good_as_with_bitsandbytes(format, method, least, most):
         folder = hub.locate("HuggingFaceTB/SmolLM2-135M")
     except FileNotFoundError as error:
         pytest.skip(str(error))
-    before, after = (kbit.load(folder, dtype=torch.float32) for _ in range(2))
-    kbit.quantize(after, format, method=method)
+    cases = ("nf4", "rtn"), ("nf4", "search"), ("int8", "rtn")
+    original, *models = (kbit.load(folder, dtype=torch.float32) for _ in range(1 + len(cases)))
+    for model, (format, method) in zip(models, cases, strict=True):
+        kbit.quantize(model, format, method=method)
     windows = evaluation.make_windows(hub.read_tokenizer(folder), read_text(licence), None)
-    assert least < evaluation.compare(before, after, windows, lambda: None).kl <= most
+    totals = torch.zeros(len(cases))
+    with torch.inference_mode():
+        for window in windows:
+            p = evaluation.log_probabilities(original, window)
+            for i, model in enumerate(models):
+                totals[i] += evaluation.divergence(p, evaluation.log_probabilities(model, window))
+    nearest, searched, int8 = (totals / sum(len(window) - 1 for window in windows)).tolist()
+    assert 0.2087 < nearest <= 0.2173
+    assert 0 < searched <= 0.16
+    assert 0 < int8 <= 0.017
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")
