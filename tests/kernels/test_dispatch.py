@@ -1,3 +1,4 @@
+import sys
 import warnings
 
 import pytest
@@ -38,6 +39,17 @@ def test_forcing_what_cannot_work_raises():
         pass
     with pytest.raises(kbit.BackendUnavailableError, match="cuda"), kbit.use_backend("cuda"):
         kbit.quantize_tensor(torch.randn(64))
+
+
+@pytest.mark.parametrize(("has_gpu", "cause"), [(True, "`gpu` extra"), (False, "finds no GPU")])
+def test_a_missing_gpu_package_is_named_only_if_it_would_help(monkeypatch, has_gpu, cause):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    for name in [name for name in sys.modules if name.startswith("kbit.kernels.triton")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setattr(dispatch, "_statuses", {})
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    assert cause in dispatch.status("triton").detail
 
 
 def test_missing_core_warns_once_and_falls_back(monkeypatch):
