@@ -59,6 +59,7 @@ def layers(
 def main_layers() -> dict[str, Any]:
     found = {"ceilings": suite.ceilings(DTYPE, DEVICE), "nf4": layers(NF4), "int8": layers(INT8)}
     if not ON_GPU:
+        found["bfloat16"] = layers(NF4, dtype=torch.bfloat16, only=["bitsandbytes"])
         return found | {"int8 activations": int8_activations()}
     found["nf4"] += layers(NF4, rows=MANY_ROWS, only=["bitsandbytes"])  # int4 would take minutes
     found["int8"] += layers(INT8, rows=MANY_ROWS)
@@ -145,7 +146,7 @@ def main() -> None:
         rounded = json.loads(
             json.dumps(result), parse_float=lambda text: float(f"{float(text):.5g}")
         )
-        (tables.RESULTS / f"{DEVICE.type}-{part}.json").write_text(json.dumps(rounded) + "\n")
+        tables.file(DEVICE.type, part).write_text(json.dumps(rounded) + "\n")
         torch.cuda.empty_cache()
     report.main()
 

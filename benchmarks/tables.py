@@ -1,6 +1,6 @@
 """The tables of docs/performance.md and the README, from what measure.py saved.
 
-Each public function gives a table's heading and then its rows.
+A function that returns a `Table` gives its heading and then its rows.
 """
 
 import json
@@ -16,8 +16,12 @@ Table = Iterator[list[Any]]
 Timing = dict[str, Any]
 
 
+def file(device: str, part: str) -> Path:
+    return RESULTS / f"{device}-{part}.json"
+
+
 def load(device: str, part: str) -> Any:
-    return json.loads((RESULTS / f"{device}-{part}.json").read_text())["figures"]
+    return json.loads(file(device, part).read_text())["figures"]
 
 
 def cases(timings: list[Timing]) -> dict[tuple[str, int], Timing]:
@@ -53,9 +57,9 @@ def _of_floor(timing: Timing, bits: float, ceilings: dict[str, float]) -> str:
 
 
 def machines() -> Table:
-    yield ["", "Hardware", "PyTorch", "Copy, GB/s", "Dense matmul, TFLOP/s"]
+    yield ["", "Hardware", "PyTorch", "Copy, GB/s", "Best dense matmul, TFLOP/s"]
     for label, device in ("GPU, bfloat16", "cuda"), ("CPU, float32", "cpu"):
-        saved = json.loads((RESULTS / f"{device}-layers.json").read_text())
+        saved = json.loads(file(device, "layers").read_text())
         found = saved["figures"]["ceilings"]
         rates = f"{found['bytes'] / 1e3:.0f}", f"{found['operations'] / 1e6:.3g}"
         yield [label, saved["device"], saved["torch"], *rates]
@@ -125,6 +129,8 @@ def cpu_layers() -> Table:
         ("ONNX Runtime int4 with int8 activations", rounded, "ONNX Runtime"),
         ("int8", int8, "kbit"),
         (f"{BNB} int8", int8, BNB),
+        ("NF4 in bfloat16, against dense bfloat16", found["bfloat16"], "kbit"),
+        (f"{BNB} likewise", found["bfloat16"], BNB),
     ):
         yield [label, *(_speed(timing, name) for timing in timings)]
 
@@ -172,8 +178,9 @@ def generation() -> Table:
         ("A step with a static cache, as a CUDA graph", "replayed"),
         ("That step compiled, as a CUDA graph", "compiled_step"),
     ):
-        found = load("cuda", part)
-        yield [label, *(f"{found[name]:.1f}" if name in found else "" for name in names)]
+        if file("cuda", part).exists():
+            found = load("cuda", part)
+            yield [label, *(f"{found[name]:.1f}" if name in found else "" for name in names)]
 
 
 def qlora() -> Table:

@@ -1,9 +1,9 @@
 """Train a small byte-level transformer in float, with SwitchBack and with AdamW8bit.
 
-    python examples/train_in_8_bits.py [--text FILE] [--steps N] [--plot FILE]
+    python examples/train_in_8_bits.py [--text FILE] [--steps N] [--seeds N] [--plot FILE]
 
-All runs have the same initial weights and batches. The default text is the Python language
-reference that ships with the interpreter. The plot needs matplotlib.
+The runs of a seed have the same initial weights and batches. The default text is the Python
+language reference that ships with the interpreter. The plot needs matplotlib.
 """
 
 import argparse

@@ -1,3 +1,4 @@
+import importlib
 import re
 import sys
 from pathlib import Path
@@ -39,6 +40,13 @@ def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         if "HuggingFaceTB/" not in example:  # those download a model
             exec(example, names)
+
+
+def test_the_speed_tables_are_those_of_the_saved_figures(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    report = importlib.import_module("report")
+    for page in report.PAGES:
+        assert report.rewritten(page.read_text("utf-8")) == page.read_text("utf-8")
 
 
 @pytest.mark.slow

@@ -178,8 +178,12 @@ def ceilings(dtype: torch.dtype, device: torch.device) -> dict[str, float]:
         "copy": [functools.partial(torch.empty_like(large).copy_, large)],
         "matmul": [functools.partial(nn.functional.linear, square, square)],
     }
+    if square.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # On AMD cores, oneDNN can be twice as fast as the BLAS that PyTorch uses by default.
+        calls["oneDNN"] = [functools.partial(nn.functional.linear, *[square.to_mkldnn()] * 2)]
     times = eager_us(calls, device)
-    return {"bytes": 2 * large.nbytes / times["copy"], "operations": 2 * side**3 / times["matmul"]}
+    copying = times.pop("copy")
+    return {"bytes": 2 * large.nbytes / copying, "operations": 2 * side**3 / min(times.values())}
 
 
 def time_codec(format: Format, dtype: torch.dtype, device: torch.device) -> Iterator[CodecTiming]:
