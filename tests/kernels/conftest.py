@@ -13,7 +13,7 @@ def _use_instruction_set(name, monkeypatch):
     if name not in cpu.library.available():
         pytest.skip(f"this processor has no {name}")
     monkeypatch.setattr(cpu, "_best", lambda: (name, cpu.library.available()[name]))
-    monkeypatch.setattr(cpu, "_MAX_ROWS_IF_NARROWER", 2**62)  # as on a processor with nothing wider
+    monkeypatch.setattr(cpu, "_dense_wins", lambda *_: False)
 
 
 @pytest.fixture(params=cpu.library.INSTRUCTION_SETS, ids="cpu-{}".format)

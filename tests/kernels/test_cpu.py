@@ -65,6 +65,24 @@ def test_pytorchs_instruction_set_is_the_limit(monkeypatch):
     assert cpu._best.__wrapped__()[0] == ("avx2" if "avx2" in library.available() else "portable")
 
 
+@pytest.mark.parametrize(
+    ("feature", "dtype", "most_rows"),
+    [
+        ("amx_bf16", torch.bfloat16, 32),
+        ("avx512_bf16", torch.bfloat16, 64),
+        ("amx_bf16", torch.float32, None),
+        ("avx2", torch.bfloat16, None),
+    ],
+)
+def test_many_rows_go_to_a_faster_dense_matmul(feature, dtype, most_rows, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True}, raising=False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", cpu.load().upper)
+    weight = kbit.quantize_tensor(torch.randn(8, 256))
+    for rows in 32, 33, 64, 65, 1024:
+        kernel = cpu.plan_linear(torch.zeros(rows, 256, dtype=dtype), weight)
+        assert (kernel is not None) == (most_rows is None or rows <= most_rows)
+
+
 def test_core_from_other_source_is_refused(monkeypatch):
     monkeypatch.setattr(library, "_INTERFACE_VERSION", 1)
     with pytest.raises(kbit.BackendUnavailableError, match="out of date"):

@@ -37,8 +37,6 @@ OFFERS = {
     "update": (8, 32),
 }
 
-# Where PyTorch has wider vectors than the core, its dense matmul wins at many rows.
-_MAX_ROWS_IF_NARROWER = 32
 _ROUNDED_PIECE = 2**15  # of a block, for one thread
 _UPDATE_TILE = 4096  # values that one thread steps at a time
 _NO_GRID = Grid(0, 0, scale=0)
@@ -107,12 +105,20 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
 
 def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> LinearKernel | None:
     width = weight.shape[1]
-    instruction_set, kernels = _best()
-    narrower = instruction_set != torch.backends.cpu.get_cpu_capability().lower()
-    if narrower and x.numel() > _MAX_ROWS_IF_NARROWER * width:
-        return None
     on_bytes = width % 8 == 0 and has_row_scales(weight)
-    return _linear(kernels.linear, x, weight, grid) if on_bytes or has_whole_runs(weight) else None
+    if not (on_bytes or has_whole_runs(weight)) or _dense_wins(x.numel() // width, width, x.dtype):
+        return None
+    return _linear(_best()[1].linear, x, weight, grid)
+
+
+def _dense_wins(rows: int, width: int, dtype: torch.dtype) -> bool:
+    """Whether PyTorch multiplies enough faster than the core to pay for dequantizing."""
+    known = dtype == torch.bfloat16 and hasattr(torch.cpu, "get_capabilities")  # from 2.11 on
+    features = torch.cpu.get_capabilities() if known else {}
+    if features.get("amx_bf16") or load() != torch.backends.cpu.get_cpu_capability().lower():
+        return rows > 32
+    # The core adds up a register's lanes for each output, which narrow weights feel first.
+    return bool(features.get("avx512_bf16")) and rows > min(max(width // 4, 32), 512)
 
 
 def plan_int8_activations(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:

@@ -10,7 +10,8 @@ namespace kbit {
 namespace {
 
 constexpr int kPanel = 1024 / kLanes;  // registers of a row at a time: a strip's 16 kB stay in L1
-constexpr int kBand = 66;  // rows of x per pass over the weight: their 264 kB panel stays in L2
+constexpr int kBand = 66;      // rows of x per pass over the weight: their 264 kB panel stays in L2
+constexpr int kFirstRows = 4;  // of x, which take a strip's values as they are decoded
 constexpr int kGroupRows = 128;  // of the weight, which reuse one panel of x
 
 // x as Inputs. It is padded with zeros, and so a weight row's last codes may be the next row's.
@@ -97,17 +98,17 @@ struct FromStrip {
 };
 
 // Multiplies `rows` rows of x by the panel from register `k` of the weight rows `from`.
-// `decode(packed, row, column, values)` gives the registers for `kLength` codes.
+// `decode(packed, row, column, values)` gives the registers for `kLength` codes. As many codes are
+// fetched from `later` on, a little at a time, since a burst would hold up the products.
 template <class Product, int kBits, int kLength, class Decode, class Sum>
 void multiply_strip(const typename Product::Input* x, int64_t rows, int64_t length,
                     const Codes<kBits, kLength> codes, const int64_t (&from)[kStrip],
-                    int64_t column, const Decode decode, Sum (*sums)[kGroupRows], int64_t at) {
-  constexpr int kCount = kLength / Product::kColumns;
+                    int64_t column, const Decode decode, const uint8_t* later,
+                    Sum (*sums)[kGroupRows], int64_t at) {
+  constexpr int kCount = kLength / Product::kColumns, kBytes = kLength * kBits / 8;
   Strip strip;
   const int64_t count = codes.height * codes.width;
-  const auto decode_into = [decode, column, &strip](int r, int64_t row, const uint8_t* packed,
-                                                    int64_t k, Vec(&values)[kCount]) {
-    decode(packed, row, column + k * Product::kColumns, values);
+  const auto keep = [&strip](int r, int64_t k, const Vec(&values)[kCount]) {
     for (int v = 0; v < kCount; v++) strip.registers[k + v][r] = values[v];
   };
   const int64_t row[kStrip] = {from[0], from[1], from[2], from[3]};
@@ -115,7 +116,13 @@ void multiply_strip(const typename Product::Input* x, int64_t rows, int64_t leng
   for (int r = 0; r < kStrip; r++)
     packed[r] = codes.start + uint64_t(row[r] * codes.width + column) * kBits / 8;
   const auto from_codes = [=](int r, int64_t k, Vec(&values)[kCount]) {
-    decode_into(r, row[r], packed[r] + uint64_t(k) / kCount * (kLength * kBits / 8), k, values);
+    const uint64_t byte = uint64_t(k) / kCount * kBytes;
+    if (r == 0) prefetch(later + kStrip * byte, kStrip * kBytes);
+    decode(packed[r] + byte, row[r], column + k * Product::kColumns, values);
+  };
+  const auto into_strip = [=](int r, int64_t k, Vec(&values)[kCount]) {
+    from_codes(r, k, values);
+    keep(r, k, values);
   };
 
   int64_t done = 0;
@@ -123,25 +130,29 @@ void multiply_strip(const typename Product::Input* x, int64_t rows, int64_t leng
   if (row[kStrip - 1] * codes.width + column + reach > count) {
     for (int r = 0; r < kStrip; r++) {
       for (int64_t k = 0; k < length; k += kCount) {
-        const int64_t first = row[r] * codes.width + column + k * Product::kColumns;
+        const int64_t own = column + k * Product::kColumns, first = row[r] * codes.width + own;
         Vec values[kCount];
-        decode_into(r, row[r], Run<kBits, kLength>(codes.start, first, count).packed, k, values);
+        decode(Run<kBits, kLength>(codes.start, first, count).packed, row[r], own, values);
+        keep(r, k, values);
       }
     }
   } else if (kRegisters >= 32 && kCount <= 2 && length % kCount == 0) {
     // Decoding waits for stores and shuffles, and so can hide behind the first rows' products.
-    done = lesser(rows, 4);
     if constexpr (kRegisters >= 32 && kCount <= 2) {
-      with_constant<4>(done, [&](auto size) {
-        dot_strip<Product, size.value, kCount>(from_codes, x, length, sums, at);
-      });
+      if (rows <= kFirstRows) {
+        return with_constant<kFirstRows>(rows, [&](auto size) {
+          dot_strip<Product, size.value, kCount>(from_codes, x, length, sums, at);
+        });
+      }
+      dot_strip<Product, kFirstRows, kCount>(into_strip, x, length, sums, at);
+      done = kFirstRows;
     }
   } else {
     for (int64_t k = 0; k < length; k += kCount) {
 #pragma GCC unroll 4
       for (int r = 0; r < kStrip; r++) {
         Vec values[kCount];
-        from_codes(r, k, values);
+        into_strip(r, k, values);
       }
     }
   }
@@ -175,11 +186,12 @@ void multiply_strips(const Panels<Product>& x, const Codes<kBits, kLength> codes
           int64_t from[kStrip];
           for (int r = 0; r < kStrip; r++) {
             from[r] = first + lesser(at + r, count - 1);  // rows past the last one repeat it
-            if (!small) next = codes.start + (from[r] + 2 * kStrip) * row_bytes + bytes(k);
-            next = prefetch(next, bytes(length));
+            if (!small)
+              prefetch(codes.start + (from[r] + 2 * kStrip) * row_bytes + bytes(k), bytes(length));
           }
           multiply_strip<Product>(x.at(band, k), rows, length, codes, from, k * Product::kColumns,
-                                  decode, sums, at);
+                                  decode, next, sums, at);
+          if (small) next += kStrip * bytes(length);
         }
       }
       for (int64_t m = 0; m < rows; m++) finish(sums[m], band + m, first, count);
