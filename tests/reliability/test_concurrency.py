@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from optim_support import build, drive, start
-from support import assert_equal
+from support import assert_equal, logits, tiny_model
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -61,6 +61,18 @@ def test_threads_share_layers_from_their_first_call(device):
     expected = [*map(work, range(4))]
     dispatch.plans.clear()
     assert_equal(at_once(work), expected)
+
+
+@pytest.mark.usefixtures("_eager_switching")
+def test_threads_load_checkpoints(tmp_path):
+    for index, dtype in enumerate([torch.float32, torch.bfloat16] * 2):
+        model = tiny_model(tie_word_embeddings=True).to(dtype)
+        kbit.quantize(model, "nf4", method="rtn")
+        kbit.save(model, tmp_path / str(index))
+    loaded = at_once(lambda index: kbit.load(tmp_path / str(index)))
+    for index, model in enumerate(loaded):
+        assert_equal(logits(model), logits(kbit.load(tmp_path / str(index))))
+    assert torch.get_default_dtype() == torch.float32
 
 
 @pytest.mark.usefixtures("_eager_switching")

@@ -150,6 +150,13 @@ def test_no_code_is_run_or_fetched(folder, attention):
         kbit.load(folder)
 
 
+@pytest.mark.parametrize("name", ["someone/backbone", "local-dir:elsewhere"])
+def test_a_backbone_is_not_looked_up(folder, name):
+    configure(folder / "config.json", model_type="detr", backbone=name, use_timm_backbone=False)
+    with pytest.raises(kbit.CheckpointError, match="settings are not in the checkpoint"):
+        kbit.load(folder)
+
+
 def test_a_pickle_is_not_opened(tmp_path):
     torch.save(network().state_dict(), file := tmp_path / "pytorch_model.bin")
     for path, message in ((tmp_path, "safetensors only"), (file, "damaged")):

@@ -22,6 +22,8 @@ _REDIRECTS = ("configuration_files", "transformers_weights")
 # Any other may be fetched from the Hub and run.
 _BUILT_IN = (None, "eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
 _IMPLEMENTATION = re.compile(r"_?(attn|experts)_implementation(_internal)?")
+# These name a model, which transformers or timm would look up if it were a repository or a path.
+_MODEL_NAMES, _ELSEWHERE = ("backbone", "architecture"), re.compile(r"[/\\:]")
 # A configuration makes a list or a dict of this length before there is any model to check.
 _COUNT, _MAX_COUNT = re.compile(r".*(layers?|labels|classes|depth)"), 2**16
 # Beyond these margins, a misfit is found by loading, which can name the tensor.
@@ -59,6 +61,9 @@ def _defused(settings: Any) -> Any:
     for name, value in settings.items():
         if isinstance(value, int) and value > _MAX_COUNT and _COUNT.fullmatch(name):
             raise ValueError(f"{name} is {value}, and may be at most {_MAX_COUNT}")
+        names_model = name in _MODEL_NAMES and not settings.get(f"{name}_config")
+        if names_model and isinstance(value, str) and _ELSEWHERE.search(value):
+            raise ValueError(f"{name} is {value!r}, whose settings are not in the checkpoint")
     return {
         name: _defused(value)
         for name, value in settings.items()

@@ -1,10 +1,12 @@
 """Save and load transformers models as bitsandbytes checkpoints, wherever those can hold them."""
 
+import contextlib
 import dataclasses
 import json
 import re
+import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,8 @@ from kbit.formats.untrusted import misfit_of, printable
 from kbit.model import configuration, experts, hub, layers
 from kbit.model.files import read_json
 from kbit.nn.linear import DEFAULT_THRESHOLD
+
+_LOADING = threading.Lock()
 
 
 def save_pretrained(model: Any, state: dict[str, Tensor], folder: Path) -> None:
@@ -80,6 +84,14 @@ def _skip_pattern(name: str, packed: set[str]) -> str:
     return re.escape(name) + "$" if ambiguous else name
 
 
+@contextlib.contextmanager
+def _in_turn() -> Iterator[None]:
+    """transformers patches global functions while it loads. Two loads would leave them patched."""
+    with _LOADING:
+        yield
+
+
+@_in_turn()
 def load_pretrained(
     folder: Path,
     dense: dict[str, Tensor],
@@ -182,7 +194,7 @@ def _check_loading(info: dict[str, Any], folder: Path, is_quantized: bool) -> No
         if is_quantized:
             raise CheckpointError(f"{message}; pass one that fits: kbit.load(path, model)")
         # Published float checkpoints often carry the heads of other tasks.
-        warnings.warn(f"{message}, and so left out", stacklevel=4)
+        warnings.warn(f"{message}, and so left out", stacklevel=5)
 
 
 def _take_quantization_config(config: Any, has_packed: bool) -> float:
