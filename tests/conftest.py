@@ -48,3 +48,11 @@ def device(request):
 @pytest.fixture
 def bnb():
     return pytest.importorskip("bitsandbytes")
+
+
+@pytest.fixture
+def _several_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)

@@ -18,15 +18,7 @@ from kbit.kernels import cpu
 from kbit.kernels.cpu import library
 
 
-@pytest.fixture
-def _three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
-
-
-@pytest.mark.usefixtures("_three_threads", "instruction_set")
+@pytest.mark.usefixtures("_several_threads", "instruction_set")
 def test_work_split_among_threads():
     values = torch.randn(1001, 1120)
     weight = kbit.quantize_tensor(values, nested=True)

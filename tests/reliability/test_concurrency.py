@@ -24,14 +24,6 @@ def _eager_switching():
     sys.setswitchinterval(before)
 
 
-@pytest.fixture
-def _two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 def at_once(work, count=4):
     barrier = threading.Barrier(count)
 
@@ -43,7 +35,7 @@ def at_once(work, count=4):
         return [*pool.map(run, range(count))]
 
 
-@pytest.mark.usefixtures("_eager_switching", "_two_threads")
+@pytest.mark.usefixtures("_eager_switching", "_several_threads")
 def test_threads_share_layers_from_their_first_call(device):
     model = nn.Sequential(
         kbit.nn.LinearNF4(256, 256),
@@ -51,9 +43,10 @@ def test_threads_share_layers_from_their_first_call(device):
         kbit.nn.QuantLinear(256, 64, format="int3"),
     ).to(device)
     batches = [torch.randn(4, rows, 256, device=device) for rows in (1, 5, 70)]
+    threads = torch.get_num_threads()
 
     def work(index):
-        torch.set_num_threads(2)  # MKL's count is per thread, and decides the order of its sums
+        torch.set_num_threads(threads)  # MKL's count is per thread, and orders its sums
         with kbit.int8_activations(index == 0):
             inputs = [batch[index].clone().requires_grad_() for batch in batches * 2]
             return [(y := model(x), torch.autograd.grad(y.sum(), x)) for x in inputs]
@@ -104,7 +97,7 @@ class Products:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
-@pytest.mark.usefixtures("_two_threads")
+@pytest.mark.usefixtures("_several_threads")
 def test_dataloader_workers_after_the_parent_has_used_threads():
     items = Products()
     expected = [[*items[index]] for index in range(4)]
