@@ -3,7 +3,8 @@
 import abc
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Any, ClassVar, overload
 
 import torch
@@ -24,6 +25,12 @@ from kbit.optim.settings import Options, Settings
 from kbit.optim.storage import Entry, Layout, Policy, Slot
 
 _Overrides = dict[int, dict[str, Any]]
+_grad = operator.attrgetter("grad")
+
+
+def _select(indices: Sequence[int], *columns: Sequence[Any]) -> Iterable[Sequence[Any]]:
+    whole = len(indices) == len(columns[0])
+    return columns if whole else [[column[i] for i in indices] for column in columns]
 
 
 class _Named(abc.ABCMeta):
@@ -102,28 +109,37 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
         rosters, overrides, start = [], self._overrides(), 0
         self._checker.storage.begin(stepping=True)
         for group in self.param_groups:
-            everyone, gradients = group["params"], [param.grad for param in group["params"]]
+            everyone = group["params"]
+            columns = everyone, [*map(_grad, everyone)], range(start, start + len(everyone))
             for override, indices in by_override(everyone, overrides):
                 own, policy = self._plan(group, override)
-                for i in indices if policy.paged else ():
-                    self._checker.storage.settle(everyone[i], self.state.get(everyone[i], {}))
-                indices = [i for i in indices if gradients[i] is not None and everyone[i].numel()]
-                if not indices:
-                    continue
-                params, grads = everyone, gradients
-                if len(indices) < len(everyone):
-                    params, grads = ([column[i] for i in indices] for column in (params, grads))
-                self._check_params(params, own)
-                positions = [start + i for i in indices] if start else indices
-                columns = params, grads, positions, self._entries(params), policy
-                if known := self._checker.recall(*columns):
-                    rosters.append((own, known))
-                elif shards.any_sharded(params):
-                    rosters += [(own, each) for each in sharding.rosters(self._checker, *columns)]
-                else:
-                    rosters.append((own, self._checker.roster(*columns)))
+                found = self._rosters(own, policy, *_select(indices, *columns))
+                rosters += [(own, roster) for roster in found]
             start += len(everyone)
         return rosters
+
+    def _rosters(
+        self,
+        group: Settings,
+        policy: Policy,
+        params: Sequence[Tensor],
+        grads: Sequence[Any],
+        positions: Sequence[int],
+    ) -> Iterable[Roster]:
+        for param in params if policy.paged else ():
+            self._checker.storage.settle(param, self.state.get(param, {}))
+        if any(map(operator.is_, grads, repeat(None))) or not all(map(Tensor.numel, params)):
+            active = [i for i, grad in enumerate(grads) if grad is not None and params[i].numel()]
+            params, grads, positions = _select(active, params, grads, positions)
+        if not params:
+            return ()
+        self._check_params(params, group)
+        columns = params, grads, positions, self._entries(params), policy
+        if known := self._checker.recall(*columns):
+            return [known]
+        if shards.any_sharded(params):
+            return sharding.rosters(self._checker, *columns)
+        return [self._checker.roster(*columns)]
 
     def _entries(self, params: Sequence[Tensor]) -> list[Entry]:
         """A tensor's hash is a Python function, so avoid it where the state is in this order."""

@@ -4,9 +4,10 @@ With a LoRA model's many small tensors, the Python around the kernel is most of 
 usual step reads one property of all tensors at a time, in loops that run in C.
 """
 
+import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -19,90 +20,86 @@ from kbit.ops.planning import guard
 from kbit.optim.storage import HISTORY_KEY, Entry, Layout, Policy, Storage
 
 _ABSENT = torch.empty(0, dtype=torch.uint8, device="cpu")
-_dtype, _size, _kind, _row = map(operator.attrgetter, ("dtype", "nbytes", "kind", "row"))
+_dtype, _size = map(operator.attrgetter, ("dtype", "nbytes"))
+_step, _history = map(operator.itemgetter, ("step", HISTORY_KEY))
+_call = getattr(operator, "call", lambda function, argument: function(argument))  # from 3.11 on
 _State = dict[str, list[Tensor]]
+_Reader = Callable[[Entry], Sequence[Tensor]]
 
 
-class _Facts(NamedTuple):
-    """It holds no tensor, so that users may move, replace or free them."""
+class _Facts:
+    """What is known of a roster's parameters.
 
-    kind: str
-    """Parameters of one kind can share a launch."""
-    layout: Layout
-    row: Row | None
+    It holds no tensor, so that users may move, replace or free them.
+    """
+
+    def __init__(self, each: Sequence[tuple[str, Layout, _Reader, Row | None]]) -> None:
+        # Parameters of one kind can share a launch.
+        self.kinds, self.layouts, self.readers, self.rows = zip(*each, strict=True)
+        self.of_one_kind = len({*self.kinds}) == 1
+
+    def roster(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        positions: Sequence[int],
+        entries: Sequence[Entry],
+    ) -> "Roster":
+        states = [*map(_call, self.readers, entries)]
+        histories = [*map(_history, entries)] if self.layouts[0].history else ()
+        work = update.Work(params, grads, states, self.rows, positions, histories)
+        return Roster(work, entries, [*map(_step, entries)], self)
 
 
 class Roster(NamedTuple):
-    """Checked parameters with the same settings. All but `state` have an item for each."""
+    """Checked parameters with the same settings."""
 
-    params: Sequence[Tensor]
-    grads: Sequence[Tensor]
-    positions: Sequence[int]
+    work: update.Work
     entries: Sequence[Entry]
-    facts: Sequence[_Facts]
-    state: dict[str, list[Tensor]]
-    wholes: Sequence[Tensor] = ()
-    """The `DTensor`s, if the parameters are their shards."""
+    steps: list[int]
+    """How many each has taken."""
+    facts: _Facts
 
     def advance(self) -> Iterator[tuple[Layout, update.Work, int]]:
         """Count a step, and give the work for each launch with its step's number."""
-        steps = [entry["step"] + 1 for entry in self.entries]
-        for entry, step in zip(self.entries, steps, strict=True):
-            entry["step"] = step
-        kinds, rows = ([*map(read, self.facts)] for read in (_kind, _row))
+        work, entries, steps, facts = self
+        for entry, step in zip(entries, steps, strict=True):
+            entry["step"] = step + 1
         launches: dict[tuple[str, int], Any] = defaultdict(list)
-        if len({*kinds}) == len({*steps}) == 1:
-            launches[kinds[0], steps[0]] = range(len(steps))
+        if facts.of_one_kind and steps.count(steps[0]) == len(steps):
+            launches[facts.kinds[0], steps[0]] = range(len(steps))
         else:
-            for index, key in enumerate(zip(kinds, steps, strict=True)):
+            for index, key in enumerate(zip(facts.kinds, steps, strict=True)):
                 launches[key].append(index)
         for (_, step), indices in launches.items():
-            layout = self.facts[indices[0]].layout
-            parts = [self.state[key] for key in layout.keys]
-            states = [*zip(*parts, strict=True)] if parts else [()] * len(rows)
-            histories = self.state.get(HISTORY_KEY, ())
-            work = update.Work(
-                self.params, self.grads, states, rows, self.positions, histories, self.wholes
-            )
-            yield layout, work.select(indices), step
+            yield facts.layouts[indices[0]], work.select(indices), step + 1
 
 
 class _Guard:
     """Tells quickly that a whole roster is as it was. It too holds no tensor."""
 
     def __init__(self, roster: Roster, policy: Policy) -> None:
-        params, grads, _, entries, self.facts, state, _ = roster
-        self._check = guard([*params, *grads])
-        self._rest = self._unguarded(params, entries, state, policy)
+        self.facts, self.policy = roster.facts, policy
+        self._check = guard([*roster.work.params, *roster.work.grads])
+        self._rest = self._unguarded(roster)
 
     @staticmethod
-    def _unguarded(
-        params: Sequence[Tensor], entries: Sequence[Entry], state: _State, policy: Policy
-    ) -> tuple[Any, ...]:
-        steps = {*map(type, map(dict.get, entries, repeat("step")))}
-        held = [*chain(*state.values())]
-        return policy, steps, [*map(id, held)], [*map(Tensor.data_ptr, chain(params, held))]
+    def _unguarded(roster: Roster) -> tuple[Any, ...]:
+        work = roster.work
+        held = [*chain.from_iterable(work.states), *work.histories]
+        addresses = [*map(Tensor.data_ptr, chain(work.params, held))]
+        return {*map(type, roster.steps)}, [*map(id, held)], addresses
 
-    def holds(
-        self,
-        params: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        entries: Sequence[Entry],
-        state: _State,
-        policy: Policy,
-    ) -> bool:
-        try:
-            same = self._rest == self._unguarded(params, entries, state, policy)
-        except (TypeError, RuntimeError):  # not a tensor with memory
-            return False
-        return same and bool(self._check(*params, *grads))
+    def holds(self, roster: Roster) -> bool:
+        params, grads, *_ = roster.work
+        return self._rest == self._unguarded(roster) and bool(self._check(*params, *grads))
 
 
 class Checker:
     def __init__(self) -> None:
         self.storage = Storage()
         self._signatures: dict[int, tuple[Any, ...]] = {}
-        self._facts: dict[int, _Facts] = {}
+        self._facts: dict[int, tuple[str, Layout, _Reader, Row | None]] = {}
         self._last: dict[int, _Guard] = {}  # these two go by a roster's first position
         self._previous: dict[int, list[int]] = {}
 
@@ -115,11 +112,14 @@ class Checker:
         policy: Policy,
     ) -> Roster | None:
         """What `roster` would give, if nothing has changed since the last step."""
-        if not (last := self._last.get(positions[0])):
+        last = self._last.get(positions[0])
+        if not last or last.policy != policy or len(params) != len(last.facts.rows):
             return None
-        state = _state_by_key(entries, policy)
-        same = last.holds(params, grads, entries, state, policy)
-        return Roster(params, grads, positions, entries, last.facts, state) if same else None
+        try:
+            roster = last.facts.roster(params, grads, positions, entries)
+            return roster if last.holds(roster) else None
+        except (KeyError, TypeError, RuntimeError):  # state is missing, or no tensor with memory
+            return None
 
     def roster(
         self,
@@ -143,9 +143,8 @@ class Checker:
             state = _state_by_key(entries, policy)
             signatures = _signatures(params, grads, entries, state, policy)
             self._signatures.update(zip(ids, signatures, strict=True))
-        roster = Roster(
-            params, grads, positions, entries, [*map(self._facts.__getitem__, ids)], state
-        )
+        facts = _Facts([*map(self._facts.__getitem__, ids)])
+        roster = facts.roster(params, grads, positions, entries)
         for outdated in self._last.keys() & positions:
             del self._last[outdated]
         if ids == self._previous.get(positions[0]):  # so it is likely to recur
@@ -158,9 +157,14 @@ class Checker:
         update.check_operands(param, grad)
         layout = policy.layout(param)
         self.storage.conform(param, entry, layout)
-        row = update.row_for(param, grad, [entry[key] for key in layout.keys])
+        read = _reader(*layout.keys)
         kind = f"{param.device} {param.dtype} {grad.dtype} {layout.coded}"
-        self._facts[id(param)] = _Facts(kind, layout, row)
+        self._facts[id(param)] = kind, layout, read, update.row_for(param, grad, read(entry))
+
+
+@functools.cache
+def _reader(*keys: str) -> _Reader:
+    return operator.itemgetter(*keys) if len(keys) > 1 else lambda entry: [entry[k] for k in keys]
 
 
 def _state_by_key(entries: Sequence[Entry], policy: Policy) -> _State:

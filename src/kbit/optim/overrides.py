@@ -78,10 +78,10 @@ def current_overrides() -> dict[int, dict[str, Any]]:
 
 def by_override(
     params: Sequence[Tensor], overrides: Mapping[int, dict[str, Any]]
-) -> Iterable[tuple[dict[str, Any], list[int]]]:
+) -> Iterable[tuple[dict[str, Any], Sequence[int]]]:
     """The indices of `params`, split among the overrides that they have, or the empty one."""
-    if overrides.keys().isdisjoint(map(id, params)):
-        return [({}, [*range(len(params))])]
+    if not overrides or overrides.keys().isdisjoint(map(id, params)):
+        return [({}, range(len(params)))]
     split: dict[tuple[Any, ...], tuple[dict[str, Any], list[int]]] = {}
     for index, param in enumerate(params):
         config = overrides.get(id(param))

@@ -43,7 +43,8 @@ def rosters(
             columns[:2] = [*map(shards.local, wholes)], [*map(_gradient_shard, wholes, columns[1])]
             own = policy._replace(coded_from=0 if key[-1] else math.inf)
         columns.append(own)
-        yield (checker.recall(*columns) or checker.roster(*columns))._replace(wholes=wholes)
+        roster = checker.recall(*columns) or checker.roster(*columns)
+        yield roster._replace(work=roster.work._replace(wholes=wholes))
 
 
 def _gradient_shard(param: shards.Sharded, grad: shards.Sharded) -> Tensor:
