@@ -12,6 +12,7 @@ from kbit.formats.grid import Grid
 from kbit.formats.serialization import CheckpointError
 from kbit.model import experts
 from kbit.nn import Linear8bitLt, QuantEmbedding, QuantLinear
+from kbit.nn.base import parameter_of
 from kbit.nn.conv import CONVOLUTIONS
 from kbit.nn.linear import DEFAULT_THRESHOLD
 from kbit.nn.stored import StoredWeightLayer
@@ -62,7 +63,7 @@ def is_replaceable(layer: nn.Module) -> bool:
 
 def dense_weight(layer: Any) -> Tensor:
     """A layer's weight, as (out, in) if it is a linear one."""
-    weight: Tensor = layer.weight
+    weight: Tensor = parameter_of(layer, "weight")
     return weight.t() if is_transposed(layer) else weight
 
 

@@ -123,6 +123,12 @@ class PackedLayer(nn.Module):
         return weight
 
 
+def parameter_of(layer: nn.Module, name: str) -> Any:
+    """`getattr`, which for a parameter first fails and is slow."""
+    own = layer._parameters  # a parametrization or FSDP may have put something else in its place
+    return own[name] if name in own else getattr(layer, name)
+
+
 @torch.no_grad()
 def overwrite(target: QuantizedTensor, source: QuantizedTensor) -> bool:
     """Copy in place if the layouts agree, so that ties and captured CUDA graphs stay valid."""

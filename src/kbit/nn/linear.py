@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from kbit.formats import Format, QuantizedTensor
+from kbit.nn.base import parameter_of
 from kbit.nn.stored import InputRoundingLayer
 from kbit.ops import quantize_tensor
 from kbit.ops.int8 import check_threshold
@@ -77,8 +78,7 @@ class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc]
         self._set_bias(bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        layout, parts, own = self._layout, self._parts(), self._parameters
-        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401, the attribute is slow
+        layout, parts, bias = self._layout, self._parts(), parameter_of(self, "bias")
         if layout.block_size is None:
             return frozen_int8_linear(self._rounded(input), layout, parts, bias, self.threshold)[0]
         return linear_on_parts(input, layout, parts, bias, self._input_grid)

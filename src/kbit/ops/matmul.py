@@ -17,7 +17,7 @@ from kbit.ops.planning import contiguous, guard, remember
 from kbit.ops.registry import compose, implement
 from kbit.ops.rounding import fake_quantize
 
-_MAX_VARIANTS = 16  # of calls with one layout and input size: tracked or not, and the like
+_MAX_VARIANTS = 32  # of calls with one layout and input size: shapes, dtypes, tracked or not
 
 
 class Route(NamedTuple):
@@ -111,8 +111,8 @@ def _run(
     grid: Grid | None = None,
 ) -> Tensor:
     tensors = (x, *parts) if bias is None else (x, *parts, bias)
-    key = layout, grid, x.shape, x.dtype, x.device, len(parts), bias is None
-    variants: list[tuple[Callable[..., bool], LinearKernel]] = dispatch.plans.get(key, [])
+    key = layout, grid, x.numel(), x.get_device(), len(parts), bias is None  # quick to hash
+    variants: Sequence[tuple[Callable[..., bool], LinearKernel]] = dispatch.plans.get(key, ())
     for holds, kernel in variants:
         if holds(*tensors):
             return kernel(x, parts, bias)

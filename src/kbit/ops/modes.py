@@ -2,7 +2,14 @@
 
 import torch
 from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 _PLAIN = Tensor, torch.nn.Parameter
 
@@ -29,14 +36,14 @@ def readable(x: Tensor) -> Tensor:
 def is_observed(x: Tensor) -> bool:
     """Whether a tracer, mode or transform must see this call, which rules out the shortcut."""
     return bool(
-        torch.compiler.is_compiling()
+        is_compiling()
         or type(x) not in _PLAIN
         or x.is_meta
         or is_lazy(x)
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
     )
 
 

@@ -18,46 +18,49 @@ from kbit.ops.modes import is_observed, needs_gradient
 
 def with_gain(how: Rounding, gain: Tensor | None, bounds: Tensor | None = None) -> Rounding:
     """`how`, with its scales times `exp(gain)` and its grid between `bounds`."""
-    if gain is not None and how.scales is not None:
-        how = Rounding(how.grid, how.block_size, how.scales * gain.float().exp(), how.zeros)
-    if bounds is not None:
-        between: Any = bounds[0], bounds[1]  # the reference takes tensors here, and reads neither
-        how = Rounding(Grid(*between), how.block_size, how.scales, how.zeros)
-    return how
+    grid, block_size, scales, zeros = how
+    if gain is not None and scales is not None:
+        scales = scales * (gain if gain.dtype == torch.float32 else gain.float()).exp()
+    return Rounding(_between(grid, bounds), block_size, scales, zeros)
 
 
-def _backend(x: Tensor, how: Rounding) -> Any:
-    plain = not is_observed(x) and not isinstance(how.grid.lowest, Tensor)
-    return dispatch.rounding_backend(x, how.grid) if plain else reference
+def _between(grid: Grid, bounds: Any) -> Grid:
+    """The reference takes tensors as a grid's ends, and reads neither."""
+    return grid if bounds is None else Grid(bounds[0], bounds[1])
+
+
+def _backend(x: Tensor, grid: Grid, bounds: Tensor | None) -> Any:
+    return (
+        dispatch.rounding_backend(x, grid) if bounds is None and not is_observed(x) else reference
+    )
 
 
 class _FakeQuantize(torch.autograd.Function):
+    """It takes few arguments, since each costs time in both passes."""
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gain: Tensor | None, bounds: Tensor | None, mask: bool, *parts: Any
+        ctx: Any, x: Tensor, gain: Tensor | None, bounds: Tensor | None, rest: tuple[Any, ...]
     ) -> Tensor:
-        grid, block_size, scales, zeros = parts
-        x, how = x.contiguous(), with_gain(Rounding(grid, block_size, scales, zeros), gain, bounds)
-        ctx.save_for_backward(x, bounds, how.scales, zeros)
-        ctx.options = grid, block_size, mask
-        y: Tensor = _backend(x, how).fake_quantize(x, how)
+        x, (start, mask) = x.contiguous(), rest
+        backend, how = _backend(x, start.grid, bounds), with_gain(start, gain, bounds)
+        ctx.save_for_backward(x, bounds, how.scales, how.zeros)
+        ctx.options = start.grid, how.block_size, mask, None if backend is reference else backend
+        y: Tensor = backend.fake_quantize(x, how)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (grid, block_size, mask), needs = ctx.options, ctx.needs_input_grad
-        grad_x, grad_gain, grad_bounds = grad, None, None
-        if mask or needs[1] or needs[2]:
-            x, bounds, scales, zeros = ctx.saved_tensors
-            how = with_gain(Rounding(grid, block_size, scales, zeros), None, bounds)
-            # Only the reference can be differentiated again.
-            backend = (
-                reference if torch.is_grad_enabled() or is_observed(grad) else _backend(x, how)
-            )
-            grad_x, sums = backend.fake_quantize_backward(grad.contiguous(), x, how, mask)
-            grad_gain = sums if needs[1] else None
-            grad_bounds = reference.bounds_gradient(grad, x, how) if needs[2] else None
-        return grad_x, grad_gain, grad_bounds, None, None, None, None, None
+        (grid, block_size, mask, backend), needs = ctx.options, ctx.needs_input_grad
+        if not (mask or needs[1] or needs[2]):
+            return grad, None, None, None
+        x, bounds, scales, zeros = ctx.saved_tensors
+        how = Rounding(_between(grid, bounds), block_size, scales, zeros)
+        if backend is None or torch.is_grad_enabled() or is_observed(grad):
+            backend = reference  # only it can be differentiated again
+        grad_x, sums = backend.fake_quantize_backward(grad.contiguous(), x, how, mask)
+        grad_bounds = reference.bounds_gradient(grad, x, how) if needs[2] else None
+        return grad_x, sums if needs[1] else None, grad_bounds, None
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -79,20 +82,19 @@ def fake_quantize(
     check_float_type(x.dtype)
     if not x.numel():
         return x.clone()
-    if how.scales is not None and how.scales.device != x.device:
-        raise ValueError(
-            f"the values are on {x.device}, but their scales are on {how.scales.device}"
-        )
-    if gain is not None and gain.device != x.device:
-        raise ValueError(f"the values are on {x.device}, but their gain is on {gain.device}")
+    device = x.device
+    if how.scales is not None and how.scales.device != device:
+        raise ValueError(f"the values are on {device}, but their scales are on {how.scales.device}")
+    if gain is not None and gain.device != device:
+        raise ValueError(f"the values are on {device}, but their gain is on {gain.device}")
     if x.dim() > 3 and how.block_size == x.numel() and _is_channels_last(x):
         return fake_quantize(x.movedim(1, -1), how, gain, bounds, mask).movedim(-1, 1)
     y: Tensor
     if needs_gradient(x, gain):
-        y = _FakeQuantize.apply(x, gain, bounds, mask, *how)  # type: ignore[no-untyped-call]
+        y = _FakeQuantize.apply(x, gain, bounds, (how, mask))  # type: ignore[no-untyped-call]
     else:
-        how = with_gain(how, gain, bounds)
-        y = _backend(x, how).fake_quantize(x.contiguous(), how)
+        backend = _backend(x, how.grid, bounds)
+        y = backend.fake_quantize(x.contiguous(), with_gain(how, gain, bounds))
     return y
 
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from kbit.formats.untrusted import misfit_of
 from kbit.model.layers import TransposedWeight, dense_weight
+from kbit.nn.base import parameter_of
 from kbit.qat.activations import InputQuantizer
 from kbit.qat.quantizer import Quantizer
 from kbit.qat.scheme import Scheme, for_activations, for_weights
@@ -104,7 +105,7 @@ class Linear(TrainingLayer, nn.Linear):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(self._rounded(input), self.quantized_weight(), self.bias)
+        return F.linear(self._rounded(input), self.quantized_weight(), parameter_of(self, "bias"))
 
 
 class TransposedLinear(TrainingLayer, TransposedWeight):
