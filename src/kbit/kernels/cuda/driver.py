@@ -1,9 +1,14 @@
-"""The CUDA driver, as PyTorch has set it up, and what it says about a device."""
+"""The CUDA driver, as PyTorch has set it up, and what it says about a device.
+
+It is called through ctypes. The wrappers of cuda-bindings take longer than a launch, and start by
+probing the driver in a way that compute-sanitizer reports as errors.
+"""
 
 import ctypes
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -23,15 +28,13 @@ class Device(NamedTuple):
 
 @functools.cache
 def properties(device: int) -> Device:
-    found = torch.cuda.get_device_properties(device)
-    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-    limit = int(checked(driver.cuDeviceGetAttribute(attribute, device)))
+    found: Any = torch.cuda.get_device_properties(device)  # its stub lacks the limit
+    limit = found.shared_memory_per_block_optin
     return Device(10 * found.major + found.minor, found.multi_processor_count, limit)
 
 
 @functools.cache
 def entry_point(name: str, *argument_types: Any) -> Callable[..., int]:
-    """The driver's function itself: its wrapper takes longer than a launch."""
     entry = getattr(ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1"), name)
     if argument_types:  # without them a call is quicker, but takes no plain number as an address
         entry.argtypes = argument_types
@@ -39,19 +42,32 @@ def entry_point(name: str, *argument_types: Any) -> Callable[..., int]:
     return function
 
 
+def check(status: int) -> None:
+    checked((driver.CUresult(status),))
+
+
+def new_handle(name: str, *arguments: Any) -> ctypes.c_void_p:
+    """What the function `name` writes to its first argument."""
+    handle = ctypes.c_void_p()
+    check(entry_point(name)(ctypes.byref(handle), *arguments))
+    return handle
+
+
 @functools.cache
-def _context(device: int) -> Any:
-    return checked(driver.cuDevicePrimaryCtxRetain(device))
+def _context(device: int) -> ctypes.c_void_p:
+    return new_handle("cuDevicePrimaryCtxRetain", device)
 
 
-def in_context(device: int, action: Callable[[], Any]) -> Any:
+@contextmanager
+def context_of(device: int) -> Iterator[None]:
     """Another device may be current, or none at all in a new thread."""
-    checked(driver.cuCtxPushCurrent(_context(device)))
+    check(entry_point("cuCtxPushCurrent_v2")(_context(device)))
     try:
-        return action()
+        yield
     finally:
-        checked(driver.cuCtxPopCurrent())
+        new_handle("cuCtxPopCurrent_v2")
 
 
 def call_in_context(device: int, entry: Callable[..., int], *arguments: Any) -> None:
-    checked((driver.CUresult(in_context(device, lambda: entry(*arguments))),))
+    with context_of(device):
+        check(entry(*arguments))

@@ -10,8 +10,15 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from kbit.kernels.cuda.compiler import checked, compile_cubin
-from kbit.kernels.cuda.driver import call_in_context, entry_point, in_context, properties
+from kbit.kernels.cuda.compiler import compile_cubin
+from kbit.kernels.cuda.driver import (
+    call_in_context,
+    check,
+    context_of,
+    entry_point,
+    new_handle,
+    properties,
+)
 
 # CUlaunchConfig: grid, block, bytes of shared memory, stream, attributes and their count.
 _CONFIG = struct.Struct("7IPPI4x")
@@ -36,18 +43,15 @@ class Kernel(NamedTuple):
 
 
 @functools.cache
-def _function(name: str, defines: tuple[tuple[str, int], ...], device: int) -> int:
+def _function(name: str, defines: tuple[tuple[str, int], ...], device: int) -> ctypes.c_void_p:
     architecture, _, shared_limit = properties(device)
     cubin = compile_cubin(f"{name}.cu", dict(defines), architecture)
-
-    def load() -> int:
-        module = checked(driver.cuModuleLoadData(cubin))
-        function = checked(driver.cuModuleGetFunction(module, name.encode()))
-        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(function, attribute, shared_limit))
-        return int(function)
-
-    return int(in_context(device, load))
+    attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    with context_of(device):
+        module = new_handle("cuModuleLoadData", cubin)
+        function = new_handle("cuModuleGetFunction", module, name.encode())
+        check(entry_point("cuFuncSetAttribute")(function, int(attribute), shared_limit))
+    return function
 
 
 def launcher(kernel: Kernel, device: int) -> Callable[[bytes], None]:
@@ -56,7 +60,7 @@ def launcher(kernel: Kernel, device: int) -> Callable[[bytes], None]:
     The kernel must call `await_previous_kernel`.
     """
     function = _function(kernel.name, tuple(kernel.defines.items()), device)
-    function_handle, launch_kernel = ctypes.c_void_p(function), entry_point("cuLaunchKernelEx")
+    launch_kernel = entry_point("cuLaunchKernelEx")
     current_stream = torch._C._cuda_getCurrentRawStream
     current_device = torch._C._cuda_getDevice
     shape = (*kernel.grid, 1, kernel.threads, 1, 1, kernel.shared_bytes)
@@ -65,7 +69,7 @@ def launcher(kernel: Kernel, device: int) -> Callable[[bytes], None]:
     one_argument = ctypes.c_char_p * 1
 
     def launch(args: bytes) -> None:
-        call = config_for(current_stream(device)), function_handle, one_argument(args), None
+        call = config_for(current_stream(device)), function, one_argument(args), None
         if current_device() != device or launch_kernel(*call):
             call_in_context(device, launch_kernel, *call)
 
