@@ -76,6 +76,9 @@ def test_few_rows_compiles(arch, rows, shape, format, dtype):
         (40, (4096, 14336), Format("int8"), torch.float16),
         (100, (1536, 1056), Format("nvfp4"), torch.float16),
         (64, (4096, 4096), Format("int4", 4096), torch.bfloat16),
+        (256, (14336, 4096), Format("fp8"), torch.float16),
+        (100, (4096, 4096), Format("nf3"), torch.bfloat16),
+        (256, (14336, 4096), Format("binary"), torch.bfloat16),
     ],
 )
 def test_many_rows_compiles_for_sm_90_alone(rows, shape, format, dtype):

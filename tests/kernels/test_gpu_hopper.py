@@ -54,10 +54,26 @@ def test_every_tiling(force, tiling, split, format):
     assert_equal(kbit.linear(x, weight, bias), y)
 
 
+@pytest.mark.parametrize("name", ["binary", "ternary", "int2", "nf3", "fp8"])
+@pytest.mark.parametrize("block_size", [32, 128, 1408])
+@pytest.mark.parametrize("tiling", [1, 7, -1])
+def test_every_width_of_codes(force, tiling, block_size, name):
+    force(many_rows._TILINGS[tiling], 2)
+    weight, x = kbit.quantize_tensor(rand(201, 1408), Format(name, block_size)), rand(270, 1408)
+    assert_close(kbit.linear(x, weight), exact_linear(x, weight))
+
+
 @pytest.mark.parametrize("size", [1, 1e-3, 5e3])
 @pytest.mark.parametrize(
     "format",
-    [Format("fp4", 32), Format("nvfp4"), Format("int4", 608), Format("int4"), Format("nf4", 4096)],
+    [
+        Format("fp4", 32),
+        Format("nvfp4"),
+        Format("int4", 608),
+        Format("int4"),
+        Format("nf4", 4096),
+        Format("fp8"),
+    ],
     ids=str,
 )
 def test_scales_fit_in_float16_whenever_the_weights_do(force, format, size):
@@ -67,9 +83,10 @@ def test_scales_fit_in_float16_whenever_the_weights_do(force, format, size):
     assert_close(kbit.linear(x, weight), exact_linear(x, weight))
 
 
-def test_stored_codebook_of_any_size(force):
+@pytest.mark.parametrize("name", ["nf4", "fp8"])
+def test_stored_codebook_of_any_size(force, name):
     force(many_rows._TILINGS[6], 1)
-    weight, x = kbit.quantize_tensor(rand(70, 576)), rand(70, 576, dtype=torch.float16)
+    weight, x = kbit.quantize_tensor(rand(70, 576), name), rand(70, 576, dtype=torch.float16)
     odd = dataclasses.replace(weight, codebook=weight.codebook * 1e6, scales=weight.scales / -1e6)
     assert_close(kbit.linear(x, odd), exact_linear(x, odd))
 

@@ -87,7 +87,6 @@ __device__ inline u32 decode(const u32 (&word)[1], int index) {
 
 #else
 
-// A lane's BITS bytes go to the top of a word, the first one highest.
 __device__ inline void read_slot(u32 slot, Words& words) {
   const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
 #pragma unroll
@@ -102,13 +101,12 @@ __device__ inline void read_slot(u32 slot, Words& words) {
                    : "r"(slot + slot_offset(quad + i % 2 * 8, byte / 16) + (byte & 12))
                    : "memory");
     }
-    words[i / 2][i % 2][0] = __byte_perm(around[0], around[1], 0x0120 + member * BITS % 4 * 0x1110);
+    words[i / 2][i % 2][0] = __byte_perm(around[0], around[1], run_selector(member * BITS));
   }
 }
 
 __device__ inline u32 decode(const u32 (&word)[1], int index) {
-  const u32 pair = word[0] >> 25 - 2 * BITS * (index + 1) & kTableBytes - 128;
-  return *reinterpret_cast<const u32*>(shared + (pair | threadIdx.x % 32 * 4));
+  return narrow_pair(word[0], index);
 }
 
 #endif
@@ -145,7 +143,10 @@ __device__ inline void stage_scales(const Args& args, int first_row, float* stag
       kAllSteps * kRows <= 32 ? kAllSteps : (15 + kRows) / kRows;  // loads in flight
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   constexpr int groups = WIDTH / GROUP;
-  const int shift = int(args.block_shift) - (GROUP == 64 ? 6 : GROUP == 32 ? 5 : 4);
+  const int shift = int(args.block_shift) - (GROUP == 128  ? 7
+                                             : GROUP == 64 ? 6
+                                             : GROUP == 32 ? 5
+                                                           : 4);
   const float offset = NESTED ? *args.scale_offset : 0;
   for (int first = lane; first < kColumns; first += 32 * kSteps) {
     StoredScale scale[kRows][kSteps];

@@ -13,13 +13,15 @@ from kbit.kernels.cuda.launcher import Kernel
 # On an H100, dequantizing for a dense matmul catches up at about this many rows.
 _MAX_ROWS = 128
 _MAX_TILES = 7  # with 4 batches, more sums than this spill from registers
-_DEPTHS = {8: 2, 2: 4, 1: 4}  # for slots of other sizes than the sweep's
+_DEPTHS = {8: 2, 2: 3, 1: 4}  # for slots of other sizes than the sweep's
 
 
-def _shared_bytes(tiles: int, warps: int, depth: int, width: int, format: Format) -> int:
+def _shared_bytes(
+    tiles: int, warps: int, depth: int, width: int, format: Format, longest: int
+) -> int:
     """The table, the rings and the scales; or else the final sums."""
     rings = warps * depth * 256 * (4 if format.bits == 3 else format.bits)
-    scale_stride = ceil_div(width, 128) * (128 // weight.group_size(width, format)) + 1
+    scale_stride = ceil_div(width, 128) * (128 // weight.group_size(width, format, longest)) + 1
     scales = 0 if weight.by_row(width, format) else 16 * tiles * scale_stride * 4
     return max(weight.table_bytes(format) + rings + scales, warps * 8 * (16 * tiles + 4) * 4)
 
@@ -36,10 +38,11 @@ def choose(
     # The best of a sweep on an H100, for widths from 576 to 28672. Deeper rings were slower.
     warps, depth = {1: (16, 2), 2: (8, 3)}.get(batches, (8, 4))
     depth = _DEPTHS.get(format.bits, depth)
+    longest = 128 if batches == 1 else 64  # group: long ones stage fewer scales, but take registers
     work = ceil_div(height, 16) * slices
     for most in range(_MAX_TILES, 0, -1):
         tiles = ceil_div(work, device.processors * ceil_div(work, device.processors * most))
-        shared_bytes = _shared_bytes(tiles, warps, depth, width, format)
+        shared_bytes = _shared_bytes(tiles, warps, depth, width, format, longest)
         if shared_bytes <= device.shared_limit:
             own = {
                 "WIDTH": width,
@@ -49,6 +52,6 @@ def choose(
                 "DEPTH": depth,
             }
             grid = ceil_div(height, 16 * tiles), ceil_div(rows, 8 * batches)
-            defines = weight.defines(width, format, dtype) | own
+            defines = weight.defines(width, format, dtype, longest) | own
             return Kernel("few_rows", defines, grid, 32 * warps, shared_bytes)
     return None

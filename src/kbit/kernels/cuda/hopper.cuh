@@ -13,6 +13,13 @@ __device__ inline void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Draws a box into L2. That is safe before the previous kernel has ended, whatever it still writes.
+__device__ inline void prefetch(const TensorMap& map, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
+               "r"(column), "r"(row)
+               : "memory");
+}
+
 // Waits for some warps only. Barrier 0 is that of __syncthreads.
 __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -162,13 +169,4 @@ __device__ inline void await_previous_group() {
 
 __device__ inline void await_all_groups(Sums& sums) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL(sums)::"memory");
-}
-
-// The weights of one matmul, from 16 signed bytes of each of a lane's two rows.
-__device__ inline void signed_weights(const uint4 (&bytes)[2], u32 (&weights)[4]) {
-#pragma unroll
-  for (int half = 0; half < 2; half++) {
-    weights[half] = signed_pair(bytes[half].x, bytes[half].y, threadIdx.x % 4 * 2);
-    weights[half + 2] = signed_pair(bytes[half].z, bytes[half].w, threadIdx.x % 4 * 2);
-  }
 }

@@ -90,7 +90,11 @@ __device__ inline void multiply_outliers(int steps, int row, Slots& slots, Sums&
     const uint4* codes = reinterpret_cast<const uint4*>(shared + slots.offset()) + 2 * row;
     u32 weights[2][4];
 #pragma unroll
-    for (int i = 0; i < 2; i++) signed_weights({codes[i], codes[i + 16]}, weights[i]);
+    for (int i = 0; i < 4; i++) {
+      const uint4 bytes = codes[i / 2 + i % 2 * 16];
+      weights[i / 2][i % 2] = signed_pair(bytes.x, bytes.y, threadIdx.x % 4 * 2);
+      weights[i / 2][i % 2 + 2] = signed_pair(bytes.z, bytes.w, threadIdx.x % 4 * 2);
+    }
     begin_group();
 #pragma unroll
     for (int i = 0; i < 2; i++)

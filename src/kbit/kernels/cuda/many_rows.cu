@@ -25,17 +25,20 @@ struct Launch {
 constexpr int kTileRows = 64 * TILES;
 constexpr int kWorkers = 128 * TILES * SHARES;
 constexpr bool kNeedsRegisters = ROWS > 128;
-constexpr int kSteps = 16 / BITS;  // slots of x for each slot of codes
+constexpr int kSteps = BITS == 8 ? 2 : 4;  // slots of x for each slot of codes
 constexpr int kChunk = 64 * kSteps;
+constexpr int kChunkBytes = kChunk * BITS / 8;  // below 4 bits, the rest of a slot goes unread
+constexpr int kAhead = 2;  // chunks to prefetch while the previous kernel ends; 4 were slower
 constexpr int kGroups = BY_ROW ? 1 : 64 / GROUP;  // in a step
 constexpr int kSumStride = kTileRows + 4;         // spreads a fragment's stores over all banks
 
 constexpr int kCodeBox = kTileRows * 128, kCodeBytes = SHARES * kCodeBox;
 constexpr int kXBox = ROWS * 128, kXBytes = SHARES * kXBox;
-constexpr int kXStart = kTableBytes + CODE_DEPTH * kCodeBytes;
+constexpr int kCodeStart = (kTableBytes + 1023) / 1024 * 1024;  // as a swizzle needs
+constexpr int kXStart = kCodeStart + CODE_DEPTH * kCodeBytes;
 constexpr int kRingsEnd = kXStart + X_DEPTH * kXBytes, kSumsEnd = SHARES * ROWS * kSumStride * 4;
 constexpr int kBarriers = kRingsEnd > kSumsEnd ? kRingsEnd : kSumsEnd;
-using CodeRing = Ring<kTableBytes, kCodeBytes, CODE_DEPTH, kBarriers>;
+using CodeRing = Ring<kCodeStart, kCodeBytes, CODE_DEPTH, kBarriers>;
 using XRing = Ring<kXStart, kXBytes, X_DEPTH, kBarriers + CodeRing::kBarrierBytes>;
 
 __device__ inline int own_share() { return SHARES > 1 ? threadIdx.x / (128 * TILES) : 0; }
@@ -86,24 +89,42 @@ struct Scales {
 
 // The power of two that, taken out of the codebook and put into the scales, gives those the size of
 // the weights. They then fit in fp16 whenever the weights do.
-__device__ inline float codebook_size(float entry) {
-  const u32 exponent = __reduce_max_sync(~0u, __float_as_uint(entry) & 0x7f800000);
-  return BY_ROW || exponent == 0 || exponent >= 0x7f000000 ? 1 : __uint_as_float(exponent);
+__device__ inline float codebook_size(const Args& args, float entry) {
+  if (BY_ROW) return 1;
+  u32 exponent = __float_as_uint(entry) & 0x7f800000;
+  for (int i = threadIdx.x % 32; BITS == 8 && i < 256; i += 32)
+    exponent = max(exponent, __float_as_uint(args.codebook[i]) & 0x7f800000);
+  exponent = __reduce_max_sync(~0u, exponent);
+  return exponent == 0 || exponent >= 0x7f000000 ? 1 : __uint_as_float(exponent);
 }
 
-// Decodes a step of a lane's two rows. x arrives in its own order, so all lanes of a quad read the
-// same codes, and each picks its share.
-__device__ inline void decode(int slot, int row, int step, u32 (&weights)[4][4]) {
+template <int kCount>
+struct alignas(4 * kCount) Words {
+  u32 word[kCount];
+};
+
+// Decodes a step of one of a lane's two rows: a pair from each run of 8 columns. x arrives in its
+// own order, so all lanes of a quad read the same codes, and each picks its share.
+__device__ inline void decode(int slot, int row, int step, u32 (&pairs)[8]) {
+  const int member = threadIdx.x % 4;
+  constexpr int kCount = BITS % 2 ? 2 : 4;
+  Words<kCount> pieces[2 * BITS / kCount];
 #pragma unroll
-  for (int piece = 0; piece < BITS / 2; piece++) {
-    const int at = slot + row * 128 + ((step * BITS / 2 + piece) ^ row % 8) * 16;
-    const uint4 codes[2] = {*reinterpret_cast<const uint4*>(shared + at),
-                            *reinterpret_cast<const uint4*>(shared + at + 8 * 128)};
-    if (BITS == 8) signed_weights(codes, weights[piece]);
+  for (int i = 0; i < 2 * BITS / kCount; i++) {
+    const int byte = step * 8 * BITS + 4 * kCount * i;
+    const int at = slot + row * 128 + (byte / 16 ^ row % 8) * 16 + byte % 16;
+    pieces[i] = *reinterpret_cast<const Words<kCount>*>(shared + at);
+  }
+  const auto word = [&](int byte) { return pieces[byte / 4 / kCount].word[byte / 4 % kCount]; };
 #pragma unroll
-    for (int i = 0; BITS == 4 && i < 8; i++) {
-      const u32 words[4] = {codes[i % 2].x, codes[i % 2].y, codes[i % 2].z, codes[i % 2].w};
-      weights[2 * piece + i / 4][i % 4] = look_up(words[i / 2], threadIdx.x % 4);
+  for (int run = 0; run < 8; run++) {
+    const u32 first = word(run * BITS), last = word(run * BITS + BITS - 1);
+    if (BITS == 8) {
+      pairs[run] = byte_pair(first, last, 2 * member);
+    } else if (BITS == 4) {
+      pairs[run] = look_up(first, member);
+    } else {
+      pairs[run] = narrow_pair(__byte_perm(first, last, run_selector(run * BITS)), member);
     }
   }
 }
@@ -121,8 +142,8 @@ __device__ inline void accumulate(const Args& args, int first_row, int row, int 
     scales.offset = NESTED ? *args.scale_offset : 0;
     scales.load(args, begin);
   }
-  scales.factor = codebook_size(entry);
-  fill_table<kWorkers>(args, entry / scales.factor);
+  scales.factor = codebook_size(args, entry);
+  fill_table<kWorkers>(args, entry, 1 / scales.factor);
   sync_threads(1, kWorkers);
 
   const int share = __shfl_sync(~0u, own_share(), 0);  // so that it is known to be uniform
@@ -135,8 +156,12 @@ __device__ inline void accumulate(const Args& args, int first_row, int row, int 
     codes.acquire();
 #pragma unroll
     for (int step = 0; step < kSteps; step++) {
-      u32 weights[4][4];
-      decode(codes.offset() + share * kCodeBox, row, step, weights);
+      u32 pairs[2][8], weights[4][4];
+#pragma unroll
+      for (int half = 0; half < 2; half++)
+        decode(codes.offset() + share * kCodeBox, row + 8 * half, step, pairs[half]);
+#pragma unroll
+      for (int i = 0; i < 16; i++) weights[i / 4][i % 4] = pairs[i % 2][i / 2];
       if (!BY_ROW) scales.apply(step, weights);
       x.acquire();
       begin_group();
@@ -213,7 +238,11 @@ extern "C" __global__ void __launch_bounds__(kWorkers + (kNeedsRegisters ? 128 :
 
   CodeRing::create(kWorkers / 32);
   XRing::create(kWorkers / 32);
-  if (threadIdx.x == kWorkers) prefetch(launch.codes), prefetch(launch.x);
+  if (threadIdx.x == kWorkers) {
+    prefetch(launch.x);
+    for (int i = 0; i < kAhead * SHARES; i++)
+      prefetch(launch.codes, first_row, (begin * SHARES + i) * kChunkBytes);
+  }
   prefetch_scales(args, first_row * args.in_features,
                   min(i64(first_row + kTileRows), args.out_features) * args.in_features,
                   rank * blockDim.x + threadIdx.x, SPLIT * blockDim.x);
@@ -232,7 +261,8 @@ extern "C" __global__ void __launch_bounds__(kWorkers + (kNeedsRegisters ? 128 :
     for (int chunk = begin; threadIdx.x == kWorkers && chunk < end; chunk++, codes.advance()) {
       codes.reserve();
       for (int share = 0; share < SHARES; share++)
-        codes.fill(launch.codes, first_row, (chunk * SHARES + share) * 128, share * kCodeBox);
+        codes.fill(launch.codes, first_row, (chunk * SHARES + share) * kChunkBytes,
+                   share * kCodeBox);
     }
     XRing x;
     for (int step = begin * kSteps; threadIdx.x == kWorkers + 32 && step < end * kSteps; step++) {

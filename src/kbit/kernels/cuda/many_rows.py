@@ -49,9 +49,12 @@ def choose(
 ) -> Kernel | None:
     """None where it cannot run, or where few_rows.cu or a dense matmul is faster."""
     values = shape[0] * shape[1]
-    if device.architecture != 90 or (format.bits != 4 and format.codebook is not None):
+    if device.architecture != 90 or shape[1] * format.bits % 128:  # rows of whole 16 bytes
         return None
-    if not (64 if values <= 2**20 else 16 if values < 48e6 else 8) < rows <= _MAX_ROWS:
+    few = 64 if values <= 2**20 else 16 if values < 48e6 else 8
+    if format.bits != 4 and format.codebook is not None:  # these take longer to decode here
+        few = max(few, 32)
+    if not few < rows <= _MAX_ROWS:
         return None
     time, tiling, split = min(_estimates(rows, shape, device))
     if time > 6 + values * (0.95e-6 + max(0.7e-6, rows * 2.6e-9)):  # dequantize, then multiply
@@ -87,7 +90,7 @@ def _kernel(
     dtype: torch.dtype,
     device: Device,
 ) -> Kernel:
-    groups, table = tiling.tiles * tiling.shares, weight.table_bytes(format)
+    groups, table = tiling.tiles * tiling.shares, ceil_div(weight.table_bytes(format), 1024) * 1024
     code_slot, x_slot = groups * 64 * 128, tiling.shares * tiling.rows * 128
     code_depth = 8 // groups + (format.bits == 8)
     x_depth = min(8, (device.shared_limit - 256 - table - code_depth * code_slot) // x_slot)

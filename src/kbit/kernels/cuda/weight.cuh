@@ -36,11 +36,12 @@ __device__ inline float load_entry(const Args& args) {
 }
 
 template <int kThreads>
-__device__ inline void fill_table(const Args& args, float entry) {
+__device__ inline void fill_table(const Args& args, float entry, float factor = 1) {
+  entry *= factor;
 #pragma unroll
   for (int i = threadIdx.x; i < kTableBytes / 16; i += kThreads) {
     const int both = i / 8;
-    const u32 pair = BITS == 8 ? round_pair(args.codebook[both], 0)
+    const u32 pair = BITS == 8 ? round_pair(args.codebook[both] * factor, 0)
                                : round_pair(__shfl_sync(~0u, entry, both >> BITS),
                                             __shfl_sync(~0u, entry, both % (1 << BITS)));
     reinterpret_cast<uint4*>(shared)[i] = make_uint4(pair, pair, pair, pair);
@@ -52,6 +53,23 @@ __device__ inline void fill_table(const Args& args, float entry) {
 __device__ inline u32 look_up(u32 word, int byte, int shift = 0) {
   const u32 offset = __dp4a(word, 128u >> shift << 8 * byte, threadIdx.x % 32 * 4);
   return *reinterpret_cast<const u32*>(shared + offset);
+}
+
+// The values of codes `first` and `first + 1` of eight 8-bit ones.
+__device__ inline u32 byte_pair(u32 low, u32 high, int first) {
+  if (!TABLE) return signed_pair(low, high, first);
+  const u32 both = __byte_perm(low, high, first * 0x11 + 0x10);
+  return __byte_perm(look_up(both, 0), look_up(both, 1), 0x5410);
+}
+
+// Below 4 bits, a run of 8 codes is BITS bytes. This makes __byte_perm put those from `byte` on at
+// the top of a word, the first one highest.
+__device__ inline u32 run_selector(u32 byte) { return 0x0120 + byte % 4 * 0x1110; }
+
+// The values of the `index`th pair of such a run.
+__device__ inline u32 narrow_pair(u32 run, int index) {
+  const u32 pair = run >> 25 - 2 * BITS * (index + 1) & kTableBytes - 128;
+  return *reinterpret_cast<const u32*>(shared + (pair | threadIdx.x % 32 * 4));
 }
 
 // A block's scale in two steps, so that other work can hide the first one's latency.
@@ -70,7 +88,7 @@ struct StoredScale {
 };
 
 // Draws the scales of weights `begin` to `end` into L2. That is safe before the previous kernel has
-// ended, whatever it still writes. Prefetching codes too was no faster.
+// ended, whatever it still writes. With few rows, codes too were no faster.
 __device__ inline void prefetch_scales(const Args& args, i64 begin, i64 end, int thread,
                                        int threads) {
   if (BY_ROW || __CUDA_ARCH__ < 900) return;
