@@ -74,6 +74,15 @@ def test_values_on_and_beside_boundaries(backend_device, name):
     check_codec(torch.cat([table, middles, *beside]), Format(name), backend_device)
 
 
+def test_8_bit_boundaries_under_scales_of_any_size(backend_device):
+    """Here a quotient that is off in its last bit gets another code."""
+    table, count = torch.tensor(BLOCKS8.codebook), 60_000 if backend_device.type == "cuda" else 300
+    scales = (1 + torch.rand(count, 1)) * torch.randint(-149, 128, (count, 1)).exp2()
+    values = torch.cat([(table[1:] + table[:-1]) / 2, torch.ones(1)]) * scales
+    for side in (values, values * 0, values * torch.inf):
+        check_codec(values.nextafter(side), Format("dynamic8", 256), backend_device)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("format", [NF4, INT8, Format("dynamic8", 64)], ids=str)
 def test_whole_range_of_the_dtype(backend_device, dtype, format):

@@ -14,9 +14,10 @@ from kbit.formats.packing import ceil_div, packed_size
 from kbit.formats.tensor import block_length
 from kbit.kernels.interface import BOOST, DequantizeKernel
 from kbit.kernels.triton.decoding import decode, load_scales, load_units, part_dtypes, spreader
-from kbit.kernels.triton.launcher import launch, planned
+from kbit.kernels.triton.launcher import INTERPRETED, launch, planned
 
 _BOOST = tl.constexpr(BOOST)
+_HAS_FMA = tl.constexpr(not INTERPRETED)  # the interpreter rounds twice
 # The best of a sweep on an H100. Lone warps need no barriers to find a block's largest value.
 _QUANTIZED_PER_WARP = 1024
 _TILE = 2048  # values that a program dequantizes
@@ -33,6 +34,23 @@ def times_inverse(x: tl.tensor, scale: tl.tensor, TOP: tl.constexpr) -> tl.tenso
     boost = tl.where(tl.abs(scale) < 1 / _BOOST, _BOOST, 1.0)
     inverse = tl.div_rn(1.0, tl.where(scale == 0, float("inf"), scale * boost))
     return x * boost * (inverse * TOP)
+
+
+@triton.jit
+def _over_absmax(x: tl.tensor, absmax: tl.tensor) -> tl.tensor:
+    """`x / absmax`, rounded as a division is, in a third of its instructions.
+
+    The method is that of Brisebarre, Muller and Raina, "Accelerating correctly rounded
+    floating-point division when the divisor is known in advance", 2004. A power of two first takes
+    the divisor near 1, so that only quotients below 2^-100 can meet an underflow.
+    """
+    exponent = tl.minimum(absmax.to(tl.int32, bitcast=True) & 0x7F800000, 0x7E800000)
+    power = (0x7F000000 - exponent).to(tl.float32, bitcast=True)
+    gives_zeros = (absmax == 0) | (absmax == float("inf"))
+    x, divisor = x * tl.where(gives_zeros, 0.0, power), tl.where(gives_zeros, 1.0, absmax * power)
+    inverse = tl.div_rn(1.0, divisor)
+    estimate = x * inverse
+    return tl.fma(tl.fma(-estimate, divisor, x), inverse, estimate)
 
 
 @triton.jit
@@ -71,7 +89,9 @@ def quantize_kernel(
         tl.store(scales + block, scale, block * BLOCK < count)
     else:
         scale = tl.load(scales + block, block * BLOCK < count, other=0)
-    if BITS == 8:
+    if BITS == 8 and FIND_SCALES and _HAS_FMA:
+        x = _over_absmax(x, scale[:, None])
+    elif BITS == 8:
         x = tl.div_rn(x, tl.where(scale == 0, float("inf"), scale)[:, None])
     else:
         x = times_inverse(x, scale[:, None], 1)

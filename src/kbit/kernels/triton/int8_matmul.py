@@ -1,6 +1,7 @@
 """The int8 matmul, with its scaling, bias and outlier columns in the same kernel."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -119,7 +120,7 @@ def int8_matmul_kernel(
     )
 
 
-def choose_tiles(rows: int, height: int) -> dict[str, int]:
+def choose_tiles(rows: int, height: int) -> dict[str, Any]:
     """From a sweep on an H100. Shorter tiles pay when tall ones would leave processors idle."""
     if ceil_div(rows, 128) * ceil_div(height, 128) < 100:
         return {"TILE_M": 64, "TILE_N": 128, "TILE_K": 128, "num_stages": 4}

@@ -32,16 +32,17 @@ def launch(
     grid: tuple[int, ...],
     tensors: Sequence[Tensor | None],
     *sizes: float,
+    varying: Sequence[Any] = (),
     **options: Any,
 ) -> None:
-    """Run a kernel whose arguments are tensors, then numbers, then constants."""
+    """Run a kernel whose arguments are tensors, then numbers, then `varying`, then constants."""
     dtypes = tuple([None if tensor is None else tensor.dtype for tensor in tensors])
     key = (id(kernel), grid, dtypes, sizes, *options.items())
     if (run := _launchers.get(key)) is None:
         if len(_launchers) >= _MAX_LAUNCHERS:
             _launchers.clear()
         run = _launchers[key] = planned(kernel, grid, dtypes, *sizes, **options)
-    run(*tensors)
+    run(*tensors, varying=varying)
 
 
 def planned(
@@ -53,19 +54,19 @@ def planned(
 ) -> Callable[..., None]:
     """A launcher that takes the leading tensor arguments, with all others fixed.
 
-    The tensors' memory is read as `dtypes`. Those that are left out at the end are None.
+    The tensors' memory is read as `dtypes`. Those that are left out at the end are None. Floats
+    that come after `sizes` can be given in each call, as `varying`.
     """
-    names = kernel.arg_names[len(dtypes) + len(sizes) :]
-    constants = (*sizes, *(options[name] for name in names))
+    constants = [options[name] for name in kernel.arg_names if name in options]
     runners: dict[tuple[object, ...], Any] = {}
 
-    def run(first: Tensor, *others: Tensor | None) -> None:
+    def run(first: Tensor, *others: Tensor | None, varying: Sequence[Any] = ()) -> None:
         tensors = (first, *others, *[None] * (len(dtypes) - 1 - len(others)))
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         # Triton compiles for each device and pattern of alignments.
         key = (first.get_device(), *[address and address % 16 for address in addresses])
         if (runner := runners.get(key)) and key[0] == torch._C._cuda_getDevice():
-            runner(*addresses, *constants)
+            runner(*addresses, *sizes, *varying, *constants)
             return
         typed = [
             tensor
@@ -73,7 +74,7 @@ def planned(
             else tensor.view(-1).view(dtype or tensor.dtype)
             for tensor, dtype in zip(tensors, dtypes, strict=True)
         ]
-        compiled = launch_jit(kernel, grid, *typed, *sizes, **options)  # type: ignore[arg-type]
+        compiled = launch_jit(kernel, grid, *typed, *sizes, *varying, **options)  # type: ignore[arg-type]
         if compiled:
             runners[key] = compiled[(*grid, 1, 1)[:3]]
 

@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kbit.formats.moments import MOMENT_BLOCK, SMALLEST_SCALE
-from kbit.kernels.triton import launcher
 from kbit.kernels.triton.codec import count_in_bucket, magnitude_bits
+from kbit.kernels.triton.launcher import launch
 from kbit.kernels.triton.rules import apply_rule
 from kbit.kernels.updates import (
     CODE_TABLE,
@@ -213,15 +213,12 @@ def update_kernel(
 
 def _launch(rule: Rule, batch: Batch, table: bytes, tiles: int, partials: Tensor | None) -> None:
     device, factors = batch.params[0].device, batch.factors
-    launcher.launch_jit(
+    launch(
         update_kernel,
         (tiles,),
-        upload(table, torch.int64, device),
-        code_tables(batch.codes, device),
-        factors,
-        partials,
+        (upload(table, torch.int64, device), code_tables(batch.codes, device), factors, partials),
         len(batch.params),
-        rule.numbers(),
+        varying=[rule.numbers()],
         RULE=rule.name,
         MOMENTS=len(rule.keep),
         SIGNS=sum(code.signed << i for i, code in enumerate(batch.codes)),
