@@ -59,6 +59,18 @@ def test_frozen_weight_and_outlier_columns(device, half_first, rows):
     assert layer.state.idx.tolist() == [3, 30]
 
 
+@pytest.mark.parametrize("threshold", [0.0, 6.0])
+def test_a_repeated_call_is_the_same_and_is_still_checked(device, threshold):
+    layer = Linear8bitLt(32, 16, has_fp16_weights=False, threshold=threshold).half().to(device)
+    x = 3 * torch.randn(2, 300, 32, device=device).half()
+    with torch.no_grad():
+        for view in x, x.transpose(0, 1), x.view(600, 32), x.float():
+            assert torch.equal(layer(view), layer(view))
+        layer.weight.SCB = layer.weight.SCB[:-1]
+        with pytest.raises(ValueError, match="scales must have shape"):
+            layer(view)
+
+
 def test_input_gradient_through_a_frozen_network(device):
     dense = nn.Sequential(nn.Linear(32, 64), nn.Linear(64, 32))
     ours = nn.Sequential(*(frozen(layer, memory_efficient_backward=True) for layer in dense))

@@ -12,7 +12,7 @@ from kbit.kernels.interface import Scaling
 from kbit.ops.modes import is_observed, readable
 from kbit.ops.registry import implement
 
-_MAX_TERMS = 2**17 - 128  # a sum of 2**17 products of -128 would overflow int32
+MAX_TERMS = 2**17 - 128  # a sum of 2**17 products of -128 would overflow int32
 
 
 def quantize_rows(
@@ -116,9 +116,9 @@ def _quantize_rows_for_tracing(
 
 def _int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     _check_product(a, b)
-    if a.shape[1] > _MAX_TERMS:
+    if a.shape[1] > MAX_TERMS:
         raise ValueError(
-            f"a sum of {a.shape[1]} products may overflow int32; the limit is {_MAX_TERMS}"
+            f"a sum of {a.shape[1]} products may overflow int32; the limit is {MAX_TERMS}"
         )
     return dispatch.int8_matmul(a, b, None)
 
@@ -131,14 +131,14 @@ def _int8_matmul_for_tracing(a: Tensor, b: Tensor) -> Tensor:
 def _scaled_int8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, *tensors: Any) -> Tensor:
     _check_scaling(a, b, Scaling(dtype, *tensors))
     a_scales, b_scales, bias, x, outliers = tensors
-    if a.shape[1] <= _MAX_TERMS:
+    if a.shape[1] <= MAX_TERMS:
         rest = map(_readable, (bias, x, outliers))
         return dispatch.int8_matmul(
             a, b, Scaling(dtype, a_scales.contiguous(), b_scales.contiguous(), *rest)
         )
     total = 0 if bias is None else bias.float()
-    for start in range(0, a.shape[1], _MAX_TERMS):  # a weight gradient over very many rows
-        part = slice(start, start + _MAX_TERMS)
+    for start in range(0, a.shape[1], MAX_TERMS):  # a weight gradient over very many rows
+        part = slice(start, start + MAX_TERMS)
         floats = (None, None) if outliers is None else (x[:, part].float(), outliers[part])
         total = total + _scaled_int8_matmul(
             a[:, part], b[:, part], torch.float32, a_scales, b_scales, None, *floats

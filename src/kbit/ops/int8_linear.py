@@ -12,11 +12,13 @@ from torch import Tensor
 from kbit.formats.format import INT8_MAX
 from kbit.formats.shards import is_sharded
 from kbit.formats.tensor import Layout, int8_layout
+from kbit.kernels import dispatch
 from kbit.kernels.dispatch import dense_dtype
 from kbit.kernels.interface import Scaling
-from kbit.ops.int8 import quantize_rows, scaled_matmul
+from kbit.ops.int8 import MAX_TERMS, quantize_rows, scaled_matmul
 from kbit.ops.matmul import check_operands, linear_on_parts
-from kbit.ops.modes import autocast, needs_gradient
+from kbit.ops.modes import autocast, is_lazy, is_observed, needs_gradient
+from kbit.ops.planning import recall_guarded, remember_guarded
 
 Granularity = Literal["tensor", "vector", "minmax"]
 
@@ -154,7 +156,7 @@ def int8_linear(
 def has_few_rows(x: Tensor, width: int) -> bool:
     """Whether a frozen layer keeps its activations in float, which is faster and more exact.
 
-    On a GPU that lasts longer, since the Python around LLM.int8's kernels takes about 150 µs.
+    On a GPU that lasts longer, since the Python around LLM.int8's kernels outlasts them.
     """
     return x.numel() <= (512 if x.is_cuda else 64) * width
 
@@ -166,8 +168,28 @@ def frozen_int8_linear(
     if has_few_rows(x, layout.shape[-1]) or is_sharded(parts[0]):  # that path refuses shards
         return linear_on_parts(x, layout, parts, bias), None
     codes, scales = parts
-    weight = Operand(
-        (codes if codes.dtype == torch.int8 else codes.view(torch.int8)).view(layout.shape),
-        scales.view(torch.float32) if scales.dtype == torch.int32 else scales,
-    )
-    return int8_linear(x, None, weight, bias, Recipe(threshold=threshold))
+    if codes.dtype != torch.int8 or codes.shape != layout.shape:
+        codes = codes.view(torch.int8).view(layout.shape)
+    scales = scales.view(torch.float32) if scales.dtype == torch.int32 else scales
+    if is_observed(x) or torch._C._is_any_autocast_enabled() or needs_gradient(x, bias):
+        return int8_linear(x, None, Operand(codes, scales), bias, Recipe(threshold=threshold))
+    tensors = (x, codes, scales) if bias is None else (x, codes, scales, bias)
+    key = layout, threshold, x.numel(), bias is None
+    if recall_guarded(key, tensors):
+        return _unchecked(x, codes, scales, bias, threshold)
+    result = int8_linear(x, None, Operand(codes, scales), bias, Recipe(threshold=threshold))
+    as_they_are = all(t.is_contiguous() and not is_lazy(t) for t in tensors)
+    if as_they_are and (bias is None or bias.dtype == x.dtype) and 0 < x.shape[-1] <= MAX_TERMS:
+        remember_guarded(key, tensors, True)
+    return result
+
+
+def _unchecked(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, threshold: float
+) -> tuple[Tensor, Tensor | None]:
+    """LLM.int8's two steps, for operands like some that have passed all checks unconverted."""
+    rows = x.view(-1, x.shape[-1])
+    a, a_scales, marked = dispatch.quantize_rows(rows, None, threshold)
+    floats, outliers = (rows, marked) if threshold else (None, None)
+    y = dispatch.int8_matmul(a, codes, Scaling(x.dtype, a_scales, scales, bias, floats, outliers))
+    return y.view(*x.shape[:-1], y.shape[1]), outliers

@@ -13,11 +13,9 @@ from kbit.kernels import dispatch
 from kbit.kernels.interface import LinearKernel, Rounding
 from kbit.ops import activations
 from kbit.ops.modes import autocast, is_lazy, is_observed, needs_gradient, readable
-from kbit.ops.planning import contiguous, guard, remember
+from kbit.ops.planning import contiguous, recall_guarded, remember_guarded
 from kbit.ops.registry import compose, implement
 from kbit.ops.rounding import fake_quantize
-
-_MAX_VARIANTS = 32  # of calls with one layout and input size: shapes, dtypes, tracked or not
 
 
 class Route(NamedTuple):
@@ -112,15 +110,13 @@ def _run(
 ) -> Tensor:
     tensors = (x, *parts) if bias is None else (x, *parts, bias)
     key = layout, grid, x.numel(), x.get_device(), len(parts), bias is None  # quick to hash
-    variants: Sequence[tuple[Callable[..., bool], LinearKernel]] = dispatch.plans.get(key, ())
-    for holds, kernel in variants:
-        if holds(*tensors):
-            return kernel(x, parts, bias)
-    if not all(map(Tensor.is_contiguous, tensors)) or (bias is not None and is_lazy(bias)):
-        bias = None if bias is None else readable(bias)
-        return _run(x.contiguous(), layout, contiguous(parts), bias, grid)
-    kernel = _plan(x, assemble(layout, parts, torch.float32), bias, grid)
-    remember(key, [(guard(tensors), kernel), *variants][:_MAX_VARIANTS])
+    kernel: LinearKernel | None = recall_guarded(key, tensors)
+    if kernel is None:
+        if not all(map(Tensor.is_contiguous, tensors)) or (bias is not None and is_lazy(bias)):
+            bias = None if bias is None else readable(bias)
+            return _run(x.contiguous(), layout, contiguous(parts), bias, grid)
+        kernel = _plan(x, assemble(layout, parts, torch.float32), bias, grid)
+        remember_guarded(key, tensors, kernel)
     return kernel(x, parts, bias)
 
 

@@ -5,7 +5,7 @@ With few rows, the Python around a kernel can easily take longer than the kernel
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from kbit.ops.modes import is_lazy
 
 _Kernel = TypeVar("_Kernel")
 _MAX_PLANS = 4096
+_MAX_VARIANTS = 32  # of calls with one key: other shapes or dtypes, tracked or not
 # torch.compile's own check, in C++. It is private, and only a shortcut.
 _TensorGuards = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)
 
@@ -27,6 +28,18 @@ def remember(key: Hashable, kernel: _Kernel) -> _Kernel:
         dispatch.plans.clear()
     dispatch.plans[key] = kernel
     return kernel
+
+
+def recall_guarded(key: Hashable, tensors: Sequence[Tensor]) -> Any:
+    """The kernel that was planned for such tensors, or None. A key must tell their number."""
+    for holds, kernel in dispatch.plans.get(key, ()):
+        if holds(*tensors):
+            return kernel
+    return None
+
+
+def remember_guarded(key: Hashable, tensors: Sequence[Tensor], kernel: Any) -> None:
+    remember(key, [(guard(tensors), kernel), *dispatch.plans.get(key, ())][:_MAX_VARIANTS])
 
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
