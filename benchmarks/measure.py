@@ -80,7 +80,7 @@ def other_layers() -> dict[str, Any]:
 def narrow_layers() -> dict[str, Any]:
     sizes = {"int4": 4096, "int3": 4096, "int2": 128, "ternary": 4096, "binary": 4096}
     formats = [*map(Format, sizes, sizes.values()), *map(Format, ("mxfp4", "nvfp4", "nf3", "fp8"))]
-    return {format.name: layers(format, [LARGE], [1, 8, 64]) for format in formats}
+    return {format.name: layers(format, [LARGE], [1, 8, 64, 256], only=[]) for format in formats}
 
 
 def codec() -> dict[str, Any]:

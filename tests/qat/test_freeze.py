@@ -178,7 +178,10 @@ def test_transformers_models(tmp_path, kind, weights):
 def test_a_pretrained_resnet(tmp_path):
     import transformers
 
-    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    try:
+        model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    except OSError as error:  # no network
+        pytest.skip(str(error))
     images = nn.functional.interpolate(torch.randn(4, 3, 8, 8), 64, mode="bicubic")
     teacher = model(images).logits.detach()
     assert len(qat.prepare(model, "int4").quantized) == 53

@@ -28,7 +28,7 @@ constexpr bool kNeedsRegisters = ROWS > 128;
 constexpr int kSteps = BITS == 8 ? 2 : 4;  // slots of x for each slot of codes
 constexpr int kChunk = 64 * kSteps;
 constexpr int kChunkBytes = kChunk * BITS / 8;  // below 4 bits, the rest of a slot goes unread
-constexpr int kAhead = 2;  // chunks to prefetch while the previous kernel ends; 4 were slower
+constexpr int kAhead = 2;  // chunks to prefetch while the previous kernel ends; 4 were no faster
 constexpr int kGroups = BY_ROW ? 1 : 64 / GROUP;  // in a step
 constexpr int kSumStride = kTileRows + 4;         // spreads a fragment's stores over all banks
 
@@ -239,9 +239,11 @@ extern "C" __global__ void __launch_bounds__(kWorkers + (kNeedsRegisters ? 128 :
   CodeRing::create(kWorkers / 32);
   XRing::create(kWorkers / 32);
   if (threadIdx.x == kWorkers) {
-    prefetch(launch.x);
-    for (int i = 0; i < kAhead * SHARES; i++)
-      prefetch(launch.codes, first_row, (begin * SHARES + i) * kChunkBytes);
+    prefetch(launch.codes), prefetch(launch.x);
+    // A box that reaches outside the matrix takes microseconds.
+    const int inside = first_row + kTileRows <= args.out_features ? args.in_features * BITS / 8 : 0;
+    for (int box = begin * SHARES; box < min(begin + kAhead, end) * SHARES; box++)
+      if (box * kChunkBytes + 128 <= inside) prefetch(launch.codes, first_row, box * kChunkBytes);
   }
   prefetch_scales(args, first_row * args.in_features,
                   min(i64(first_row + kTileRows), args.out_features) * args.in_features,
