@@ -35,12 +35,14 @@ sanitize: .venv/installed
 		$(BIN)/python -m pytest tests/kernels -k cpu- --capture=sys \
 		--core build/sanitize/kbit/kernels/cpu/_core.so
 
-# Without PyTorch's allocator, each tensor is an allocation whose ends memcheck knows.
+# Without PyTorch's allocator, each tensor is an allocation whose ends memcheck knows. With a filter,
+# racecheck (CUDA 13.0) crashes in a cuBLAS kernel that test_gradients uses, also without kbit.
 sanitize-gpu: .venv/installed
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name 'regex=^(few_rows|many_rows|int8_matmul|outliers)$$' $(BIN)/python -m pytest \
-			tests/kernels/test_gpu_hopper.py tests/kernels/test_conformance.py -k 'hopper or cuda' || exit; \
+			tests/kernels/test_gpu_hopper.py tests/kernels/test_conformance.py \
+			-k '(hopper or cuda) and not test_gradients' || exit; \
 	done
 
 # Installs into a new environment in each way that a user might. The git URL takes the last commit.

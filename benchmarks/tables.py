@@ -178,9 +178,8 @@ def generation() -> Table:
         ("A step with a static cache, as a CUDA graph", "replayed"),
         ("That step compiled, as a CUDA graph", "compiled_step"),
     ):
-        if file("cuda", part).exists():
-            found = load("cuda", part)
-            yield [label, *(f"{found[name]:.1f}" if name in found else "" for name in names)]
+        found = load("cuda", part)
+        yield [label, *(f"{found[name]:.1f}" if name in found else "" for name in names)]
 
 
 def qlora() -> Table:

@@ -38,7 +38,7 @@ def choose(
     # The best of a sweep on an H100, for widths from 576 to 28672. Deeper rings were slower.
     warps, depth = {1: (16, 2), 2: (8, 3)}.get(batches, (8, 4))
     depth = _DEPTHS.get(format.bits, depth)
-    longest = 128 if batches == 1 else 64  # group: long ones stage fewer scales, but take registers
+    longest = 128 if batches == 1 else 64  # long groups stage fewer scales, but take registers
     work = ceil_div(height, 16) * slices
     for most in range(_MAX_TILES, 0, -1):
         tiles = ceil_div(work, device.processors * ceil_div(work, device.processors * most))

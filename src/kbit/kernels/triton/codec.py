@@ -38,7 +38,7 @@ def times_inverse(x: tl.tensor, scale: tl.tensor, TOP: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _over_absmax(x: tl.tensor, absmax: tl.tensor) -> tl.tensor:
-    """`x / absmax`, rounded as a division is, in a third of its instructions.
+    """`x / absmax`, rounded as a division is, but with one division for the whole block.
 
     The method is that of Brisebarre, Muller and Raina, "Accelerating correctly rounded
     floating-point division when the divisor is known in advance", 2004. A power of two first takes
