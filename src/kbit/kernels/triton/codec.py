@@ -40,9 +40,8 @@ def times_inverse(x: tl.tensor, scale: tl.tensor, TOP: tl.constexpr) -> tl.tenso
 def _over_absmax(x: tl.tensor, absmax: tl.tensor) -> tl.tensor:
     """`x / absmax`, rounded as a division is, but with one division for the whole block.
 
-    The method is that of Brisebarre, Muller and Raina, "Accelerating correctly rounded
-    floating-point division when the divisor is known in advance", 2004. A power of two first takes
-    the divisor near 1, so that only quotients below 2^-100 can meet an underflow.
+    An estimate by the inverse is corrected by its remainder. A power of two first takes the divisor
+    near 1, so that only quotients below 2^-100 can meet an underflow.
     """
     exponent = tl.minimum(absmax.to(tl.int32, bitcast=True) & 0x7F800000, 0x7E800000)
     power = (0x7F000000 - exponent).to(tl.float32, bitcast=True)
