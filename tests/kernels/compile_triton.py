@@ -28,6 +28,7 @@ def main(arch):
         launcher,
         linear,
         measure,
+        nest,
         quantize_rows,
         rounding,
         search,
@@ -56,6 +57,7 @@ def main(arch):
         weight = kbit.quantize_tensor(values, nested=bool(nested))
         table = codebooks.dynamic() if nested else codebooks.NF4
         codec.quantize(values.view(-1), encoder_for(table, values.device), 64, None)
+        nest(torch.rand(5000), encoder_for(codebooks.dynamic(), values.device), 65504.0)
         parts = kbit.formats.tensor.parts_of(weight)
         codec.plan_dequantize(weight, dtype)(parts)
         x = values[:rows]

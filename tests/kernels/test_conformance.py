@@ -24,6 +24,7 @@ from kbit.kernels import dispatch, reference
 from kbit.kernels.interface import Rounding
 from kbit.kernels.reference import rounding as reference_rounding
 from kbit.ops.matmul import linear_on_parts
+from kbit.ops.nesting import nest_scales
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumPy meets a NaN
 
@@ -64,6 +65,38 @@ def test_codec(backend_device, format, dtype):
 def test_codec_block_sizes(backend_device, block_size):
     values = torch.randn(97, 101) * torch.rand(97, 1)
     check_codec(values, Format("nf4", block_size), backend_device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("odd_one", [1, 0, 1e-3, 0.05, 65504])
+@pytest.mark.parametrize("place", [0, -1])
+def test_one_odd_scale_among_nested_ones(backend_device, dtype, odd_one, place):
+    """Wherever it is, it decides whether the safeguards act."""
+    scales = 1 + torch.rand(2**19 + 4099 if backend_device.type == "cuda" else 4099)
+    scales[place] = odd_one
+    check_nesting(scales, dtype, backend_device)
+
+
+def test_nested_scales_at_the_top_of_the_dtype(backend_device):
+    for least in range(60000, 65504, 500):
+        check_nesting(torch.tensor([least, 65504.0, 65504, 65504]), torch.float16, backend_device)
+
+
+def check_nesting(scales, dtype, device):
+    with kbit.use_backend("reference"):
+        expected, expected_again = nest_scales(scales, dtype)
+    parts, again = nest_scales(scales.to(device), dtype)
+    assert (again is None) == (expected_again is None)
+    for got, wanted in zip(parts, expected, strict=True):
+        assert_equal(got, wanted)
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_nested_scales_refuse_a_non_finite_value(backend_device, bad):
+    values = torch.randn(300, 64)
+    values[-1, -1] = bad
+    with pytest.raises(ValueError, match="cannot hold a NaN"):
+        kbit.quantize_tensor(values.to(backend_device), NESTED)
 
 
 @pytest.mark.parametrize("name", ["nf4", "fp4"])

@@ -36,6 +36,8 @@ def test_triton_compiles(arch):
     printed = run_python(Path(__file__).with_name("compile_triton.py"), arch, TRITON_INTERPRET=None)
     assert {line.split()[0] for line in printed.splitlines()} == {
         "quantize_kernel",
+        "sum_kernel",
+        "nest_kernel",
         "dequantize_kernel",
         "linear_kernel",
         "absmax_rows_kernel",

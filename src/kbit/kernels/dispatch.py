@@ -134,8 +134,13 @@ def quantize(
         return values.new_empty(0, dtype=torch.uint8), values.new_empty(0, dtype=torch.float32)
     if values.dtype not in KERNEL_TYPES:
         values = values.float()
-    _, backend = pick("quantize", values.device, encoder.bits)
+    backend = _serving("quantize", values.device, encoder.bits)[0]
     return backend.quantize(values.contiguous().view(-1), encoder, block_size, scales)
+
+
+def nest(scales: Tensor, encoder: Encoder, limit: float) -> tuple[list[Tensor], Tensor] | None:
+    backends = _serving("nest", scales.device, encoder.bits) if scales.numel() else ()
+    return backends[0].nest(scales.contiguous(), encoder, limit) if backends else None
 
 
 def quantize_rows(
@@ -154,11 +159,11 @@ def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
     raise AssertionError("the reference takes every product")
 
 
-def _serving(operation: str, device: torch.device) -> list[Backend]:
-    """The `candidates` for signed integers, remembered."""
-    key = operation, device
+def _serving(operation: str, device: torch.device, codes: Codes = "int8") -> list[Backend]:
+    """The `candidates`, remembered."""
+    key = operation, device, codes
     if (found := plans.get(key)) is None:
-        found = plans[key] = [backend for _, backend in candidates(operation, device, "int8")]
+        found = plans[key] = [backend for _, backend in candidates(operation, device, codes)]
     return found
 
 

@@ -26,6 +26,8 @@ KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # 1 / scale overflows for a subnormal scale, so a block below 1 / BOOST is first multiplied by it.
 BOOST = 2.0**64
 
+NESTING_TOLERANCE = 1 / 16  # how far off a stored scale may be before its block is encoded again
+
 # A planned kernel serves any arguments that have the sizes, dtypes and device of those it was
 # planned for, with the weight as the parts that `assemble` takes. It holds on to no tensor.
 DequantizeKernel = Callable[[Sequence[Tensor]], Tensor]
@@ -90,6 +92,13 @@ class Backend(Protocol):
         self, values: Tensor, encoder: Encoder, block_size: int, scales: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Packed nearest codes for flat `values`, and the scales: as given, or by absmax."""
+
+    def nest(self, scales: Tensor, encoder: Encoder, limit: float) -> tuple[list[Tensor], Tensor]:
+        """The four parts that store `scales` about their mean, and whether they do so well.
+
+        They do if each decodes to at most `limit`, within `NESTING_TOLERANCE`. This only saves
+        launches: without it, the result is put together from `quantize` and `plan_dequantize`.
+        """
 
     def plan_dequantize(self, weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel: ...
 

@@ -10,6 +10,7 @@ from kbit.kernels.triton.int8_codec import quantize_rows
 from kbit.kernels.triton.int8_matmul import int8_matmul
 from kbit.kernels.triton.launcher import INTERPRETED
 from kbit.kernels.triton.linear import plan_linear
+from kbit.kernels.triton.nesting import nest
 from kbit.kernels.triton.rounding import fake_quantize, fake_quantize_backward
 from kbit.kernels.triton.search import best_scales
 from kbit.kernels.triton.update import measure, update
@@ -22,6 +23,7 @@ __all__ = [
     "int8_matmul",
     "load",
     "measure",
+    "nest",
     "plan_dequantize",
     "plan_linear",
     "quantize",
@@ -32,6 +34,7 @@ __all__ = [
 
 OFFERS = {
     "quantize": (4, 8),
+    "nest": (8,),
     **dict.fromkeys(("plan_dequantize", "plan_linear"), (1, 2, 3, 4, 8, "int8")),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
     "update": (8, 32),

@@ -30,6 +30,11 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def largest_magnitudes(rows: tl.tensor) -> tl.tensor:
+    return tl.max(magnitude_bits(rows), 1).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def times_inverse(x: tl.tensor, scale: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
     boost = tl.where(tl.abs(scale) < 1 / _BOOST, _BOOST, 1.0)
     inverse = tl.div_rn(1.0, tl.where(scale == 0, float("inf"), scale * boost))
@@ -37,12 +42,19 @@ def times_inverse(x: tl.tensor, scale: tl.tensor, TOP: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _over_absmax(x: tl.tensor, absmax: tl.tensor) -> tl.tensor:
+def _over(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.div_rn(x, tl.where(scale == 0, float("inf"), scale))
+
+
+@triton.jit
+def over_absmax(x: tl.tensor, absmax: tl.tensor) -> tl.tensor:
     """`x / absmax`, rounded as a division is, but with one division for the whole block.
 
     An estimate by the inverse is corrected by its remainder. A power of two first takes the divisor
     near 1, so that only quotients below 2^-100 can meet an underflow.
     """
+    if not _HAS_FMA:
+        return _over(x, absmax)
     exponent = tl.minimum(absmax.to(tl.int32, bitcast=True) & 0x7F800000, 0x7E800000)
     power = (0x7F000000 - exponent).to(tl.float32, bitcast=True)
     gives_zeros = (absmax == 0) | (absmax == float("inf"))
@@ -60,6 +72,23 @@ def count_in_bucket(
     bits = x.to(tl.int32, bitcast=True)
     key = bits ^ bits >> 31 if SIGNED else bits
     return tl.load(buckets + (bits.to(tl.uint32) >> SHIFT)) + key >> SHIFT
+
+
+@triton.jit
+def nearest_codes(
+    x: tl.tensor,
+    boundaries: tl.tensor,
+    order: tl.tensor,
+    buckets: tl.tensor,
+    STEPS: tl.constexpr,
+    SHIFT: tl.constexpr,
+) -> tl.tensor:
+    code = count_in_bucket(x, buckets, SHIFT, True) & 255
+    for _ in range(STEPS - 1):
+        code += (x > tl.load(boundaries + code)).to(tl.int32)
+    if order is not None:
+        code = tl.load(order + code)
+    return code
 
 
 @triton.jit
@@ -84,21 +113,17 @@ def quantize_kernel(
     index = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     x = tl.load(values + index, index < count, other=0).to(tl.float32)
     if FIND_SCALES:
-        scale = tl.max(magnitude_bits(x), 1).to(tl.float32, bitcast=True)
+        scale = largest_magnitudes(x)
         tl.store(scales + block, scale, block * BLOCK < count)
     else:
         scale = tl.load(scales + block, block * BLOCK < count, other=0)
-    if BITS == 8 and FIND_SCALES and _HAS_FMA:
-        x = _over_absmax(x, scale[:, None])
+    if BITS == 8 and FIND_SCALES:
+        x = over_absmax(x, scale[:, None])
     elif BITS == 8:
-        x = tl.div_rn(x, tl.where(scale == 0, float("inf"), scale)[:, None])
+        x = _over(x, scale[:, None])
     else:
         x = times_inverse(x, scale[:, None], 1)
-    code = count_in_bucket(x, buckets, SHIFT, True) & 255
-    for _ in range(STEPS - 1):
-        code += (x > tl.load(boundaries + code)).to(tl.int32)
-    if order is not None:
-        code = tl.load(order + code)
+    code = nearest_codes(x, boundaries, order, buckets, STEPS, SHIFT)
     if BITS == 4:
         high, low = tl.split(tl.reshape(code, (BLOCKS, BYTES, 2)))
         code = high << 4 | low
