@@ -143,7 +143,11 @@ def decode(packed: Tensor, state: QuantState, dtype: torch.dtype | None = None) 
     """`join(...).dequantize(dtype)`, but checked only the first time that such sizes come."""
     layout, parts = state_parts(state, packed.shape)
     dtype = dtype or state.dtype or torch.float32
-    dense: Tensor = torch.ops.kbit.dequantize([packed, *parts], *layout, dtype)
+    try:
+        dense: Tensor = torch.ops.kbit.dequantize([packed, *parts], *layout, dtype)
+    except RuntimeError:  # for a field of the wrong type, the dispatcher only prints its schema
+        join(packed, state)
+        raise
     return dense
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 _FORMAT = "str format_name, int? block_size, bool nested"
 _LINEAR = f"(Tensor x, Tensor[] parts, Tensor? bias, {_FORMAT}, int[] shape) -> Tensor"
@@ -33,8 +34,16 @@ _library.define(
 
 def implement(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
     """Give an operator its kernel for all devices, and its shape rule for tracing."""
+
+    def shape_rule(*args: Any) -> Any:
+        # One meta tensor sends a real call here, which would return uninitialised memory.
+        first, *others = (leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
+        if not first.is_meta and any(other.is_meta for other in others):
+            raise ValueError(f"an operand is on {first.device}, but another is on meta")
+        return fake(*args)
+
     _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"kbit::{name}", fake, lib=_library)
+    torch.library.register_fake(f"kbit::{name}", shape_rule, lib=_library)
 
 
 def compose(name: str, expansion: Callable[..., Any]) -> None:
