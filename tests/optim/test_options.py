@@ -198,7 +198,7 @@ def test_a_parameter_that_changed_size_is_refused(device):
         drive(optimizer, 1)
 
 
-@pytest.mark.parametrize("change", ["negated", "strided", "moved", "short"])
+@pytest.mark.parametrize("change", ["negated", "strided", "moved", "short", "shrunk"])
 def test_a_change_is_noticed_in_a_settled_run(device, change):
     params = [torch.ones(64, 64, device=device, requires_grad=True) for _ in range(2)]
     optimizers, grad = [AdamW8bit([param]) for param in params], torch.randn(64, 64, device=device)
@@ -207,8 +207,9 @@ def test_a_change_is_noticed_in_a_settled_run(device, change):
         for _ in range(4):
             optimizer.step()
     entry = optimizer.state[param]
-    if change == "short":
-        entry["absmax1"] = entry["absmax1"][:3]
+    if change in ("short", "shrunk"):
+        entry["absmax1"] = entry["absmax1"][:3] if change == "short" else entry["absmax1"]
+        entry["absmax1"].data = entry["absmax1"][:3]
         with pytest.raises(kbit.CheckpointError, match="absmax1"):
             optimizer.step()
         return

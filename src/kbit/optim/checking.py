@@ -88,7 +88,7 @@ class _Guard:
         work = roster.work
         held = [*chain.from_iterable(work.states), *work.histories]
         addresses = [*map(Tensor.data_ptr, chain(work.params, held))]
-        return {*map(type, roster.steps)}, [*map(id, held)], addresses
+        return {*map(type, roster.steps)}, [*map(_size, held)], addresses
 
     def holds(self, roster: Roster) -> bool:
         params, grads, *_ = roster.work
@@ -118,7 +118,7 @@ class Checker:
         try:
             roster = last.facts.roster(params, grads, positions, entries)
             return roster if last.holds(roster) else None
-        except (KeyError, TypeError, RuntimeError):  # state is missing, or no tensor with memory
+        except (KeyError, AttributeError, TypeError, RuntimeError):  # state is missing, or odd
             return None
 
     def roster(
