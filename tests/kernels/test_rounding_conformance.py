@@ -8,6 +8,7 @@ from kbit.formats import grid
 from kbit.kernels import dispatch
 from kbit.kernels.interface import Rounding
 from kbit.kernels.reference import rounding as reference
+from kbit.ops.rounding import fake_quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumPy meets a NaN
 GRIDS = {"int4": grid.integers(4), "signs": grid.SIGNS, "unsigned": grid.Grid(0, 3, scale=0.3)}
@@ -46,3 +47,15 @@ def test_ties_and_special_values(backend_device, name):
     levels = [0, 2, -2, 7, -8, 0, 0, 7, -8] if name == "int4" else [1, 1, -1, 1, -1, 1, 1, 1, -1]
     got = dispatch.rounding_backend(there[0], how.grid).fake_quantize(*there)
     assert_equal(got, torch.tensor([*levels, torch.nan, 0, 0]))
+
+
+def test_saved_tensors_may_come_back_with_other_strides(backend_device):
+    def gradient(unpack):
+        x = values.clone().requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, unpack):
+            y = fake_quantize(x, Rounding(grid.integers(2), 64, scales))
+        return torch.autograd.grad(y.sum(), x)[0]
+
+    values, scales = torch.randn(8, 64).to(backend_device), torch.rand(8).to(backend_device)
+    strided = gradient(lambda saved: torch.stack([saved, -saved], -1)[..., 0])
+    assert_equal(strided, gradient(lambda saved: saved))

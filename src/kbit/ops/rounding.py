@@ -54,7 +54,9 @@ class _FakeQuantize(torch.autograd.Function):
         (grid, block_size, mask, backend), needs = ctx.options, ctx.needs_input_grad
         if not (mask or needs[1] or needs[2]):
             return grad, None, None, None
-        x, bounds, scales, zeros = ctx.saved_tensors
+        saved = ctx.saved_tensors  # a hook may hand them back with other strides
+        x, bounds = saved[0].contiguous(), saved[1]
+        scales, zeros = (t if t is None else t.contiguous() for t in saved[2:])
         how = Rounding(_between(grid, bounds), block_size, scales, zeros)
         if backend is None or torch.is_grad_enabled() or is_observed(grad):
             backend = reference  # only it can be differentiated again
