@@ -9,6 +9,7 @@ from support import run_python
 from kbit import Format
 
 pytest.importorskip("cuda.bindings")
+from kbit.kernels import cuda
 from kbit.kernels.cuda import compiler, few_rows, many_rows
 from kbit.kernels.cuda.driver import Device
 from kbit.kernels.cuda.int8_matmul import choose, choose_gather
@@ -113,3 +114,11 @@ def test_cache_that_cannot_be_written(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("KBIT_CACHE_DIR", str(tmp_path / "file" / "cache"))
     build(SMALL)
+
+
+@pytest.mark.parametrize(
+    ("capability", "runs"), [((7, 5), False), ((8, 0), True), ((99, 0), False)]
+)
+def test_other_gpus_are_left_to_triton(capability, runs, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert cuda.runs_on(torch.device("cuda")) == runs

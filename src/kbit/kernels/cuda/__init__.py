@@ -20,4 +20,5 @@ def load() -> str:
 
 
 def runs_on(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return major >= 8 and 10 * major + minor in compiler.architectures()

@@ -31,6 +31,10 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def architectures() -> list[int]:
+    return list(checked(nvrtc.nvrtcGetSupportedArchs()))
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("KBIT_CACHE_DIR"):
         return Path(chosen)
