@@ -14,7 +14,7 @@ from support import (
 )
 
 import kbit
-from kbit.kernels import cpu
+from kbit.kernels import cpu, dispatch, interface
 from kbit.kernels.cpu import library
 
 
@@ -58,21 +58,23 @@ def test_pytorchs_instruction_set_is_the_limit(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("feature", "dtype", "most_rows"),
+    ("unit", "dtype", "most_rows"),
     [
         ("amx_bf16", torch.bfloat16, 32),
         ("avx512_bf16", torch.bfloat16, 64),
         ("amx_bf16", torch.float32, None),
-        ("avx2", torch.bfloat16, None),
+        (None, torch.bfloat16, None),
     ],
 )
-def test_many_rows_go_to_a_faster_dense_matmul(feature, dtype, most_rows, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True}, raising=False)
+def test_many_rows_go_to_a_faster_dense_matmul(unit, dtype, most_rows, monkeypatch):
+    monkeypatch.setattr(interface, "BFLOAT16_UNIT", unit)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", cpu.load().upper)
     weight = kbit.quantize_tensor(torch.randn(8, 256))
     for rows in 32, 33, 64, 65, 1024:
         kernel = cpu.plan_linear(torch.zeros(rows, 256, dtype=dtype), weight)
         assert (kernel is not None) == (most_rows is None or rows <= most_rows)
+    is_fast = dispatch.dense_dtype(torch.zeros(1, dtype=dtype)) == torch.bfloat16
+    assert is_fast == (most_rows is not None)
 
 
 def test_core_from_other_source_is_refused(monkeypatch):

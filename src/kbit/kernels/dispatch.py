@@ -15,6 +15,7 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.encoder import Encoder
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
+from kbit.kernels import interface
 from kbit.kernels.interface import (
     KERNEL_TYPES,
     Backend,
@@ -212,8 +213,9 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
 
 
 def dense_dtype(x: Tensor) -> torch.dtype:
-    """The dtype for a dense matmul with `x`. On AVX2, 16-bit ones are six times slower."""
-    return torch.promote_types(x.dtype, torch.float32) if x.device.type == "cpu" else x.dtype
+    """The dtype for a dense matmul with `x`. A CPU that emulates it is six times slower."""
+    is_native = x.device.type != "cpu" or (x.dtype == torch.bfloat16 and interface.BFLOAT16_UNIT)
+    return x.dtype if is_native else torch.promote_types(x.dtype, torch.float32)
 
 
 def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> LinearKernel:

@@ -23,6 +23,12 @@ For optimizer state, 8 is the dynamic code and 32 is float32.
 
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+_CPU_FEATURES: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # from 2.11
+BFLOAT16_UNIT = next(
+    (name for name in ("amx_bf16", "avx512_bf16") if _CPU_FEATURES.get(name)), None
+)
+"""The instructions that make PyTorch's bfloat16 matmul fast on this CPU, if it has any."""
+
 # 1 / scale overflows for a subnormal scale, so a block below 1 / BOOST is first multiplied by it.
 BOOST = 2.0**64
 

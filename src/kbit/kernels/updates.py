@@ -13,6 +13,7 @@ from torch import Tensor
 from kbit.formats.encoder import BUCKETS
 from kbit.formats.moments import MOMENT_BLOCK, MomentCode, moment_buckets, moment_encoder
 from kbit.formats.packing import ceil_div
+from kbit.kernels.memory import address_of
 
 RULES = ("sgd", "lion", "adam", "ademamix", "rmsprop", "centered_rmsprop")
 MAX_MOMENTS = 3
@@ -84,7 +85,7 @@ def split_state(param: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
 
 
 def row_of(param: Tensor, state: Sequence[Tensor]) -> Row:
-    addresses = [*map(Tensor.data_ptr, [param, *split_state(param, state)])]
+    addresses = [*map(address_of, [param, *split_state(param, state)])]
     return param.numel(), struct.pack(f"{1 + len(addresses)}q", param.numel(), *addresses)
 
 
@@ -97,7 +98,7 @@ def table_of(batch: Batch, tile: int) -> tuple[bytes, list[int]]:
     table, width = fixed[:], len(fixed) // len(tiles)
     if batch.seeds:
         table[1::width] = array("q", batch.seeds)
-    table[2::width] = array("q", [*map(Tensor.data_ptr, batch.grads)])
+    table[2::width] = array("q", [*map(address_of, batch.grads)])
     return table.tobytes(), tiles
 
 

@@ -42,7 +42,7 @@ def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def scaled_matmul(a: Tensor, b: Tensor, scaling: Scaling) -> Tensor:
     """`a @ b.T` for int8 matrices, as the floats that they stand for. It has no gradient."""
-    run = torch.ops.kbit.scaled_int8_matmul if is_observed(a) else _scaled_int8_matmul
+    run = torch.ops.kbit.scaled_int8_matmul if is_observed(a, scaling.bias) else _scaled_int8_matmul
     y: Tensor = run(a, b, *scaling)
     return y
 

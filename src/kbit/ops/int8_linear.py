@@ -171,7 +171,7 @@ def frozen_int8_linear(
     if codes.dtype != torch.int8 or codes.shape != layout.shape:
         codes = codes.view(torch.int8).view(layout.shape)
     scales = scales.view(torch.float32) if scales.dtype == torch.int32 else scales
-    if is_observed(x) or torch._C._is_any_autocast_enabled() or needs_gradient(x, bias):
+    if is_observed(x, bias) or torch._C._is_any_autocast_enabled() or needs_gradient(x, bias):
         return int8_linear(x, None, Operand(codes, scales), bias, Recipe(threshold=threshold))
     tensors = (x, codes, scales) if bias is None else (x, codes, scales, bias)
     key = layout, threshold, x.numel(), bias is None

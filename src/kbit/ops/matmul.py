@@ -66,7 +66,7 @@ def linear_on_parts(
 
     With a `grid`, `x` is first rounded to it.
     """
-    casts, observed = torch._C._is_any_autocast_enabled(), is_observed(x)
+    casts, observed = torch._C._is_any_autocast_enabled(), is_observed(x, bias)
     tracked = not observed and needs_gradient(x, bias)
     if grid and (casts or observed or tracked):
         x, grid = fake_quantize(x, Rounding(grid, x.numel())), None

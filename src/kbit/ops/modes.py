@@ -33,11 +33,12 @@ def readable(x: Tensor) -> Tensor:
     return x.new_empty(x.shape).copy_(x) if is_lazy(x) else x.contiguous()
 
 
-def is_observed(x: Tensor) -> bool:
+def is_observed(x: Tensor, bias: Tensor | None = None) -> bool:
     """Whether a tracer, mode or transform must see this call, which rules out the shortcut."""
     return bool(
         is_compiling()
         or type(x) not in _PLAIN
+        or (bias is not None and type(bias) not in _PLAIN)
         or x.is_meta
         or is_lazy(x)
         or _len_torch_dispatch_stack()

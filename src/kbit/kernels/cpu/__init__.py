@@ -12,6 +12,7 @@ from kbit.formats.encoder import Encoder
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
 from kbit.formats.packing import ceil_div, packed_size
+from kbit.kernels import interface
 from kbit.kernels.cpu import library
 from kbit.kernels.interface import (
     KERNEL_TYPES,
@@ -24,6 +25,7 @@ from kbit.kernels.interface import (
     linear_args,
     weight_args,
 )
+from kbit.kernels.memory import address_of
 from kbit.kernels.reference import search as reference_search
 from kbit.kernels.reference.int8 import outlier_product
 from kbit.kernels.updates import RULES, Batch, Rule, code_tables, table_of, totals
@@ -40,7 +42,6 @@ OFFERS = {
 _ROUNDED_PIECE = 2**15  # of a block, for one thread
 _UPDATE_TILE = 4096  # values that one thread steps at a time
 _NO_GRID = Grid(0, 0, scale=0)
-_address = Tensor.data_ptr
 
 
 @functools.cache
@@ -65,7 +66,7 @@ def _check(succeeded: bool) -> None:
 
 
 def _addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else _address(tensor) for tensor in tensors]
+    return [0 if tensor is None else address_of(tensor) for tensor in tensors]
 
 
 def quantize(
@@ -89,7 +90,7 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
 
     def kernel(parts: Sequence[Tensor]) -> Tensor:
         out = parts[0].new_empty(shape, dtype=dtype)
-        _check(_best()[1].dequantize(pack(_address(out), *map(_address, parts)) + sizes))
+        _check(_best()[1].dequantize(pack(address_of(out), *map(address_of, parts)) + sizes))
         return out
 
     return kernel
@@ -113,12 +114,11 @@ def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> Linea
 
 def _dense_wins(rows: int, width: int, dtype: torch.dtype) -> bool:
     """Whether PyTorch multiplies enough faster than the core to pay for dequantizing."""
-    known = dtype == torch.bfloat16 and hasattr(torch.cpu, "get_capabilities")  # from 2.11 on
-    features = torch.cpu.get_capabilities() if known else {}
-    if features.get("amx_bf16") or load() != torch.backends.cpu.get_cpu_capability().lower():
+    unit = interface.BFLOAT16_UNIT if dtype == torch.bfloat16 else None
+    if unit == "amx_bf16" or load() != torch.backends.cpu.get_cpu_capability().lower():
         return rows > 32
     # The core adds up a register's lanes for each output, which narrow weights feel first.
-    return bool(features.get("avx512_bf16")) and rows > min(max(width // 4, 32), 512)
+    return bool(unit) and rows > min(max(width // 4, 32), 512)
 
 
 def plan_int8_activations(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
@@ -136,8 +136,8 @@ def _linear(
 
     def kernel(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         y = x.new_empty(*out_shape)  # parsed faster than a tuple
-        bias_at = 0 if bias is None else _address(bias)
-        _check(linear(pack(_address(x), bias_at, _address(y), *map(_address, parts)) + sizes))
+        bias_at = 0 if bias is None else address_of(bias)
+        _check(linear(pack(address_of(x), bias_at, address_of(y), *map(address_of, parts)) + sizes))
         return y
 
     return kernel

@@ -12,6 +12,7 @@ from kbit.kernels.cuda.driver import Device, properties
 from kbit.kernels.cuda.launcher import Kernel, launcher
 from kbit.kernels.cuda.tensor_maps import mapper
 from kbit.kernels.interface import Scaling
+from kbit.kernels.memory import address_of
 
 _STEP = 32  # outlier columns are gathered and multiplied this many at a time
 _MAX_LISTED = 2**16  # columns are listed in 16 bits
@@ -61,7 +62,7 @@ def _plan(rows: int, height: int, width: int, dtype: torch.dtype, device: int) -
     lost_map = mapper(device, (rows * room // _STEP, _STEP), (own["ROWS"], _STEP), 2)
     gathered_map = mapper(device, (height * room // _STEP, _STEP), (128, _STEP))
     gather = functools.cache(lambda: launcher(choose_gather(width, dtype, found), device))
-    address, sizes = Tensor.data_ptr, (rows, height, width)
+    address, sizes = address_of, (rows, height, width)
 
     def matmul(a: Tensor, b: Tensor, scaling: Scaling) -> Tensor:
         _, a_scales, b_scales, bias, x, outliers = scaling

@@ -11,6 +11,7 @@ from kbit.kernels.cuda.driver import properties
 from kbit.kernels.cuda.launcher import allocator, launcher
 from kbit.kernels.cuda.tensor_maps import ALIGNMENT
 from kbit.kernels.interface import LinearKernel, has_whole_runs, linear_args
+from kbit.kernels.memory import address_of
 
 
 def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
@@ -27,14 +28,13 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         maps = many_rows.tensor_maps(chosen, rows, weight.shape, device)
         sizes += bytes(ALIGNMENT)  # the driver reads the struct's padding too
     new_output = allocator((*x.shape[:-1], weight.shape[0]), x.dtype, device)
-    address = Tensor.data_ptr
 
     def kernel(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        x_at, parts_at = address(x), [*map(address, parts)]
+        x_at, parts_at = address_of(x), [*map(address_of, parts)]
         if (x_at | parts_at[0]) % 16:  # a view into a larger buffer; the kernel reads 16 bytes
             return kernel(x.clone(), [parts[0].clone(), *parts[1:]], bias)
         y = new_output()
-        args = pack(x_at, 0 if bias is None else address(bias), address(y), *parts_at) + sizes
+        args = pack(x_at, 0 if bias is None else address_of(bias), y.data_ptr(), *parts_at) + sizes
         launch(maps(x_at, parts_at[0]) + args if maps else args)
         return y
 

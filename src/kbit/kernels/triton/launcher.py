@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from kbit.kernels.interface import BackendUnavailableError
+from kbit.kernels.memory import address_of
 from kbit.kernels.triton.cache import despite_cache
 
 INTERPRETED = triton.knobs.runtime.interpret  # as it stands when kernels are defined
@@ -62,7 +63,7 @@ def planned(
 
     def run(first: Tensor, *others: Tensor | None, varying: Sequence[Any] = ()) -> None:
         tensors = (first, *others, *[None] * (len(dtypes) - 1 - len(others)))
-        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        addresses = [None if tensor is None else address_of(tensor) for tensor in tensors]
         # Triton compiles for each device and pattern of alignments.
         key = (first.get_device(), *[address and address % 16 for address in addresses])
         if (runner := runners.get(key)) and key[0] == torch._C._cuda_getDevice():
