@@ -2,7 +2,18 @@ import importlib
 import inspect
 
 import pytest
-from public_support import MODULES, PINNED, describe
+from public_support import MODULES, PINNED, describe, promises
+
+
+@pytest.mark.parametrize(
+    "file", sorted(PINNED.parent.glob("golden/*/promises.txt")), ids=lambda file: file.parent.name
+)
+def test_programs_for_a_release_keep_working(file):
+    released, now = {*file.read_text().splitlines()}, {*promises()}
+    assert not sorted(released - now)
+    known = {" ".join(line.split()[: 2 if line.startswith("kbit ") else 1]) for line in released}
+    demands = [line for line in now - released if line.endswith("required")]
+    assert not [line for line in demands if line.startswith(tuple(f"{k} " for k in known))]
 
 
 def test_nothing_public_is_removed_or_changed():
