@@ -19,11 +19,13 @@ import peers
 import report
 import tables
 import torch
+from torch import nn
 
 import kbit
 from kbit import Format
 from kbit.bench import contestants, suite
 from kbit.bench.onnx_runtime import matmul_4bit
+from kbit.bench.timing import Calls, eager_us
 from kbit.cli.doctor import device_name
 
 ON_GPU = torch.cuda.is_available()
@@ -56,8 +58,27 @@ def layers(
     return [timing for each in timings for timing in plain(each)]
 
 
+def ceilings(dtype: torch.dtype, device: torch.device) -> dict[str, float]:
+    """Per microsecond, the bytes that a copy reads and writes, and a dense matmul's operations."""
+    side = 8192 if device.type == "cuda" else 2048
+    large, square = (
+        torch.randn(8 * side, side, dtype=dtype, device=device),
+        torch.randn(side, side, dtype=dtype, device=device),
+    )
+    calls: dict[str, Calls] = {
+        "copy": [functools.partial(torch.empty_like(large).copy_, large)],
+        "matmul": [functools.partial(nn.functional.linear, square, square)],
+    }
+    if square.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # On AMD cores, oneDNN can be twice as fast as the BLAS that PyTorch uses by default.
+        calls["oneDNN"] = [functools.partial(nn.functional.linear, *[square.to_mkldnn()] * 2)]
+    times = eager_us(calls, device)
+    copying = times.pop("copy")
+    return {"bytes": 2 * large.nbytes / copying, "operations": 2 * side**3 / min(times.values())}
+
+
 def main_layers() -> dict[str, Any]:
-    found = {"ceilings": suite.ceilings(DTYPE, DEVICE), "nf4": layers(NF4), "int8": layers(INT8)}
+    found = {"ceilings": ceilings(DTYPE, DEVICE), "nf4": layers(NF4), "int8": layers(INT8)}
     if not ON_GPU:
         found["bfloat16"] = layers(NF4, dtype=torch.bfloat16, only=["bitsandbytes"])
         return found | {"int8 activations": int8_activations()}

@@ -18,9 +18,11 @@ from torch import nn
 
 import kbit
 from kbit import Format
-from kbit.model import batches, evaluation, layers
-from kbit.model.selection import select
-from kbit.model.text import read_text
+from kbit.ptq import evaluation
+from kbit.ptq.data import calibration_batches
+from kbit.ptq.text import read_text
+from kbit.tree import layers
+from kbit.tree.selection import select
 
 FORMATS = {
     "nf3 nested": Format("nf3", nested=True),
@@ -73,7 +75,7 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     windows = evaluation.make_windows(tokenizer, read_text(options.text), None)
     with torch.no_grad():
-        data = batches.for_calibration(original, None, device)
+        data = calibration_batches(original, None, device)
         exact = [evaluation.log_probabilities(original, window) for window in windows]
 
     runs = [(m, n, {"format": FORMATS[n], "method": m}) for m in ("rtn", "search") for n in FORMATS]

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-collect_ignore = ["integrations/aliased_flows.py"]  # it needs a process of its own
+collect_ignore = ["aliased_flows.py"]  # it needs a process of its own
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -27,12 +27,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """The longest start first, and the short ones then even out the workers."""
+    items[:] = [item for item in items if HAS_GPU or not item.get_closest_marker("gpu")]
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
-        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +36,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)] * HAS_GPU])
 def device(request):
     return torch.device(request.param)
 

@@ -13,7 +13,8 @@ from support import LAYER_FORMATS, logits, tiny_model
 from torch import nn
 
 import kbit
-from kbit.nn import QuantLinear, shard_state
+from kbit.distributed import layer_state
+from kbit.nn import QuantLinear
 from kbit.qat import Scheme
 
 SCHEMES = {
@@ -89,7 +90,7 @@ def _write_layers(folder, x):
     kbit.save(model, folder / "layers.safetensors")
 
     layer = model["frozen ternary"]
-    header = shard_state.write_header(layer._layout, layer._dtype, layer._input_grid)
+    header = layer_state.write_header(layer._spec, layer._dtype, layer._activations.grid)
     save_file(dict(layer.named_parameters()) | {"_layout": header}, folder / "gathered.safetensors")
     weights = {name: model[name].quantized_weight.dequantize() for name in formats}
     return {"outputs": {name: output(model[name], x) for name in model}, "weights": weights}

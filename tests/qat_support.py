@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-FORMATS = ["binary", "ternary", *(f"int{bits}" for bits in range(2, 9)), "nf4"]
+PRESETS = ["binary", "ternary", *(f"int{bits}" for bits in range(2, 9)), "nf4"]
 
 
 class Mixed(nn.Module):

@@ -8,12 +8,12 @@ import sys
 import torch
 
 import kbit
-from kbit.formats.format import FORMATS
+from kbit.formats.presets import PRESETS
 from kbit.formats.tensor import parts_of
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LAYER_FORMATS = [
-    *(kbit.Format(n) for n, row in FORMATS.items() if row.in_checkpoints and "custom" not in n),
+    *(kbit.Format(name) for name in PRESETS if name != "dynamic8" and "custom" not in name),
     *(kbit.Format(name, nested=True) for name in ("nf4", "int4", "nf3")),
     kbit.Format("custom", codebook=[-1, -0.3, 0, 0.4, 1]),
 ]

@@ -56,3 +56,9 @@ def test_8_bit_training_follows_the_float_run():
     assert in_float < 3.2  # guessing bytes would give 5.5
     assert switchback == pytest.approx(in_float, rel=0.02)
     assert adamw8bit == pytest.approx(in_float, rel=0.01)
+
+
+def test_private_names_of_pytorch_are_in_one_file():
+    private = re.compile(r"\b(torch(\.\w+)*|Tensor)\._(?!_)|from torch\S* import _|_orig_mod")
+    users = [f.name for f in (ROOT / "src").rglob("*.py") if private.search(f.read_text("utf-8"))]
+    assert users == ["_torch.py"]

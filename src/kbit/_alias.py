@@ -13,7 +13,6 @@ import warnings
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 NAME, VERSION = "bitsandbytes", "0.50.2+kbit"
@@ -38,31 +37,43 @@ class _Distribution(importlib.metadata.Distribution):
         return Path(__file__).parent / path
 
 
-class _Finder:
-    """Finds the modules, loads them, and gives the metadata that libraries check versions by."""
+class Redirect:
+    """An import hook that answers to some modules' names with other modules."""
 
-    answers_as = NAME  # marks one, also if it is of the copy of this class that the hook made
+    def _target(self, name: str) -> str | None:
+        raise NotImplementedError
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name.partition(".")[0] != NAME:
-            return None
-        rest = name.removeprefix(NAME)
-        own = "kbit" + _MOVED.get(rest, rest)
-        if rest and importlib.util.find_spec(own) is None:
-            return None
         loader: Any = self
-        return ModuleSpec(name, loader, loader_state=own, is_package=True)
+        own = self._target(name)
+        return ModuleSpec(name, loader, loader_state=own, is_package=True) if own else None
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        own = importlib.import_module(module.__spec__.loader_state)
+    def exec_module(self, module: Any) -> None:
+        """The import statement returns what it finds in `sys.modules` afterwards."""
+        sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+
+
+class _Finder(Redirect):
+    """It also gives the metadata that libraries check versions by."""
+
+    answers_as = NAME  # marks one, also if it is of the copy of this class that the hook made
+
+    def _target(self, name: str) -> str | None:
+        if name.partition(".")[0] != NAME:
+            return None
+        rest = name.removeprefix(NAME)
+        own = "kbit" + _MOVED.get(rest, rest)
+        return own if not rest or importlib.util.find_spec(own) else None
+
+    def exec_module(self, module: Any) -> None:
         if module.__name__ == f"{NAME}.autograd":  # it has to stay a package
+            own = importlib.import_module(module.__spec__.loader_state)
             vars(module).update(matmul=own.matmul, MatmulLtState=own.MatmulLtState)
-        else:  # the import statement returns what it finds here afterwards
-            sys.modules[module.__name__] = own
+        else:
+            super().exec_module(module)
 
     def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
         if (getattr(context, "name", None) or NAME).lower() == NAME:

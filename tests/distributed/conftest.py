@@ -35,7 +35,7 @@ def device(mesh):
 @pytest.fixture(params=["native", "disguised"])
 def _both_ways(request, monkeypatch):
     """What older PyTorch needs is tested on newer ones too."""
-    from kbit.nn import disguise
+    from kbit.distributed import disguise
 
     if disguise.NEEDED and request.param == "native":
         pytest.skip("this FSDP2 cannot shard integers")

@@ -27,7 +27,9 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.nn.parallel import DistributedDataParallel
 
 import kbit
-from kbit.nn import disguise
+from kbit.distributed import disguise
+from kbit.formats.activations import Activations
+from kbit.formats.grid import Grid
 
 SIZES = 96, 67  # an odd number of rows, and a last block that is not full
 
@@ -35,7 +37,7 @@ SIZES = 96, 67  # an odd number of rows, and a last block that is not full
 def frozen_by_training():
     layer = kbit.qat.Linear(*SIZES, weights=kbit.qat.Scheme("int3", zero_point=True))
     kbit.qat.freeze(layer)
-    layer._input_grid = kbit.formats.grid.Grid(-8, 7, "integers", 0.25)
+    layer._activations = Activations(Grid(-8, 7, "integers", 0.25))
     return layer
 
 

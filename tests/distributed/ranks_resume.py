@@ -12,11 +12,7 @@ from distributed_support import Adapted, shard, train, trainable, whole
 from optim_support import moved
 from support import assert_close, assert_equal
 from torch import nn
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_state_dict,
-    set_state_dict,
-)
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import kbit
 from kbit.formats.moments import MOMENT_BLOCK

@@ -1,15 +1,16 @@
+import copy
 import dataclasses
-import json
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_equal, assert_same_tensor
+from support import assert_close, assert_equal, assert_same_tensor, exact_linear, relative_error
 
 import kbit
 from kbit.formats import packing
-from kbit.formats.serialization import quantized_keys, read_tensor, write_tensor
+from kbit.formats.presets import PRESETS, Codes, Preset
+from kbit.formats.scales import Scales
 
 HEADER = "weight.quant_state.bitsandbytes__nf4"
 
@@ -67,51 +68,22 @@ def test_moves_but_does_not_cast(device):
         q.to(torch.float16)
 
 
-@pytest.fixture
-def entries():
-    return write_tensor(kbit.quantize_tensor(torch.randn(8, 64), nested=True), "weight")
-
-
-def test_entries_round_trip(entries):
-    assert quantized_keys(entries) == ["weight"]
-    assert_equal(write_tensor(read_tensor(entries, "weight"), "weight"), entries)
-
-
-def test_every_missing_or_short_entry_is_named(entries):
-    for key in entries:
-        for broken in (
-            {k: v for k, v in entries.items() if k != key},
-            entries | {key: entries[key][:-1]},
-        ):
-            with pytest.raises(kbit.CheckpointError, match=key):
-                read_tensor(broken, "weight")
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"blocksize": 128},
-        {"blocksize": 0},
-        {"quant_type": "fp4"},
-        {"dtype": "load"},
-        {"shape": [8, -64]},
-        {"shape": [2**62, 2**62]},
-        {"shape": "8x64"},
-        {"nested_blocksize": 64},
-        {"nested_offset": float("nan")},
-        {"nested_offset": 10**400},
-        {"surprise": 1},
-    ],
-)
-def test_bad_header_is_refused(entries, change):
-    header = json.loads(bytes(entries[HEADER].tolist())) | change
-    entries[HEADER] = torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8)
-    with pytest.raises(kbit.CheckpointError, match="weight"):
-        read_tensor(entries, "weight")
-
-
-@pytest.mark.parametrize("blob", [b"", b"\xff", b"[]", b"[" * 4000, b" " * 5000])
-def test_unreadable_header_is_refused(entries, blob):
-    entries[HEADER] = torch.tensor(list(blob), dtype=torch.uint8)
-    with pytest.raises(kbit.CheckpointError, match=HEADER):
-        read_tensor(entries, "weight")
+@pytest.mark.parametrize("bits", [5, 6])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_new_format_is_a_row_of_parts(monkeypatch, tmp_path, device, bits, dtype):
+    """Wider codes and 16-bit scales need nothing else to be filled, run, cast and stored."""
+    name, table = f"new{bits}{dtype}", tuple(range(-(2 ** (bits - 1)), 2 ** (bits - 1)))
+    monkeypatch.setitem(PRESETS, name, Preset(Codes(bits, table), 32, scales=Scales(dtype)))
+    assert kbit.Format(name).bits_per_weight == bits + 0.5
+    x, errors = torch.randn(256, 8) @ torch.randn(8, 64) + torch.randn(256, 64), []
+    dense, x = torch.nn.Sequential(torch.nn.Linear(64, 48)).to(device), x.to(device)
+    for method in "rtn", "search", "gptq":
+        model, data = copy.deepcopy(dense), [x] if method == "gptq" else None
+        kbit.quantize(model, name, method=method, calibration=data)
+        weight = model[0].quantized_weight
+        assert weight.nbytes == 48 * 64 * (bits + 0.5) / 8 + 4 * 2**bits
+        assert_close(model(x), exact_linear(x, weight, model[0].bias))
+        kbit.save(model.double().float(), tmp_path)
+        assert_equal(kbit.load(tmp_path, copy.deepcopy(dense))(x), model(x))
+        errors.append(relative_error(model(x), dense(x)))
+    assert errors[2] < errors[1] < errors[0] < 2 ** (0.5 - bits)

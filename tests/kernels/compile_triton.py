@@ -9,11 +9,10 @@ import torch
 
 import kbit
 from kbit.formats import codebooks, grid
-from kbit.formats.encoder import encoder_for
-from kbit.formats.levels import levels_of
+from kbit.formats.levels import levels_for, levels_of
 from kbit.formats.moments import dynamic_code
 from kbit.kernels.interface import Rounding, Scaling
-from kbit.kernels.updates import Batch
+from kbit.kernels.update_args import Batch
 from kbit.ops import rules
 
 
@@ -56,8 +55,8 @@ def main(arch):
         values = torch.randn(8, 576, dtype=dtype)
         weight = kbit.quantize_tensor(values, nested=bool(nested))
         table = codebooks.dynamic() if nested else codebooks.NF4
-        codec.quantize(values.view(-1), encoder_for(table, values.device), 64, None)
-        nest(torch.rand(5000), encoder_for(codebooks.dynamic(), values.device), 65504.0)
+        codec.quantize(values.view(-1), levels_for(table, values.device), 64, None)
+        nest(torch.rand(5000), levels_for(codebooks.dynamic(), values.device), 65504.0)
         parts = kbit.formats.tensor.parts_of(weight)
         codec.plan_dequantize(weight, dtype)(parts)
         x = values[:rows]

@@ -1,3 +1,6 @@
+"""A conformance case runs once for each backend that has its operations, and must reach them."""
+
+import importlib
 import os
 
 import pytest
@@ -7,16 +10,58 @@ import kbit
 from kbit.kernels import cpu
 
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_SETS = [*cpu.library.available()]
+_BACKENDS = ["reference", *(f"cpu-{name}" for name in _SETS), "triton"]
+_BACKENDS += [] if _INTERPRETED else ["reference-gpu", "cuda"]
+# What dispatch puts an operation together from, for a backend that lacks it.
+_INSTEAD = {"nest": "quantize", "plan_rounded_linear": "plan_linear"}
+_INSTEAD["plan_linear"] = "plan_dequantize"
+_OFFERED_WITH = {"measure": "update", "fake_quantize_backward": "fake_quantize"}
+
+
+def _module(backend):
+    return importlib.import_module(f"kbit.kernels.{backend.partition('-')[0]}")
+
+
+def _own_operation(backend, operation):
+    while operation and _OFFERED_WITH.get(operation, operation) not in _module(backend).OFFERS:
+        operation = _INSTEAD.get(operation)
+    return operation
+
+
+def _is_on_gpu(backend):
+    return backend in ("cuda", "reference-gpu") or (backend == "triton" and not _INTERPRETED)
+
+
+def pytest_generate_tests(metafunc):
+    if "backend_device" in metafunc.fixturenames:
+        operations = metafunc.definition.get_closest_marker("runs").args
+        cases = [
+            pytest.param(backend, marks=[pytest.mark.gpu] * _is_on_gpu(backend))
+            for backend in _BACKENDS
+            if all(_own_operation(backend, operation) for operation in operations)
+        ]
+        metafunc.parametrize("backend_device", cases, indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter has no bfloat16, and the CUDA kernels have no float32."""
+    lacking = [("cuda", torch.float32), *[("triton", torch.bfloat16)] * _INTERPRETED]
+
+    def can_run(item):
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        is_here = params.get("instruction_set", _SETS[0]) in _SETS
+        return is_here and (params.get("backend_device"), params.get("dtype")) not in lacking
+
+    items[:] = filter(can_run, items)
 
 
 def _use_instruction_set(name, monkeypatch):
-    if name not in cpu.library.available():
-        pytest.skip(f"this processor has no {name}")
     monkeypatch.setattr(cpu, "_best", lambda: (name, cpu.library.available()[name]))
     monkeypatch.setattr(cpu, "_dense_wins", lambda *_: False)
 
 
-@pytest.fixture(params=cpu.library.INSTRUCTION_SETS, ids="cpu-{}".format)
+@pytest.fixture(params=_SETS, ids="cpu-{}".format)
 def instruction_set(request, monkeypatch):
     """Forces each build of the CPU kernels in turn."""
     _use_instruction_set(request.param, monkeypatch)
@@ -24,27 +69,40 @@ def instruction_set(request, monkeypatch):
         yield
 
 
-@pytest.fixture(
-    params=[
-        "reference",
-        *(f"cpu-{name}" for name in cpu.library.INSTRUCTION_SETS),
-        "triton",
-        pytest.param("reference-gpu", marks=pytest.mark.gpu),
-        pytest.param("cuda", marks=pytest.mark.gpu),
-    ]
-)
+def _recording(function, operation, ran):
+    """A plan counts once its kernel is called, and any other call unless it declines."""
+
+    def call(*arguments):
+        result = function(*arguments)
+        if callable(result):
+            return _recording(result, operation, ran)
+        if result is not None or operation == "update":
+            ran.add(operation)
+        return result
+
+    return call
+
+
+@pytest.fixture
 def backend_device(request, monkeypatch):
-    """Forces each backend in turn, and gives the device that it runs on."""
+    """Forces each backend in turn, and gives the device that it runs on.
+
+    `runs(..., declined=f)` names cases that a tuned kernel must leave alone: those for which
+    `f(backend, **parameters)` is true. They check that what runs in its place is right.
+    """
     name, _, variant = request.param.partition("-")
     if name == "cpu":
         _use_instruction_set(variant, monkeypatch)
-    if name == "triton":
-        pytest.importorskip("triton")
-        dtype = getattr(request.node, "callspec", None) and request.node.callspec.params.get(
-            "dtype"
-        )
-        if _INTERPRETED and dtype == torch.bfloat16:
-            pytest.skip("Triton's interpreter has no bfloat16")
-    on_gpu = name == "cuda" or variant == "gpu" or (name == "triton" and not _INTERPRETED)
+    module, mark, ran = _module(name), request.node.get_closest_marker("runs"), set()
+    for operation in {*module.OFFERS, *_OFFERED_WITH} & vars(module).keys():
+        recorded_as = "quantize" if operation == "quantize_rows" else operation
+        function = _recording(getattr(module, operation), recorded_as, ran)
+        monkeypatch.setattr(module, operation, function)
     with kbit.use_backend(name):
-        yield torch.device("cuda" if on_gpu else "cpu")
+        yield torch.device("cuda" if _is_on_gpu(request.param) else "cpu")
+    wanted = {_own_operation(name, operation) for operation in mark.args}
+    declined = mark.kwargs.get("declined")
+    if name != "reference" and declined and declined(name, **request.node.callspec.params):
+        assert not wanted & ran, f"{name} took a case that it is said to decline"
+    else:
+        assert wanted <= ran, f"{name} did not run {wanted - ran}"

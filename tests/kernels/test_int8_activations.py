@@ -9,8 +9,9 @@ from support import DTYPES, assert_close, assert_equal, exact_linear, relative_e
 
 import kbit
 from kbit import Format
+from kbit.formats.activations import Activations
 from kbit.formats.grid import Grid
-from kbit.formats.tensor import layout_of, parts_of
+from kbit.formats.tensor import parts_of, spec_of
 from kbit.kernels import cpu
 from kbit.ops.matmul import linear_on_parts
 
@@ -128,7 +129,9 @@ print(torch.equal(kbit.linear(x, weight), exact), kbit.which_backend(x, weight))
 def test_trained_grid_comes_first_and_gradients_pass_through():
     x, weight = torch.randn(3, 64), kbit.quantize_tensor(torch.randn(8, 64), "int4")
     with kbit.int8_activations():
-        y = linear_on_parts(x, layout_of(weight), parts_of(weight), None, Grid(0, 15, scale=0.25))
+        y = linear_on_parts(
+            x, spec_of(weight), parts_of(weight), None, Activations(Grid(0, 15, scale=0.25))
+        )
     assert_equal(y, in_int8((x * 4).round().clamp(0, 15) / 4, weight))
     (grad,) = torch.autograd.grad(in_int8(x.requires_grad_(), weight).sum(), x)
     assert_close(grad, weight.dequantize().sum(0).expand(3, 64))

@@ -22,6 +22,7 @@ CODES = {
 
 
 @pytest.mark.parametrize("name", CODES)
+@pytest.mark.runs("quantize")
 def test_codes_are_exactly_the_nearest(backend_device, name):
     code = CODES[name]()
     ascending = code.sort().values
@@ -38,6 +39,7 @@ def test_codes_are_exactly_the_nearest(backend_device, name):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(1, 1), (70, 33), (3, 4500)], ids=str)
+@pytest.mark.runs("quantize")
 def test_quantize_rows(backend_device, dtype, shape):
     x = (torch.randn(shape) * 3).to(dtype)
     x[0, 0], x[-1, -1] = 6, torch.nan if shape[0] == 3 else 0
@@ -56,6 +58,9 @@ def test_quantize_rows(backend_device, dtype, shape):
 @pytest.mark.parametrize(
     "sizes", [(1, 1, 1), (67, 133, 33), (5, 9, 8192), (0, 3, 4), (3, 4, 0)], ids=str
 )
+@pytest.mark.runs(
+    "int8_matmul", declined=lambda backend, sizes, **_: backend == "cuda" or 0 in sizes
+)
 def test_product_is_exact(backend_device, sizes):
     rows, height, width = sizes
     a, b = (torch.randint(-128, 128, (n, width), dtype=torch.int8) for n in (rows, height))
@@ -65,11 +70,24 @@ def test_product_is_exact(backend_device, sizes):
     assert_equal(product, (a.long() @ b.long().T).int())
 
 
+def lacks_kernel(backend, shape, **_):
+    return backend == "cuda" and (shape[1] % 16 or torch.cuda.get_device_capability() != (9, 0))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("columns", [0, 3, 70, 200])
-def test_outlier_columns_are_multiplied_in_floating_point(backend_device, dtype, columns):
-    x, weight, bias = torch.randn(70, 200).clamp(-4, 4), torch.randn(37, 200), torch.randn(37)
-    x[torch.randint(70, (columns,)), torch.randperm(200)[:columns]] = 50
+@pytest.mark.parametrize(
+    ("columns", "shape"),
+    [(0, (37, 200)), (3, (40, 208)), (70, (37, 200)), (208, (40, 208))],
+    ids=str,
+)
+@pytest.mark.runs("int8_matmul", declined=lacks_kernel)
+def test_outlier_columns_are_multiplied_in_floating_point(backend_device, dtype, columns, shape):
+    x, weight, bias = (
+        torch.randn(70, shape[1]).clamp(-4, 4),
+        torch.randn(shape),
+        torch.randn(shape[0]),
+    )
+    x[torch.randint(70, (columns,)), torch.randperm(shape[1])[:columns]] = 50
     x, weight, bias = (tensor.to(backend_device, dtype) for tensor in (x, weight, bias))
     a, a_scales, outliers = int8.quantize_rows(x, None, 6.0)
     b, b_scales, _ = int8.quantize_rows(weight)

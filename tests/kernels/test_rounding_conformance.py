@@ -23,6 +23,7 @@ def moved(how, device):
     ("name", "count", "block_size"),
     [("int4", 1001, 27), ("int4", 70000, 40000), ("signs", 4096, 64), ("unsigned", 9001, 9001)],
 )
+@pytest.mark.runs("fake_quantize", "fake_quantize_backward")
 def test_values_and_gradients(backend_device, dtype, name, count, block_size):
     x, grad = torch.randn(2, count).to(dtype)
     blocks = -(-count // block_size)
@@ -40,6 +41,7 @@ def test_values_and_gradients(backend_device, dtype, name, count, block_size):
 
 
 @pytest.mark.parametrize("name", ["int4", "signs"])
+@pytest.mark.runs("fake_quantize")
 def test_ties_and_special_values(backend_device, name):
     x = torch.tensor([0.5, 1.5, -2.5, 7.5, -8.5, 0, -0.0, 1e30, -torch.inf, torch.nan, 1, 0])
     how = Rounding(GRIDS[name], 10, torch.tensor([1.0, 0.0]))
@@ -49,6 +51,7 @@ def test_ties_and_special_values(backend_device, name):
     assert_equal(got, torch.tensor([*levels, torch.nan, 0, 0]))
 
 
+@pytest.mark.runs("fake_quantize", "fake_quantize_backward")
 def test_saved_tensors_may_come_back_with_other_strides(backend_device):
     def gradient(unpack):
         x = values.clone().requires_grad_()

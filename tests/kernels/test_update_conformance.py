@@ -5,10 +5,10 @@ import torch
 from support import DTYPES, assert_close, assert_equal
 
 import kbit
-from kbit.formats.moments import dynamic_code, moment_buckets, moment_encoder
+from kbit.formats.moments import dynamic_code, moment_buckets, moment_levels
 from kbit.kernels import dispatch
 from kbit.kernels.reference.update import decode_moment, encode_moment
-from kbit.kernels.updates import Batch, row_of
+from kbit.kernels.update_args import Batch, row_of
 from kbit.ops import rules
 
 # Each with which of its moments are divisors.
@@ -67,6 +67,7 @@ def assert_same_step(got, want):
 
 @pytest.mark.parametrize("coded", [False, True])
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.runs("update")
 def test_rules(backend_device, name, coded):
     got, want = both(name, coded, backend_device)
     if name not in ("rmsprop", "centered-momentum"):
@@ -84,16 +85,19 @@ def test_rules(backend_device, name, coded):
 
 @pytest.mark.parametrize("offset", [0, 1])
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.runs("update")
 def test_dtypes_and_unaligned_views(backend_device, dtype, offset):
     assert_same_step(*both("adam", True, backend_device, dtype=dtype, offset=offset))
 
 
+@pytest.mark.runs("update")
 def test_gradient_of_another_dtype(backend_device):
     options = {"dtype": torch.float16, "grad_dtype": torch.float32}
     assert_same_step(*both("adam", True, backend_device, **options))
 
 
 @pytest.mark.parametrize("rows", [2, 4])
+@pytest.mark.runs("update")
 def test_factors_and_given_scales(backend_device, rows):
     factors = torch.rand(rows, len(SIZES)) + torch.tensor([0, 0, 9, 99])[:rows, None]
 
@@ -104,6 +108,7 @@ def test_factors_and_given_scales(backend_device, rows):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16])
+@pytest.mark.runs("update")
 def test_stochastic_rounding_uses_the_same_bits(backend_device, dtype):
     def change(batch):
         batch.params[-1][:3] = torch.tensor([torch.nan, torch.inf, 0])
@@ -115,6 +120,7 @@ def test_stochastic_rounding_uses_the_same_bits(backend_device, dtype):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("name", ["adam", "lion"])
+@pytest.mark.runs("update")
 def test_a_bad_gradient_shows_and_stays_in_its_block(backend_device, name, bad):
     def change(batch):
         batch.grads[-1][300] = bad
@@ -123,7 +129,7 @@ def test_a_bad_gradient_shows_and_stays_in_its_block(backend_device, name, bad):
     got, _ = both(name, True, backend_device, change)
     state = got.states[-1]
     for i, code in enumerate(got.codes):
-        table = moment_encoder(code, backend_device).codebook
+        table = moment_levels(code, backend_device).codebook
         finite = decode_moment(state[i], state[len(got.codes) + i], table).isfinite()
         assert not finite[300]
         assert finite[:256].all()
@@ -131,6 +137,7 @@ def test_a_bad_gradient_shows_and_stays_in_its_block(backend_device, name, bad):
 
 
 @pytest.mark.parametrize("name", ["plain", "adam", "ademamix"])
+@pytest.mark.runs("measure")
 def test_measure(backend_device, name):
     rule, divisors = RULES[name]
     rule = rule._replace(eps=0.0, decay=0.1)  # padding would now divide 0 by 0
@@ -145,9 +152,10 @@ def test_measure(backend_device, name):
 
 
 @pytest.mark.parametrize("divisor", [False, True])
+@pytest.mark.runs("update")
 def test_codes_are_exact_around_every_boundary(backend_device, divisor):
     code = dynamic_code(divisor)
-    edges = moment_encoder(code, torch.device("cpu")).boundaries[:-1]
+    edges = moment_levels(code, torch.device("cpu")).boundaries[:-1]
     near = [edges, edges.nextafter(edges + 1), edges.nextafter(edges - 1), torch.zeros(255)]
     values = torch.cat([torch.stack(near), torch.ones(4, 1)], 1).view(-1)
     values = values.clamp_min(0) if divisor else values
@@ -170,6 +178,6 @@ def test_bucket_table_holds_at_both_ends_of_every_bucket(divisor):
     bits = torch.cat([upper, upper | 0xFFFF])
     bits = bits[bits.view(torch.float32).isfinite()]
     entries = moment_buckets(code)[(bits.long() % 2**32) >> shift]
-    boundaries = moment_encoder(code, torch.device("cpu")).boundaries
+    boundaries = moment_levels(code, torch.device("cpu")).boundaries
     want = torch.bucketize(bits.view(torch.float32), boundaries).int()
     assert_equal((entries + (bits ^ bits >> 31)) >> shift & 255, want)

@@ -6,7 +6,7 @@ from support import assert_close, assert_equal, through_disk
 from torch import nn
 
 import kbit
-from kbit.formats.serialization import read_tensor
+from kbit.layouts import read_tensor
 
 KINDS = {
     "nested": lambda *sizes: kbit.nn.QuantEmbedding(*sizes, kbit.Format("nf4", 128, True)),

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import kbit
-from kbit.formats.serialization import read_tensor
+from kbit.layouts import read_tensor
 
 KINDS = {
     "plain": lambda *sizes: kbit.nn.QuantLinear(*sizes),

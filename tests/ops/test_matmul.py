@@ -36,7 +36,7 @@ def test_weight_without_columns_gives_the_bias(device):
 def _either_guard(request, monkeypatch):
     dispatch.plans.clear()
     if request.param == "in Python":
-        monkeypatch.setattr(planning, "_TensorGuards", None)
+        monkeypatch.setattr(planning, "TensorGuards", None)
 
 
 @pytest.mark.usefixtures("_either_guard")

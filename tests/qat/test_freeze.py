@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from qat_support import FORMATS, Mixed, mlp, tokens, train
+from qat_support import PRESETS, Mixed, mlp, tokens, train
 from support import assert_close, assert_equal, logits, run_python, tiny_model
 from torch import nn
 
@@ -12,7 +12,7 @@ from kbit import qat
 from kbit.qat import Scheme
 
 SCHEMES = [
-    *map(Scheme, FORMATS),
+    *map(Scheme, PRESETS),
     *(Scheme(name, granularity="tensor") for name in ("binary", "int3", "nf4")),
     *(Scheme(name, granularity=size) for name in ("ternary", "nf4") for size in (7, 32)),
     *(Scheme(name, zero_point=True) for name in ("int2", "int3", "int4", "int7")),

@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from qat_support import FORMATS, Mixed, mlp, tokens, train
+from qat_support import PRESETS, Mixed, mlp, tokens, train
 from support import assert_close, assert_equal, relative_error, through_disk
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -29,7 +29,7 @@ def test_layers_keep_their_identity_parameters_and_hooks():
     assert calls == [1]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", PRESETS)
 def test_every_format_trains(device, format):
     model, x = mlp(device), torch.randn(16, 32, device=device)
     qat.prepare(model, format, None if format == "nf4" else format)

@@ -8,7 +8,9 @@ from support import LAYER_FORMATS, assert_close, assert_equal, through_disk
 from torch import nn
 
 import kbit
-from kbit.nn import Linear8bitLt, LinearNF4, QuantConv2d, QuantEmbedding, QuantLinear
+from kbit.nn import QuantConv2d, QuantEmbedding, QuantLinear
+from kbit.nn.bnb.linear4bit import LinearNF4
+from kbit.nn.bnb.linear8bit import Linear8bitLt
 
 
 def frozen_int8(*sizes):
@@ -38,7 +40,7 @@ def build(request, device):
         layer.to(device).eval()
         if "shardable" in request.param:
             with pytest.MonkeyPatch.context() as patch:  # before 2.13, it could not be called
-                patch.setattr(kbit.nn.disguise, "NEEDED", False)
+                patch.setattr(kbit.distributed.disguise, "NEEDED", False)
                 kbit.make_shardable(layer)
         return layer, dense.to(device)
 

@@ -10,7 +10,8 @@ from support import assert_equal
 
 import kbit
 from kbit import Format
-from kbit.nn import QuantLinear, shard_state
+from kbit.distributed import layer_state
+from kbit.nn import QuantLinear
 from kbit.qat import Scheme
 
 
@@ -42,7 +43,7 @@ def test_layers(kind):
     source, layer, x = LAYERS[kind](), LAYERS[kind](), torch.randn(2, 64)
     state, own, before = source.state_dict(), copy.deepcopy(layer.state_dict()), snapshot(layer)
     if kind == "gathered":
-        header = shard_state.write_header(source._layout, source._dtype, source._input_grid)
+        header = layer_state.write_header(source._spec, source._dtype, source._activations.grid)
         state = dict(source.named_parameters()) | {"_layout": header}
     refusals = {}
     for label, bad in damaged({key: value.detach() for key, value in state.items()}):

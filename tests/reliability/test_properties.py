@@ -18,9 +18,9 @@ from support import (
 import kbit
 from kbit.formats import packing
 from kbit.formats.levels import levels_of
-from kbit.formats.serialization import read_tensor, write_tensor
 from kbit.formats.tensor import block_length
-from kbit.ops.encoding import steps_of
+from kbit.layouts import read_tensor, write_tensor
+from kbit.methods.codes import steps_of
 
 formats = st.sampled_from(LAYER_FORMATS)
 shapes = st.tuples(st.integers(1, 9), st.sampled_from([1, 7, 32, 50, 64, 129, 256]))

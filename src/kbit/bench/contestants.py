@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 import kbit.nn
 import kbit.qat
+from kbit._torch import int4_kernels
 from kbit.bench.onnx_runtime import matmul_4bit
 from kbit.formats import Format
-from kbit.formats.format import is_own
-from kbit.ops import quantize_tensor
+from kbit.layouts import native
+from kbit.methods import quantize_tensor
 
 Layer = Callable[[Tensor], Tensor]
 OptimizerMaker = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
@@ -32,7 +33,7 @@ def libraries() -> dict[str, Any]:
 
 def layer_makers(format: Format, device: torch.device) -> dict[str, Callable[[Tensor], Layer]]:
     makers: dict[str, Callable[[Tensor], Layer]] = {DENSE: _dense}
-    if is_own(format):
+    if native.holds(format):
         return makers | {"kbit": functools.partial(_quant_linear, format)}
     for name, library in libraries().items():
         makers[name] = functools.partial(
@@ -135,11 +136,11 @@ def _torch_int4(weight: Tensor) -> Layer:
     """PyTorch's int4 kernel, which torchao also uses: random codes, groups of 64, bfloat16."""
     height, width = weight.shape
     scales = torch.randn(width // 64, height, 2, dtype=torch.bfloat16, device=weight.device)
+    pack, multiply = int4_kernels(weight.is_cuda)
     if weight.is_cuda:
-        codes = torch.randint(256, (height, width // 2), dtype=torch.uint8, device=weight.device)
-        packed, multiply = torch._convert_weight_to_int4pack(codes, 8), torch._weight_int4pack_mm
+        packed = pack(
+            torch.randint(256, (height, width // 2), dtype=torch.uint8).to(weight.device), 8
+        )
     else:
-        codes = torch.randint(16, (height, width), dtype=torch.int32)
-        packed = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
-        multiply = torch._weight_int4pack_mm_for_cpu
+        packed = pack(torch.randint(16, (height, width), dtype=torch.int32), 1)
     return lambda x: multiply(x.bfloat16(), packed, 64, scales)

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from kbit.bench import contestants
 from kbit.bench.timing import Calls, device_us, eager_us
 from kbit.formats import Format, QuantizedTensor
-from kbit.formats.packing import ceil_div
+from kbit.formats.blocks import ceil_div
 from kbit.kernels import dispatch
-from kbit.ops import quantize_tensor, which_backend
+from kbit.methods import quantize_tensor
+from kbit.ops import which_backend
 from kbit.ops.int8_linear import has_few_rows
 
 # Copies of a weight take turns until their codes alone fill this much, which no cache holds.
@@ -83,7 +84,7 @@ def time_layers(
 
 
 def _backend(x: Tensor, weight: QuantizedTensor) -> str:
-    if weight.format.name == "int8" and not has_few_rows(x, weight.shape[1]):
+    if weight.format._parts.activations == "token" and not has_few_rows(x, weight.shape[1]):
         return f"{dispatch.pick('int8_matmul', x.device, 'int8')[0]}, int8 activations"
     return str(which_backend(x, weight))
 
@@ -165,25 +166,6 @@ def time_optimizers(
             calls[name] = [make(params).step]
         backend = dispatch.pick("update", device, 8)[0]
         yield LayerTiming(shape, count, backend, eager_us(calls, device))
-
-
-def ceilings(dtype: torch.dtype, device: torch.device) -> dict[str, float]:
-    """Per microsecond, the bytes that a copy reads and writes, and a dense matmul's operations."""
-    side = _CODEC_SIDE[device.type] // 2
-    large, square = (
-        torch.randn(8 * side, side, dtype=dtype, device=device),
-        torch.randn(side, side, dtype=dtype, device=device),
-    )
-    calls: dict[str, Calls] = {
-        "copy": [functools.partial(torch.empty_like(large).copy_, large)],
-        "matmul": [functools.partial(nn.functional.linear, square, square)],
-    }
-    if square.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        # On AMD cores, oneDNN can be twice as fast as the BLAS that PyTorch uses by default.
-        calls["oneDNN"] = [functools.partial(nn.functional.linear, *[square.to_mkldnn()] * 2)]
-    times = eager_us(calls, device)
-    copying = times.pop("copy")
-    return {"bytes": 2 * large.nbytes / copying, "operations": 2 * side**3 / min(times.values())}
 
 
 def time_codec(format: Format, dtype: torch.dtype, device: torch.device) -> Iterator[CodecTiming]:

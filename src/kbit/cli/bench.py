@@ -13,9 +13,9 @@ from kbit.bench.contestants import DENSE
 from kbit.cli import options, terminal
 from kbit.cli.doctor import device_name, versions
 from kbit.formats import Format
-from kbit.formats.format import check_for_layers, is_own
 from kbit.formats.moments import MOMENT_BLOCK
-from kbit.formats.serialization import dtype_name
+from kbit.layouts import layout_for, native
+from kbit.layouts.header import dtype_name
 
 # For each kind of device: the shapes, each with its row counts, and the dtype.
 _ROWS = [1, 8, 16, 32, 64, 256, 4096]
@@ -68,8 +68,8 @@ def bench(
     if len(modes) > 1:
         raise ValueError(f"choose one of {' and '.join(modes)}")
     format = Format(format_name, block_size, nested)
-    check_for_layers(format)
-    target, codec = options.parse_device(device), codec and not (modes or is_own(format))
+    layout_for(format)
+    target, codec = options.parse_device(device), codec and not (modes or native.holds(format))
     table, time, subject = _MODES[modes[0]] if modes else (_LAYERS, None, format)
     defaults, default_dtype = table[target.type]
     chosen = [(text, defaults[0][1]) for text in shape] if shape else defaults

@@ -12,7 +12,8 @@ import typer
 from kbit._version import __version__
 from kbit.cli import options, terminal
 from kbit.kernels import dispatch
-from kbit.ops import linear, quantize_tensor, which_backend
+from kbit.methods import quantize_tensor
+from kbit.ops import linear, which_backend
 
 _PACKAGES = ("torch", "triton", "cuda-bindings", "safetensors", "transformers", "bitsandbytes")
 

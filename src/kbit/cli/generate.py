@@ -6,8 +6,11 @@ import torch
 import typer
 
 from kbit._extras import require
+from kbit.checkpoint import hub
 from kbit.cli import options, terminal
-from kbit.model import batches, evaluation, hub, load
+from kbit.model import load
+from kbit.ptq import evaluation
+from kbit.tree.running import working_dtype
 
 
 def generate(
@@ -24,7 +27,7 @@ def generate(
     target = options.parse_device(device)
     options.quiet_transformers()
     folder = hub.locate(model)
-    network = load(folder, device=target, dtype=batches.working_dtype(target))
+    network = load(folder, device=target, dtype=working_dtype(target))
     tokenizer = hub.read_tokenizer(folder)
     if reason := evaluation.why_not_language_model(network, tokenizer):
         raise ValueError(f"cannot generate: {reason}")

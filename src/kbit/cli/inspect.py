@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from kbit.checkpoint.inventory import Item, inventory
 from kbit.cli import options, terminal
-from kbit.model.inventory import Item, inventory
-from kbit.model.report import format_bytes
+from kbit.ptq.report import format_bytes
 
 
 def inspect(model: options.Model, as_json: options.Json = False) -> None:

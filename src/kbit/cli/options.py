@@ -8,7 +8,7 @@ import torch
 import typer
 
 from kbit._extras import require
-from kbit.formats.serialization import DTYPES_BY_NAME
+from kbit.layouts.header import DTYPES_BY_NAME
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hub.")]
 FORMATS = "nf4, fp4, int8, nf3, mxfp4, nvfp4, fp8, int2 to int4, ternary or binary."

@@ -8,26 +8,21 @@ import typer
 from rich.progress import Progress
 from torch import Tensor
 
+from kbit.checkpoint import atomic, hub
+from kbit.checkpoint.pretrained import open_float_model
 from kbit.cli import options, plot, terminal
-from kbit.formats.serialization import dtype_name
-from kbit.model import (
-    Report,
-    atomic,
-    batches,
-    evaluation,
-    hub,
-    layers,
-    load,
-    mixing,
-    save,
-    streaming,
-)
-from kbit.model.checks import check_options, choose_format
-from kbit.model.report import format_bytes
-from kbit.model.selection import select
-from kbit.model.text import read_text
+from kbit.layouts.header import dtype_name
+from kbit.model import Report, load, save, streaming
 from kbit.nn import QuantLinear
 from kbit.ops import which_backend
+from kbit.ptq import evaluation
+from kbit.ptq.allocation import check_calibratable
+from kbit.ptq.data import batches_from_text
+from kbit.ptq.recipe import make_recipe
+from kbit.ptq.report import format_bytes
+from kbit.ptq.text import read_text
+from kbit.tree.running import working_dtype
+from kbit.tree.selection import select
 
 _QUESTION, _OPENING = "Why is the sky blue?", "The sky is blue because"
 _OPENING_SIZE = 1000  # characters that mark a text as part of another
@@ -57,15 +52,16 @@ def quantize(
     as_json: options.Json = False,
 ) -> None:
     """Quantize a Hugging Face model, save it, and compare it with the original."""
-    format = choose_format(format_name, block_size, nested or None, bits)
+    recipe = make_recipe(
+        format_name, block_size, nested or None, method, bits, threshold, skip or ()
+    )
     target = options.parse_device(device)
-    check_options(format, method, threshold)
     if output.suffix == ".safetensors":
         raise ValueError("--output names a folder, not a .safetensors file")
     atomic.check_new_folder(output.expanduser())
     if text and no_eval:
         raise ValueError("--text is for the evaluation, which --no-eval turns off")
-    if calibration and method != "gptq" and bits is None:
+    if calibration and not recipe.needs_data:
         raise ValueError(f"--calibration is for --method gptq and --bits; {method} uses none")
     content, material = read_text(text), read_text(calibration) if calibration else None
     if (
@@ -80,31 +76,30 @@ def quantize(
         plot.check(plot_file)
     options.quiet_transformers()
     source = hub.locate(model)
-    network, tokenizer = streaming.open_float_model(source), hub.read_tokenizer(source)
+    network, tokenizer = open_float_model(source), hub.read_tokenizer(source)
     why_not = "--no-eval" if no_eval else evaluation.why_not_language_model(network, tokenizer)
     windows = []
     if not why_not:
         windows = evaluation.make_windows(tokenizer, content, evaluation.context_length(network))
     elif text:
         raise ValueError(f"--text cannot be used: {why_not}")
-    if not (groups := select(network, skip or ())[0]):
+    if not (groups := select(network, recipe.skip)[0]):
         raise ValueError(f"{model} has no layer to quantize")
-
     if bits is not None:
-        mixing.budget([layers.weight_of(network, name).shape for name, *_ in groups], bits)
-    data = batches.from_text(network, tokenizer, material) if material else None
+        check_calibratable(network, [names[0] for names in groups], bits)
+    data = batches_from_text(network, tokenizer, material) if material else None
 
     with terminal.progress_bars() as bars:
         task = bars.add_task("Quantizing", total=None)
         report = streaming.quantize_and_release(
             network,
             lambda _, done, total: bars.update(task, completed=done, total=total),
-            format=format,
+            format=recipe.format,
             method=method,
             bits=bits,
             calibration=data,
             threshold=threshold,
-            skip=skip or (),
+            skip=recipe.skip,
             compute_device=target,
         )
         task = bars.add_task("Saving", total=1)
@@ -138,7 +133,7 @@ def _evaluate(
 ) -> dict[str, Any]:
     """Compare the original with the checkpoint as it comes back from disk."""
     task = bars.add_task("Evaluating", total=len(windows) + 2)
-    after = load(output, device=device, dtype=batches.working_dtype(device))
+    after = load(output, device=device, dtype=working_dtype(device))
     before = load(source, device=device, dtype=after.dtype)
     quality = evaluation.compare(before, after, windows, lambda: bars.advance(task))
     speeds = evaluation.tokens_per_second([before, after], windows[0][:8])

@@ -13,7 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from kbit.formats import Format, untrusted
+from kbit.formats import Format
+from kbit.layouts import untrusted
 
 
 def printable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What a quantized tensor is: codebooks, bit packing, scale encodings and checkpoint keys."""
+"""What the bytes mean: `Format` and its parts, `QuantizedTensor`, and bit packing."""
 
 from kbit.formats.format import Format
 from kbit.formats.tensor import QuantizedTensor

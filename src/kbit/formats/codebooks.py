@@ -40,11 +40,9 @@ E2M1: Codebook = tuple(sign * value for sign in (1, -1) for value in (0.0, 0.5, 
 E8M0: Codebook = (*(2.0**exponent for exponent in range(-127, 128)), math.nan)
 
 
-@functools.cache
-def e4m3(nan: float = 0.0) -> Codebook:
-    """`nan` takes the place of the two NaNs."""
-    patterns = torch.arange(256, device="cpu").to(torch.uint8)
-    return tuple(patterns.view(torch.float8_e4m3fn).float().nan_to_num(nan).tolist())
+_E4M3 = torch.arange(256, device="cpu").to(torch.uint8).view(torch.float8_e4m3fn).float()
+E4M3: Codebook = tuple(_E4M3.tolist())
+FINITE_E4M3: Codebook = tuple(_E4M3.nan_to_num(0).tolist())
 
 
 @functools.cache

@@ -1,57 +1,14 @@
-"""The table of formats, and `Format`, which names a row and chooses its options."""
+"""`Format`: a preset, with its options chosen."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
-from kbit.formats import codebooks, grid
 from kbit.formats.codebooks import Codebook
-from kbit.formats.grid import Grid
-
-BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
-SCALES_PER_OUTER = 256  # nested scales are themselves quantized, in blocks of this size
-INT8_MAX = 127
-
-
-class _Row(NamedTuple):
-    bits: int
-    codebook: Callable[[], Codebook] | None  # None: a code is a signed byte
-    block_size: int | None  # None: one scale per row
-    in_checkpoints: bool = True
-    grid: Grid | None = None  # set for those that training produces
-    zeros: bool = False
-    scale_table: str | None = None  # scales are always 8-bit floats of this kind
-
-
-def _integers(bits: int, zeros: bool) -> _Row:
-    levels = grid.integers(bits)
-    table = tuple(float(levels.lowest + code) for code in range(2**bits))
-    codebook = None if bits == 8 else lambda: table
-    return _Row(bits, codebook, 128 if bits == 2 else 64, grid=levels, zeros=zeros)
-
-
-FORMATS = {
-    "nf4": _Row(bits=4, codebook=lambda: codebooks.NF4, block_size=64),
-    "fp4": _Row(bits=4, codebook=lambda: codebooks.FP4, block_size=64),
-    "int8": _Row(bits=8, codebook=None, block_size=None),
-    "dynamic8": _Row(bits=8, codebook=codebooks.dynamic, block_size=4096, in_checkpoints=False),
-    "binary": _Row(bits=1, codebook=lambda: (-1.0, 1.0), block_size=128, grid=grid.SIGNS),
-    "ternary": _integers(2, zeros=False)._replace(grid=grid.TERNARY),  # int2 without its -2
-    **{f"int{bits}": _integers(bits, zeros=False) for bits in (2, 3, 4)},
-    "sint8": _integers(8, zeros=False),
-    **{f"affine{bits}": _integers(bits, zeros=True) for bits in (2, 3, 4, 8)},
-    "normal4": _Row(bits=4, codebook=lambda: codebooks.NF4, block_size=64, grid=grid.NORMAL),
-    "nf3": _Row(bits=3, codebook=lambda: codebooks.NF3, block_size=64),
-    "mxfp4": _Row(bits=4, codebook=lambda: codebooks.E2M1, block_size=32, scale_table="e8m0"),
-    "nvfp4": _Row(bits=4, codebook=lambda: codebooks.E2M1, block_size=16, scale_table="e4m3"),
-    "fp8": _Row(bits=8, codebook=codebooks.e4m3, block_size=128),
-    **{f"custom{bits}": _Row(bits, codebook=tuple, block_size=64) for bits in (1, 2, 3, 4, 8)},
-}
-_OF_BITSANDBYTES = ("nf4", "fp4", "int8", "dynamic8")
-FOUR_BIT_NAMES = ("nf4", "fp4")  # of bitsandbytes
+from kbit.formats.presets import BLOCK_SIZES, PRESETS, Preset
+from kbit.formats.scales import DOUBLE_QUANTIZED, NO_OFFSET, SCALES_PER_OUTER, TwoLevelScales
 
 
 @dataclass(frozen=True, init=False)
@@ -63,7 +20,7 @@ class Format:
             `"binary"` or another of kbit's own; or for tensors but not layers, `"dynamic8"`.
         block_size: Consecutive values that share a scale: any number in kbit's own formats, and
             else a power of two from 32 to 4096. int8 has one scale per row, and None here.
-        nested: Store each scale in 8 bits and not in 32. MXFP4 and NVFP4 always do.
+        nested: Double quantization: store each scale in 8 bits. MXFP4 and NVFP4 always do.
         codebook: With the name `"custom"`, from 2 to 256 values of your own.
 
     >>> Format("nf4").bits_per_weight
@@ -86,56 +43,64 @@ class Format:
         table: Codebook = ()
         if codebook is not None:
             name, table = _custom(name, codebook)
-        if not isinstance(name, str) or name not in FORMATS:
-            known = ", ".join(known for known in FORMATS if not known.startswith("custom"))
+        if not isinstance(name, str) or name not in PRESETS:
+            known = ", ".join(known for known in PRESETS if not known.startswith("custom"))
             raise ValueError(f"unknown format {name!r}; choose from {known}, or give a codebook")
         if not isinstance(nested, bool):
             raise TypeError(f"nested must be True or False, not {nested!r}")
-        row = FORMATS[name]
-        if row.block_size is None and (block_size is not None or nested):
+        preset = PRESETS[name]
+        codes, sizes = preset.codes, preset.block_sizes
+        is_two_level = isinstance(preset.scales, TwoLevelScales)
+        if preset.block_size is None and (block_size is not None or nested):
             raise ValueError(f"{name} has one plain scale per row: no block size, and no nesting")
-        if nested and (row.zeros or row.codebook is None):
+        if nested and not is_two_level and (preset.offset.dtype or codes.table is None):
             raise ValueError(f"{name} has no nested scales")
-        if block_size is None:
-            block_size = row.block_size
-        elif row.scale_table:
-            if type(block_size) is not int or block_size != row.block_size:
-                raise ValueError(f"{name} has blocks of {row.block_size}, not {block_size!r}")
-        elif name not in _OF_BITSANDBYTES and not nested:
-            if type(block_size) is not int or not 0 < block_size < 2**62:
-                raise ValueError(f"block size must be a positive whole number, not {block_size!r}")
-        elif not isinstance(block_size, int) or block_size not in BLOCK_SIZES:
-            raise ValueError(
-                f"block size must be a power of two from 32 to 4096, not {block_size!r}"
-            )
-        nested = nested or row.scale_table is not None
-        object.__setattr__(self, "name", name)
-        object.__setattr__(self, "block_size", block_size)
-        object.__setattr__(self, "nested", nested)
-        object.__setattr__(self, "_table", table)
+        if block_size is not None:
+            _check_block_size(name, block_size, sizes or (BLOCK_SIZES if nested else None))
+        block_size, nested = block_size or preset.block_size, nested or is_two_level
+        vars(self).update(name=name, block_size=block_size, nested=nested, _table=table)
+
+    @property
+    def _parts(self) -> Preset:
+        """What this format is made of. All behaviour follows from these, and none from its name."""
+        preset = PRESETS[self.name]
+        if self._table:
+            preset = preset._replace(codes=preset.codes._replace(table=self._table))
+        nests = self.nested and not isinstance(preset.scales, TwoLevelScales)
+        return preset._replace(scales=DOUBLE_QUANTIZED) if nests else preset
 
     @property
     def bits(self) -> int:
         """Width of one code."""
-        return FORMATS[self.name].bits
+        return self._parts.codes.bits
 
     @property
     def codebook(self) -> Codebook | None:
         """The value of each code, before scaling. Signed bytes have none."""
-        make = FORMATS[self.name].codebook
-        return self._table or (make() if make else None)
+        return self._parts.codes.table
 
     @property
     def bits_per_weight(self) -> float:
         """Storage for one value of a large tensor, scales included."""
-        scale_bits = 8 + 32 / SCALES_PER_OUTER if self.nested else 32 + 32 * has_zeros(self)
-        return self.bits + (scale_bits / self.block_size if self.block_size else 0)
+        stored = self._parts.scales.dtype, self._parts.offset.dtype
+        block_bits = sum(8 * dtype.itemsize for dtype in stored if dtype)
+        outer_bits = 32 / SCALES_PER_OUTER * self.nested
+        return self.bits + ((block_bits + outer_bits) / self.block_size if self.block_size else 0)
 
     def __str__(self) -> str:
         if self.block_size is None:
             return self.name
-        is_optional = self.nested and not FORMATS[self.name].scale_table
+        is_optional = self._parts.scales is not PRESETS[self.name].scales
         return f"{self.name}, blocks of {self.block_size}{', nested' * is_optional}"
+
+
+def _check_block_size(name: str, size: object, allowed: Sequence[int] | None) -> None:
+    if type(size) is int and (size in allowed if allowed else 0 < size < 2**62):
+        return
+    if allowed and len(allowed) == 1:
+        raise ValueError(f"{name} has blocks of {allowed[0]}, not {size!r}")
+    kind = "power of two from 32 to 4096" if allowed else "positive whole number"
+    raise ValueError(f"block size must be a {kind}, not {size!r}")
 
 
 def _custom(name: str, codebook: Sequence[float]) -> tuple[str, Codebook]:
@@ -153,37 +118,9 @@ def _custom(name: str, codebook: Sequence[float]) -> tuple[str, Codebook]:
 
 
 def with_plain_scales(format: Format) -> str:
-    """The name of a format with the same codes, in which any float32 scales can be given."""
-    return f"custom{format.bits}" if FORMATS[format.name].scale_table else format.name
-
-
-def is_own(format: Format) -> bool:
-    """Whether it is one that bitsandbytes does not have."""
-    return format.name not in _OF_BITSANDBYTES
-
-
-def grid_of(format: Format) -> Grid | None:
-    return FORMATS[format.name].grid
-
-
-def has_zeros(format: Format) -> bool:
-    return FORMATS[format.name].zeros
-
-
-def unit_of(format: Format) -> float:
-    """What a signed byte is multiplied by, after its scale."""
-    return 1 / INT8_MAX if format.block_size is None else 1.0
-
-
-def check_for_layers(format: Format) -> None:
-    if not FORMATS[format.name].in_checkpoints:
-        raise ValueError(f"{format.name} has no checkpoint layout, so layers cannot use it")
-
-
-def four_bit_format(name: str, block_size: int | None = None, nested: bool = False) -> Format:
-    if name not in FOUR_BIT_NAMES:
-        raise ValueError(f"unknown 4-bit format {name!r}; choose from {', '.join(FOUR_BIT_NAMES)}")
-    return Format(name, block_size, nested)
+    """The name of a format with the same codes and offsets, and float32 scales in any blocks."""
+    is_table = format.codebook is not None and format._parts.offset is NO_OFFSET
+    return f"custom{format.bits}" if is_table else format.name
 
 
 def as_format(

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from kbit.formats import codebooks
+from kbit.formats.blocks import ceil_div
 from kbit.formats.codebooks import Codebook
-from kbit.formats.encoder import Encoder, bucket_table, encoder_for
+from kbit.formats.levels import Levels, bucket_table, levels_for
 
 MOMENT_BLOCK = 256
 # A block whose extreme is below this is stored as zeros, since its inverse would overflow.
@@ -39,14 +40,14 @@ def dynamic_code(divisor: bool) -> MomentCode:
 
 
 @functools.lru_cache(maxsize=64)
-def moment_encoder(code: MomentCode, device: torch.device) -> Encoder:
-    """Shared tables, as from `encoder_for`. Only the boundaries know of a divisor's floor."""
-    encoder = encoder_for(code.table, device)
+def moment_levels(code: MomentCode, device: torch.device) -> Levels:
+    """Shared tables, as from `levels_for`. Only the boundaries know of a divisor's floor."""
+    levels = levels_for(code.table, device)
     if not code.divisor or 0 not in code.table:
-        return encoder
-    boundaries = encoder.boundaries.clone()
+        return levels
+    boundaries = levels.boundaries.clone()
     boundaries[len({value for value in code.table if value < 0})] = 0
-    return encoder._replace(boundaries=boundaries)
+    return levels._replace(boundaries=boundaries)
 
 
 def moment_buckets(code: MomentCode) -> Tensor:
@@ -54,4 +55,8 @@ def moment_buckets(code: MomentCode) -> Tensor:
 
     Its shift is 16, or 17 for the coarser signed code. No bucket then has two boundaries in it.
     """
-    return bucket_table(moment_encoder(code, torch.device("cpu")).boundaries, 16 + code.signed)
+    return bucket_table(moment_levels(code, torch.device("cpu")).boundaries, 16 + code.signed)
+
+
+def scale_count(param: Tensor) -> int:
+    return ceil_div(param.numel(), MOMENT_BLOCK)

@@ -5,9 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-
-def ceil_div(count: int, size: int) -> int:
-    return (count + size - 1) // size
+from kbit.formats.blocks import ceil_div
 
 
 def packed_size(count: int, bits: int) -> int:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from kbit.formats.format import SCALES_PER_OUTER, Format, has_zeros
-from kbit.formats.packing import ceil_div, packed_size
-from kbit.formats.shards import is_sharded
+from kbit._torch import is_sharded
+from kbit.formats.blocks import ceil_div
+from kbit.formats.format import Format
+from kbit.formats.packing import packed_size
+from kbit.formats.scales import PartSpecs
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 PART_NAMES = (
@@ -23,10 +25,11 @@ PART_NAMES = (
     "scale_offset",
     "zeros",
 )
+_INTEGERS = {torch.float32: torch.int32, torch.float16: torch.int16, torch.bfloat16: torch.int16}
 
 
-class Layout(NamedTuple):
-    """All that gives a weight's parts their meaning, as plain values that an operator can take."""
+class TensorSpec(NamedTuple):
+    """A format and a shape, as plain values that an operator can take."""
 
     format_name: str
     block_size: int | None
@@ -49,21 +52,15 @@ class PartError(ValueError):
         return f"{self.part} {self.problem}"
 
 
-def part_specs(format: Format, shape: Sequence[int]) -> dict[str, tuple[torch.dtype, int]]:
-    """The dtype and length of each part that the format has, in the order of `PART_NAMES`."""
-    count = math.prod(shape)
+def part_specs(format: Format, shape: Sequence[int]) -> PartSpecs:
+    """Each part that the format has, in the order of `PART_NAMES`."""
+    count, parts = math.prod(shape), format._parts
     blocks = ceil_div(count, format.block_size) if format.block_size else math.prod(shape[:-1])
-    specs = {
-        "codes": (torch.uint8, packed_size(count, format.bits)),
-        "scales": (torch.uint8 if format.nested else torch.float32, blocks),
-    }
-    floats = {"codebook": 2**format.bits} if format.codebook is not None else {}
-    if format.nested:
-        outer = ceil_div(blocks, SCALES_PER_OUTER)
-        floats |= {"outer_scales": outer, "scale_codebook": 256, "scale_offset": 1}
-    if has_zeros(format):
-        floats["zeros"] = blocks
-    return specs | {name: (torch.float32, length) for name, length in floats.items()}
+    specs = parts.scales.parts(blocks) | parts.offset.parts(blocks)
+    specs["codes"] = torch.uint8, packed_size(count, parts.codes.bits)
+    if parts.codes.table is not None:
+        specs["codebook"] = torch.float32, 2**parts.codes.bits
+    return {name: specs[name] for name in PART_NAMES if name in specs}
 
 
 def part_names(format: Format) -> tuple[str, ...]:
@@ -139,7 +136,7 @@ class QuantizedTensor:
         """The dense values, computed in float32 and rounded once to `dtype`."""
         # By way of PyTorch's registry, so that formats need not import kernels.
         dense: Tensor = torch.ops.kbit.dequantize(
-            parts_of(self), *layout_of(self), dtype or self.dtype
+            parts_of(self), *spec_of(self), dtype or self.dtype
         )
         return dense
 
@@ -148,7 +145,7 @@ class QuantizedTensor:
         if isinstance(device, torch.dtype):
             raise TypeError("a QuantizedTensor cannot be cast; use dequantize(dtype)")
         moved = [part.to(device, copy=copy) for part in parts_of(self)]
-        return assemble(layout_of(self), moved, self.dtype)
+        return assemble(spec_of(self), moved, self.dtype)
 
     def __repr__(self) -> str:
         return (
@@ -157,13 +154,23 @@ class QuantizedTensor:
         )
 
 
+def block_scales(tensor: QuantizedTensor, blocks: Tensor | None = None) -> Tensor:
+    """The float32 scale of each block, or of those at the flat indices `blocks`."""
+    return tensor.format._parts.scales.decode(tensor, blocks)
+
+
+def as_integers(part: Tensor) -> Tensor:
+    """A float part's bit patterns, which `.half()` and mixed-precision wrappers leave alone."""
+    return part.view(_INTEGERS.get(part.dtype, part.dtype))
+
+
 def check_float_type(dtype: torch.dtype) -> None:
     if dtype not in FLOAT_TYPES:
         raise TypeError(f"expected float32, float16, bfloat16 or float64, not {dtype}")
 
 
-def int8_layout(shape: Sequence[int]) -> Layout:
-    return Layout("int8", None, False, tuple(shape))
+def int8_spec(shape: Sequence[int]) -> TensorSpec:
+    return TensorSpec("int8", None, False, tuple(shape))
 
 
 def int8_codes(tensor: QuantizedTensor) -> Tensor:
@@ -172,7 +179,7 @@ def int8_codes(tensor: QuantizedTensor) -> Tensor:
 
 
 def with_table(tensor: QuantizedTensor) -> QuantizedTensor:
-    """A layout leaves a custom codebook out. This reads it back into the format."""
+    """A spec leaves a custom codebook out. This reads it back into the format."""
     format, table = tensor.format, tensor.codebook
     if format.codebook != () or table is None or table.is_meta:
         return tensor
@@ -180,9 +187,9 @@ def with_table(tensor: QuantizedTensor) -> QuantizedTensor:
     return replace(tensor, format=full)
 
 
-def layout_of(tensor: QuantizedTensor) -> Layout:
+def spec_of(tensor: QuantizedTensor) -> TensorSpec:
     format = tensor.format
-    return Layout(format.name, format.block_size, format.nested, tuple(tensor.shape))
+    return TensorSpec(format.name, format.block_size, format.nested, tuple(tensor.shape))
 
 
 def parts_of(tensor: QuantizedTensor) -> list[Tensor]:
@@ -190,26 +197,24 @@ def parts_of(tensor: QuantizedTensor) -> list[Tensor]:
     return [part for part in parts if part is not None]
 
 
-def assemble(layout: Layout, parts: Sequence[Tensor], dtype: torch.dtype) -> QuantizedTensor:
+def assemble(spec: TensorSpec, parts: Sequence[Tensor], dtype: torch.dtype) -> QuantizedTensor:
     """View parts, however they are held, as a checked `QuantizedTensor`.
 
-    Codes may be held in any dtype, as bitsandbytes' `quant_storage` has it, and float parts as
-    int32 bit patterns, which no cast touches. Only a strided part is copied.
+    Codes may be held in any dtype, as bitsandbytes' `quant_storage` has it, and float parts
+    `as_integers`. Only a strided part is copied.
     """
-    format, viewed = layout.format, {}
-    names = part_names(format)
+    format, viewed = spec.format, {}
+    names = part_specs(format, ())
     if len(parts) > len(names):
         raise ValueError(f"{format} has {len(names)} parts, not {len(parts)}")
-    for name, part in zip(names, parts, strict=False):
+    for (name, (own, _)), part in zip(names.items(), parts, strict=False):
         if not isinstance(part, Tensor):
             raise PartError(name, "is missing")
         if is_sharded(part):
             raise PartError(name, "is sharded; it is whole only in the forward pass of FSDP2")
         if part.dim() != 1 or part.stride(0) != 1:
             part = part.contiguous().as_strided((part.numel(),), (1,))
-        if name == "codes" and part.dtype != torch.uint8:
-            part = part.view(torch.uint8)
-        elif part.dtype == torch.int32:
-            part = part.view(torch.float32)
+        if part.dtype != own and (name == "codes" or part.dtype == _INTEGERS.get(own)):
+            part = part.view(own)
         viewed[name] = part
-    return QuantizedTensor(format, torch.Size(layout.shape), dtype, **viewed)
+    return QuantizedTensor(format, torch.Size(spec.shape), dtype, **viewed)

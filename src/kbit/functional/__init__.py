@@ -40,40 +40,16 @@ from kbit.functional.statistics import (
     histogram_scatter_add_2d,
     percentile_clipping,
 )
-from kbit.functional.updates import optimizer_update_8bit_blockwise, optimizer_update_32bit
+from kbit.functional.update import optimizer_update_8bit_blockwise, optimizer_update_32bit
 
-__all__ = [
-    "QuantState",
-    "batched_igemm",
-    "create_dynamic_map",
-    "create_fp8_map",
-    "create_linear_map",
-    "create_normal_map",
-    "dequantize",
-    "dequantize_4bit",
-    "dequantize_blockwise",
-    "dequantize_fp4",
-    "dequantize_nf4",
-    "dequantize_no_absmax",
-    "estimate_quantiles",
-    "fake_quantize_int8",
-    "gemv_4bit",
-    "get_4bit_type",
-    "histogram_scatter_add_2d",
-    "igemm",
-    "int8_double_quant",
-    "int8_linear_matmul",
-    "int8_mm_dequant",
-    "int8_vectorwise_dequant",
-    "int8_vectorwise_quant",
-    "optimizer_update_8bit_blockwise",
-    "optimizer_update_32bit",
-    "percentile_clipping",
-    "quantize",
-    "quantize_4bit",
-    "quantize_blockwise",
-    "quantize_fp4",
-    "quantize_nf4",
-    "quantize_no_absmax",
-    "simulate_8bit_storage_",
-]
+__all__ = ["QuantState", "gemv_4bit", "get_4bit_type"]
+__all__ += ["quantize_4bit", "quantize_fp4", "quantize_nf4"]
+__all__ += ["dequantize_4bit", "dequantize_fp4", "dequantize_nf4"]
+__all__ += ["quantize", "quantize_blockwise", "quantize_no_absmax"]
+__all__ += ["dequantize", "dequantize_blockwise", "dequantize_no_absmax"]
+__all__ += ["batched_igemm", "igemm", "int8_linear_matmul", "int8_mm_dequant"]
+__all__ += ["int8_double_quant", "int8_vectorwise_dequant", "int8_vectorwise_quant"]
+__all__ += ["create_dynamic_map", "create_fp8_map", "create_linear_map", "create_normal_map"]
+__all__ += ["fake_quantize_int8", "simulate_8bit_storage_"]
+__all__ += ["estimate_quantiles", "histogram_scatter_add_2d", "percentile_clipping"]
+__all__ += ["optimizer_update_8bit_blockwise", "optimizer_update_32bit"]

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from kbit.formats import Format, codebooks
-from kbit.formats.format import BLOCK_SIZES
-from kbit.formats.packing import ceil_div
-from kbit.formats.tensor import layout_of, parts_of
+from kbit.formats.blocks import ceil_div
+from kbit.formats.presets import BLOCK_SIZES
+from kbit.formats.tensor import parts_of, spec_of
 from kbit.functional.buffers import check_buffer, deliver
 from kbit.functional.quant_state import QuantState, decode, state_of
-from kbit.ops.codec import check_values, encode, quantize_with
-from kbit.ops.stochastic import round_with_uniforms
+from kbit.methods.rtn import round_to_nearest
+from kbit.methods.stochastic import round_with_uniforms
+from kbit.ops.codec import check_values, encode
 
 _State = tuple[Tensor, Tensor]
 
@@ -37,11 +38,11 @@ def quantize_blockwise(
         rand: At least 1024 uniform values, with which rounding is stochastic and unbiased.
     """
     format = Format("dynamic8", blocksize, bool(nested))
-    tensor = quantize_with(A, format, None if code is None else _full_code(code, A))
+    tensor = round_to_nearest(A, format, None if code is None else _full_code(code, A))
     if rand is not None:
         tensor = round_with_uniforms(A, tensor, rand)
     codes, *parts = parts_of(tensor)
-    state = state_of(layout_of(tensor), tensor.dtype, parts)
+    state = state_of(spec_of(tensor), tensor.dtype, parts)
     check_buffer("out", out, codes.view(A.shape))
     state.absmax = deliver(state.absmax, absmax, "absmax")
     return deliver(codes.view(A.shape), out), state

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from kbit.formats.format import four_bit_format
 from kbit.functional.buffers import check_buffer, deliver
 from kbit.functional.quant_state import QuantState, decode, join, split, state_parts
-from kbit.ops import quantize_tensor
+from kbit.layouts.bnb_4bit import four_bit_format
+from kbit.methods import quantize_tensor
 from kbit.ops.matmul import linear_on_parts
 
 
@@ -120,14 +120,14 @@ def matmul_4bit(
     """`A @ W.T + bias`, where `B` or `B.t()` holds the codes of `W`, of shape (out, in)."""
     if not isinstance(quant_state, QuantState):
         raise TypeError(f"expected a QuantState, not {type(quant_state).__name__}")
-    layout, parts = state_parts(quant_state)
-    shape = layout.shape
+    spec, parts = state_parts(quant_state)
+    shape = spec.shape
     if len(shape) == 2 and A.shape[-1:] == shape[:1] != shape[1:] and not _is_transposed(B):
         message = f"matmul_4bit takes this {shape} weight as (in, out); quantize it as (out, in)"
         warnings.warn(message, DeprecationWarning, stacklevel=2)
         y = torch.nn.functional.linear(A, join(B, quant_state).dequantize(A.dtype).t(), bias)
     else:
-        y = linear_on_parts(A, layout, [B, *parts], bias)
+        y = linear_on_parts(A, spec, [B, *parts], bias)
     return deliver(y, out)
 
 

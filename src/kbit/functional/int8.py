@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from kbit.formats.format import INT8_MAX
-from kbit.formats.tensor import assemble, int8_layout
+from kbit.formats.presets import INT8_MAX
+from kbit.formats.tensor import assemble, int8_spec
 from kbit.functional.buffers import check_buffer, deliver
 from kbit.ops.int8 import exact_matmul, quantize_rows
 
@@ -102,7 +102,7 @@ def int8_vectorwise_dequant(A: Tensor, stats: Tensor) -> Tensor:
     """Decode row-wise int8 codes to float32."""
     if A.dtype != torch.int8:
         raise TypeError(f"expected int8 codes, not {A.dtype}")
-    return assemble(int8_layout(A.shape), [A, stats.float()], torch.float32).dequantize()
+    return assemble(int8_spec(A.shape), [A, stats.float()], torch.float32).dequantize()
 
 
 def int8_double_quant(

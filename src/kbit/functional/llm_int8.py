@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kbit.formats.tensor import int8_layout
+from kbit.formats.tensor import int8_spec
 from kbit.functional.buffers import deliver
 from kbit.ops.int8 import check_threshold
-from kbit.ops.int8_linear import Recipe, frozen_int8_linear, int8_linear, quantize_operand
+from kbit.ops.int8_linear import Int8Recipe, frozen_int8_linear, int8_linear, quantize_operand
 
 
 class MatmulLtState:
@@ -90,12 +90,12 @@ def multiply(x: Tensor, weight: Any, bias: Tensor | None, state: MatmulLtState) 
     if weight.dtype == torch.int8:
         codes, scales = weight, scales_of(weight, state)
         y, outliers = frozen_int8_linear(
-            x, int8_layout(codes.shape), [codes, scales], bias, threshold
+            x, int8_spec(codes.shape), [codes, scales], bias, threshold
         )
     else:
         operand = quantize_operand(weight, "vector")
         codes, scales = operand[:2]
-        y, outliers = int8_linear(x, weight, operand, bias, Recipe(threshold=threshold))
+        y, outliers = int8_linear(x, weight, operand, bias, Int8Recipe(threshold=threshold))
     if not torch.compiler.is_compiling():  # a compiled graph has no side effects
         state.CB, state.SCB = codes, scales
         if outliers is None:

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from kbit.formats import Format, QuantizedTensor, serialization
-from kbit.formats.format import SCALES_PER_OUTER
-from kbit.formats.tensor import Layout, assemble, layout_of, parts_of
+from kbit.formats import Format, QuantizedTensor
+from kbit.formats.scales import SCALES_PER_OUTER
+from kbit.formats.tensor import TensorSpec, assemble, parts_of, spec_of
+from kbit.layouts import bnb_4bit
+from kbit.ops.codec import dequantize_parts
 
 
 class QuantState:
@@ -66,20 +68,20 @@ class QuantState:
         is_8bit = entries.get("quant_type", "") is None
         if is_8bit:  # its fields are checked as a 4-bit state's are
             entries |= {"quant_type": "nf4", "shape": ()}
-        layout, dtype, parts = serialization.read_state(entries)
-        layout = layout._replace(format_name="dynamic8") if is_8bit else layout
-        return state_of(layout, dtype, [part.to(device) for part in parts])
+        spec, dtype, parts = bnb_4bit.read(entries)
+        spec = spec._replace(format_name="dynamic8") if is_8bit else spec
+        return state_of(spec, dtype, [part.to(device) for part in parts])
 
     def as_dict(self, packed: bool = False) -> dict[str, Any]:
         """The state's tensors and fields. If `packed`, the fields are one tensor of JSON."""
-        layout, parts = state_parts(self, None if packed else ())
+        spec, parts = state_parts(self, None if packed else ())
         dtype = self.dtype or torch.float32
         if packed:
-            return serialization.write_state(layout, dtype, parts)
-        header = serialization.make_header(layout, dtype, parts[-1] if layout.nested else None)
+            return bnb_4bit.write_state(spec, dtype, parts)
+        header = bnb_4bit.fields_of(spec, dtype, parts)
         if self.quant_type is None:
             header |= {"quant_type": None, "shape": None}
-        return header | dict(zip(serialization.STATE_KEYS.values(), parts, strict=False))
+        return header | dict(zip(bnb_4bit.PART_KEYS.values(), parts, strict=False))
 
     def to(self, device: Device) -> None:
         """Move the state's tensors, in place."""
@@ -106,7 +108,7 @@ def map_state(state: QuantState, fn: Callable[[Tensor], Tensor]) -> QuantState:
 
 def state_parts(
     state: QuantState, codes_shape: Sequence[int] | None = None
-) -> tuple[Layout, list[Tensor]]:
+) -> tuple[TensorSpec, list[Tensor]]:
     """The layout, and all parts but the codes. This runs in each forward pass.
 
     A state of 8-bit blocks has no type, and takes its shape from the codes.
@@ -118,15 +120,15 @@ def state_parts(
         raise ValueError("this QuantState needs a quant_type, a shape and a blocksize")
     if code is None:
         code = _float32(Format(name).codebook or (), state.absmax)
-    layout = Layout(name, state.blocksize, inner is not None, tuple(shape))
+    spec = TensorSpec(name, state.blocksize, inner is not None, tuple(shape))
     if inner is None:
-        return layout, [state.absmax, code]
+        return spec, [state.absmax, code]
     offset = state.offset
     if offset is None or inner.code is None or inner.blocksize != SCALES_PER_OUTER:
         raise ValueError("nested scales need an offset, and a state2 with a code and blocksize 256")
     if not isinstance(offset, Tensor):
         offset = _float32([offset], state.absmax)
-    return layout, [state.absmax, code, inner.absmax, inner.code, offset]
+    return spec, [state.absmax, code, inner.absmax, inner.code, offset]
 
 
 def _float32(values: Sequence[float], like: Tensor) -> Tensor:
@@ -135,16 +137,16 @@ def _float32(values: Sequence[float], like: Tensor) -> Tensor:
 
 def join(packed: Tensor, state: QuantState) -> QuantizedTensor:
     """View packed codes and their state as one checked tensor."""
-    layout, parts = state_parts(state, packed.shape)
-    return assemble(layout, [packed, *parts], state.dtype or torch.float32)
+    spec, parts = state_parts(state, packed.shape)
+    return assemble(spec, [packed, *parts], state.dtype or torch.float32)
 
 
 def decode(packed: Tensor, state: QuantState, dtype: torch.dtype | None = None) -> Tensor:
     """`join(...).dequantize(dtype)`, but checked only the first time that such sizes come."""
-    layout, parts = state_parts(state, packed.shape)
+    spec, parts = state_parts(state, packed.shape)
     dtype = dtype or state.dtype or torch.float32
     try:
-        dense: Tensor = torch.ops.kbit.dequantize([packed, *parts], *layout, dtype)
+        dense = dequantize_parts([packed, *parts], *spec, dtype)
     except RuntimeError:  # for a field of the wrong type, the dispatcher only prints its schema
         join(packed, state)
         raise
@@ -157,14 +159,14 @@ def split(tensor: QuantizedTensor, storage: torch.dtype) -> tuple[Tensor, QuantS
     if len(codes) % storage.itemsize:
         raise ValueError(f"{len(codes)} bytes of codes do not divide into {storage} elements")
     packed = codes.view(storage) if len(codes) else codes.new_empty(0, dtype=storage)
-    return packed.view(-1, 1), state_of(layout_of(tensor), tensor.dtype, parts)
+    return packed.view(-1, 1), state_of(spec_of(tensor), tensor.dtype, parts)
 
 
-def state_of(layout: Layout, dtype: torch.dtype, parts: Sequence[Tensor]) -> QuantState:
+def state_of(spec: TensorSpec, dtype: torch.dtype, parts: Sequence[Tensor]) -> QuantState:
     offset = inner = None
-    if layout.nested:
+    if spec.nested:
         offset = parts[4].reshape(())
         inner = QuantState(parts[2], None, parts[3], SCALES_PER_OUTER, None, torch.float32)
-    is_8bit = layout.format_name == "dynamic8"
-    shape, name = (None, None) if is_8bit else (torch.Size(layout.shape), layout.format_name)
-    return QuantState(parts[0], shape, parts[1], layout.block_size, name, dtype, offset, inner)
+    is_8bit = spec.format_name == "dynamic8"
+    shape, name = (None, None) if is_8bit else (torch.Size(spec.shape), spec.format_name)
+    return QuantState(parts[0], shape, parts[1], spec.block_size, name, dtype, offset, inner)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from kbit.formats import Format
-from kbit.formats.format import INT8_MAX
+from kbit.formats.blocks import as_blocks
+from kbit.formats.presets import INT8_MAX
 from kbit.functional.eight_bit import dequantize_blockwise, quantize_blockwise
 from kbit.functional.maps import create_dynamic_map
 from kbit.functional.statistics import estimate_quantiles
-from kbit.kernels.reference.codec import as_blocks
 from kbit.ops.codec import check_values
 
 

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kbit.model import dense, hub, layers, streaming
-from kbit.model.checks import check_model, is_finite
+from kbit.checkpoint import hub
+from kbit.checkpoint.pretrained import open_float_model
+from kbit.methods import quantize_tensor
+from kbit.methods.stochastic import round_with_generator
 from kbit.nn import QuantLinear
-from kbit.ops import quantize_tensor
-from kbit.ops.stochastic import round_with_generator
+from kbit.tree import dense, layers
+from kbit.tree.checks import check_model, is_finite
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def merge_lora(
     wrapper: Any = model
     base = wrapper.get_base_model() if hasattr(wrapper, "get_base_model") else wrapper.model
     if isinstance(original, str | os.PathLike):
-        original = streaming.open_float_model(hub.locate(original))
+        original = open_float_model(hub.locate(original))
     adapted = {
         name: layer
         for name, layer in base.named_modules()

@@ -9,19 +9,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kbit._extras import require
+from kbit._torch import convolve, uncompiled
 from kbit.formats import QuantizedTensor
-from kbit.formats.format import unit_of
+from kbit.formats.blocks import as_blocks
 from kbit.formats.packing import unpack
-from kbit.formats.scales import block_scales
-from kbit.formats.tensor import block_length
-from kbit.kernels.reference.codec import as_blocks
+from kbit.formats.tensor import block_length, block_scales
 from kbit.kernels.reference.rounding import nearest_levels
-from kbit.model.checks import check_model
-from kbit.model.memory import memory_key
 from kbit.nn import QuantEmbedding, QuantLinear
 from kbit.nn.base import PackedLayer
 from kbit.nn.stored import StoredWeightLayer
 from kbit.qat.layers import TrainingLayer
+from kbit.tree.checks import check_model
+from kbit.tree.memory import memory_key
 
 _OPSET = 21  # the first with 4-bit integers
 _LEVELS, _ZEROS = "kbit_levels", "kbit_zeros"
@@ -46,7 +45,7 @@ class _Weight(nn.Module):
             raise ValueError("ONNX has only whole zero points within the range of the levels")
         self.register_buffer(_LEVELS, as_blocks(codes, min(block_length(weight), len(codes))))
         self.register_buffer(_ZEROS, None if zeros is None else zeros.to(torch.int8))
-        self.register_buffer("scales", block_scales(weight) * unit_of(weight.format))
+        self.register_buffer("scales", block_scales(weight) * weight.format._parts.codes.unit)
         self.register_buffer("table", table)
 
     def forward(self) -> Tensor:
@@ -80,7 +79,11 @@ class _Layer(nn.Module):
         own = ("_parameters", "_buffers", "_modules")
         vars(self).update({key: value for key, value in vars(layer).items() if key not in own})
         self.kind: Any = type(layer)
-        self.decode, self.grid, self.bias = weight, layer._input_grid, getattr(layer, "bias", None)
+        self.decode, self.grid, self.bias = (
+            weight,
+            layer._activations.grid,
+            getattr(layer, "bias", None),
+        )
 
     @property
     def weight(self) -> Tensor:
@@ -99,8 +102,7 @@ class _Layer(nn.Module):
             return F.linear(x.reshape(-1, x.shape[-1]), weight, bias).view(
                 *x.shape[:-1], len(weight)
             )
-        y: Tensor = self.kind._twin._conv_forward(self, x, weight, bias)
-        return y
+        return convolve(self.kind._twin, self, x, weight, bias)
 
 
 def _standard_twin(model: nn.Module) -> nn.Module:
@@ -150,7 +152,7 @@ def export_onnx(
     if (opset := options.pop("opset_version", _OPSET)) != _OPSET:
         raise ValueError(f"the export is in opset {_OPSET}, not {opset}")
     program = torch.onnx.export(
-        _standard_twin(getattr(model, "_orig_mod", model)),
+        _standard_twin(uncompiled(model)),
         args if isinstance(args, tuple) else (args,),
         dynamo=True,
         opset_version=_OPSET,

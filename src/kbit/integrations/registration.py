@@ -13,7 +13,7 @@ _REGISTRY = "transformers.quantizers.auto"
 
 def _register() -> None:
     try:
-        importlib.import_module("kbit.integrations.transformers")
+        importlib.import_module("kbit.checkpoint.quantizer")
     except ImportError as error:  # of a version that kbit does not know, which must still import
         warnings.warn(f"transformers will not open kbit's checkpoints: {error}", stacklevel=2)
 

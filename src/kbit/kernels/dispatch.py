@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kbit._extras import require
 from kbit.formats import QuantizedTensor
-from kbit.formats.encoder import Encoder
+from kbit.formats.activations import WEIGHT_ONLY, Activations
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
 from kbit.kernels import interface
@@ -20,15 +20,17 @@ from kbit.kernels.interface import (
     KERNEL_TYPES,
     Backend,
     BackendUnavailableError,
-    Codes,
     DequantizeKernel,
+    Kind,
     LinearKernel,
     Rounding,
     Scaling,
-    codes_of,
+    Search,
+    has_whole_runs,
+    kind_of,
     require_gpu,
 )
-from kbit.kernels.updates import Batch, Rule
+from kbit.kernels.update_args import Batch, Rule
 
 BACKENDS = ("cuda", "triton", "cpu", "reference")
 _PREFERENCE = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
@@ -46,6 +48,7 @@ class Plan(NamedTuple):
     backend: str
     fused: bool
     kernel: LinearKernel
+    int8_activations: bool = False
 
 
 plans: dict[Hashable, Any] = {}
@@ -105,7 +108,7 @@ def _require(name: str) -> Backend:
     return backend
 
 
-def candidates(operation: str, device: torch.device, codes: Codes) -> Iterator[tuple[str, Backend]]:
+def candidates(operation: str, device: torch.device, codes: Kind) -> Iterator[tuple[str, Backend]]:
     """The backends that have this operation for this kind of codes, best first."""
     names: tuple[str, ...] = (*_PREFERENCE.get(device.type, ()), "reference")
     if _forced:
@@ -124,24 +127,24 @@ def candidates(operation: str, device: torch.device, codes: Codes) -> Iterator[t
             yield name, backend
 
 
-def pick(operation: str, device: torch.device, codes: Codes) -> tuple[str, Backend]:
+def pick(operation: str, device: torch.device, codes: Kind) -> tuple[str, Backend]:
     return next(candidates(operation, device, codes))
 
 
 def quantize(
-    values: Tensor, encoder: Encoder, block_size: int, scales: Tensor | None = None
+    values: Tensor, levels: Levels, block_size: int, scales: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     if not values.numel():
         return values.new_empty(0, dtype=torch.uint8), values.new_empty(0, dtype=torch.float32)
     if values.dtype not in KERNEL_TYPES:
         values = values.float()
-    backend = _serving("quantize", values.device, encoder.bits)[0]
-    return backend.quantize(values.contiguous().view(-1), encoder, block_size, scales)
+    backend = _serving("quantize", values.device, levels.bits)[0]
+    return backend.quantize(values.contiguous().view(-1), levels, block_size, scales)
 
 
-def nest(scales: Tensor, encoder: Encoder, limit: float) -> tuple[list[Tensor], Tensor] | None:
-    backends = _serving("nest", scales.device, encoder.bits) if scales.numel() else ()
-    return backends[0].nest(scales.contiguous(), encoder, limit) if backends else None
+def nest(scales: Tensor, levels: Levels, limit: float) -> tuple[list[Tensor], Tensor] | None:
+    backends = _serving("nest", scales.device, levels.bits) if scales.numel() else ()
+    return backends[0].nest(scales.contiguous(), levels, limit) if backends else None
 
 
 def quantize_rows(
@@ -154,13 +157,19 @@ def quantize_rows(
 
 def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
     usable = a.numel() and b.numel() and (scaling is None or scaling.dtype in KERNEL_TYPES)
-    for backend in _serving("int8_matmul", a.device) if usable else [_require("reference")]:
-        if (product := backend.int8_matmul(a.contiguous(), b.contiguous(), scaling)) is not None:
-            return product
-    raise AssertionError("the reference takes every product")
+    backends = _serving("int8_matmul", a.device) if usable else [_require("reference")]
+    return _first(each.int8_matmul(a.contiguous(), b.contiguous(), scaling) for each in backends)
 
 
-def _serving(operation: str, device: torch.device, codes: Codes = "int8") -> list[Backend]:
+def _first(results: Iterable[Tensor | None]) -> Tensor:
+    """A tuned backend may decline a call, but the reference takes all."""
+    for result in results:
+        if result is not None:
+            return result
+    raise AssertionError("the reference declined")
+
+
+def _serving(operation: str, device: torch.device, codes: Kind = "int8") -> list[Backend]:
     """The `candidates`, remembered."""
     key = operation, device, codes
     if (found := plans.get(key)) is None:
@@ -173,16 +182,10 @@ def rounding_backend(x: Tensor, grid: Grid) -> Backend:
     return _serving("fake_quantize", x.device)[0] if usable else _require("reference")
 
 
-def best_scales(
-    blocks: Tensor,
-    weights: Tensor | None,
-    levels: Levels,
-    candidates: Tensor,
-    zeros: Tensor | None,
-    refit: bool,
-) -> Tensor:
-    backend = pick("best_scales", blocks.device, "int8")[1]
-    return backend.best_scales(blocks, weights, levels, candidates, zeros, refit)
+def best_scales(search: Search) -> Tensor:
+    return _first(
+        each.best_scales(search) for each in _serving("best_scales", search.blocks.device)
+    )
 
 
 def update(rule: Rule, batch: Batch) -> None:
@@ -205,7 +208,7 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
     shape = weight.shape
     if not weight.numel():
         return lambda parts: parts[0].new_empty(shape, dtype=dtype)
-    _, backend = pick("plan_dequantize", weight.device, codes_of(weight.format))
+    _, backend = pick("plan_dequantize", weight.device, kind_of(weight.format))
     if dtype in KERNEL_TYPES:
         return backend.plan_dequantize(weight, dtype)
     kernel = backend.plan_dequantize(weight, torch.float32)
@@ -218,26 +221,32 @@ def dense_dtype(x: Tensor) -> torch.dtype:
     return x.dtype if is_native else torch.promote_types(x.dtype, torch.float32)
 
 
-def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> LinearKernel:
+def plan_linear(x: Tensor, weight: QuantizedTensor, activations: Activations = WEIGHT_ONLY) -> Plan:
+    grid = activations.grid if x.numel() else None
+    takes_int8 = activations.int8 == "group" and x.is_cpu and weight.zeros is None
+    in_int8 = takes_int8 and has_whole_runs(weight) and _fused("plan_int8_activations", x, weight)
+    if grid and not in_int8 and (rounding := _fused("plan_rounded_linear", x, weight, grid)):
+        return rounding
+    plan = in_int8 or _fused("plan_linear", x, weight) or _dense(x, weight)
+    if not grid:
+        return plan
+    round, how = rounding_backend(x, grid).fake_quantize, Rounding(grid, x.numel())
+    return plan._replace(kernel=lambda x, parts, bias: plan.kernel(round(x, how), parts, bias))
+
+
+def _fused(operation: str, x: Tensor, weight: QuantizedTensor, *grid: Grid) -> Plan | None:
     if x.dtype in KERNEL_TYPES and x.numel() and weight.numel():
-        for _, backend in candidates("plan_rounded_linear", x.device, codes_of(weight.format)):
-            if kernel := backend.plan_rounded_linear(x, weight, grid):
-                return kernel
-    multiply = plan_linear(x, weight).kernel
-    return after_rounding(multiply, x, grid) if x.numel() else multiply
+        in_int8 = operation == "plan_int8_activations"
+        for name, backend in candidates(operation, x.device, kind_of(weight.format)):
+            if kernel := getattr(backend, operation)(x, weight, *grid):
+                return Plan(name, name != "reference", kernel, in_int8)
+            if in_int8:  # the reference would be slower than floats
+                break
+    return None
 
 
-def after_rounding(multiply: LinearKernel, x: Tensor, grid: Grid) -> LinearKernel:
-    fake_quantize, how = rounding_backend(x, grid).fake_quantize, Rounding(grid, x.numel())
-    return lambda x, parts, bias: multiply(fake_quantize(x, how), parts, bias)
-
-
-def plan_linear(x: Tensor, weight: QuantizedTensor) -> Plan:
-    if x.dtype in KERNEL_TYPES and x.numel() and weight.numel():
-        for name, backend in candidates("plan_linear", x.device, codes_of(weight.format)):
-            if kernel := backend.plan_linear(x, weight):
-                return Plan(name, True, kernel)
-    name, _ = pick("plan_dequantize", x.device, codes_of(weight.format))
+def _dense(x: Tensor, weight: QuantizedTensor) -> Plan:
+    name, _ = pick("plan_dequantize", x.device, kind_of(weight.format))
     dtype = dense_dtype(x)
     dequantize, linear = plan_dequantize(weight, dtype), torch.nn.functional.linear
 

@@ -7,26 +7,24 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from kbit._torch import CPU_FEATURES
 from kbit.formats import Format, QuantizedTensor
-from kbit.formats.encoder import Encoder
-from kbit.formats.format import unit_of
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
+from kbit.formats.scales import FLOAT32, NO_OFFSET, ZERO_POINT, TwoLevelScales
 from kbit.formats.tensor import PART_NAMES, block_length, part_names
-from kbit.kernels.updates import Batch, Rule
+from kbit.kernels.update_args import Batch, Rule
 
-Codes = int | Literal["int8"]
+Kind = int | Literal["int8", "other"]
 """A kind of codes: indices of this many bits into a codebook, or signed integers.
 
-For optimizer state, 8 is the dynamic code and 32 is float32.
+"other" is any whose scales or offsets only the reference can decode. For optimizer state, 8 is
+the dynamic code and 32 is float32.
 """
 
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-_CPU_FEATURES: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # from 2.11
-BFLOAT16_UNIT = next(
-    (name for name in ("amx_bf16", "avx512_bf16") if _CPU_FEATURES.get(name)), None
-)
+BFLOAT16_UNIT = next((name for name in ("amx_bf16", "avx512_bf16") if CPU_FEATURES.get(name)), None)
 """The instructions that make PyTorch's bfloat16 matmul fast on this CPU, if it has any."""
 
 # 1 / scale overflows for a subnormal scale, so a block below 1 / BOOST is first multiplied by it.
@@ -68,12 +66,31 @@ class Rounding(NamedTuple):
     zeros: Tensor | None = None
 
 
+class Search(NamedTuple):
+    """For each row of float32 `blocks`, the scale with the least weighted squared error is sought.
+
+    `candidates` has a column for each block. With `refit`, each gives way to the scale that best
+    fits the levels it led to. If no error is finite, the first candidate stays.
+    """
+
+    blocks: Tensor
+    weights: Tensor | None
+    levels: Levels
+    candidates: Tensor
+    zeros: Tensor | None
+    refit: bool
+
+
 class BackendUnavailableError(RuntimeError):
     """A backend cannot run here. The message says why."""
 
 
-def codes_of(format: Format) -> Codes:
-    return "int8" if format.codebook is None else format.bits
+def kind_of(format: Format) -> Kind:
+    parts = format._parts
+    known = parts.scales is FLOAT32 or type(parts.scales) is TwoLevelScales
+    if not known or parts.offset not in (NO_OFFSET, ZERO_POINT):
+        return "other"
+    return "int8" if parts.codes.table is None else parts.codes.bits
 
 
 def require_gpu() -> None:
@@ -86,7 +103,7 @@ def require_gpu() -> None:
 class Backend(Protocol):
     """The contents of each backend's package."""
 
-    OFFERS: Mapping[str, Sequence[Codes]]
+    OFFERS: Mapping[str, Sequence[Kind]]
     """Which of the operations below it has, each with the kinds of codes that it handles."""
 
     def load(self) -> str:
@@ -95,11 +112,11 @@ class Backend(Protocol):
     def runs_on(self, device: torch.device) -> bool: ...
 
     def quantize(
-        self, values: Tensor, encoder: Encoder, block_size: int, scales: Tensor | None
+        self, values: Tensor, levels: Levels, block_size: int, scales: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Packed nearest codes for flat `values`, and the scales: as given, or by absmax."""
 
-    def nest(self, scales: Tensor, encoder: Encoder, limit: float) -> tuple[list[Tensor], Tensor]:
+    def nest(self, scales: Tensor, levels: Levels, limit: float) -> tuple[list[Tensor], Tensor]:
         """The four parts that store `scales` about their mean, and whether they do so well.
 
         They do if each decodes to at most `limit`, within `NESTING_TOLERANCE`. This only saves
@@ -139,20 +156,8 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """The gradients of `x`, with `mask` zero where it is clipped, and of the scales' logs."""
 
-    def best_scales(
-        self,
-        blocks: Tensor,
-        weights: Tensor | None,
-        levels: Levels,
-        candidates: Tensor,
-        zeros: Tensor | None,
-        refit: bool,
-    ) -> Tensor:
-        """For each row of float32 `blocks`, the scale with the least weighted squared error.
-
-        `candidates` has a column for each block. With `refit`, each gives way to the scale that
-        best fits the levels it led to. If no error is finite, the first candidate stays.
-        """
+    def best_scales(self, search: Search) -> Tensor | None:
+        """None leaves it to the next backend."""
 
     def update(self, rule: Rule, batch: Batch) -> None:
         """Step the parameters and their state in place. A backend with it has `measure` too."""
@@ -174,7 +179,7 @@ def weight_args(weight: QuantizedTensor, tensors: int) -> tuple[Callable[..., by
     slots = "".join("Q" if name in names else "8x" for name in PART_NAMES)
     size = block_length(weight)
     shift = size.bit_length() - 1 if size.bit_count() == 1 else -1
-    sizes = struct.pack("3qd", weight.format.bits, size, shift, unit_of(weight.format))
+    sizes = struct.pack("3qd", weight.format.bits, size, shift, weight.format._parts.codes.unit)
     return struct.Struct(f"{tensors}Q{slots}").pack, sizes
 
 

@@ -1,8 +1,9 @@
-"""Whole models: quantize, save, load and evaluate."""
+"""The verbs for whole models: quantize, dequantize, save and load."""
 
-from kbit.model.checkpoint import load, save
-from kbit.model.convert import quantize
-from kbit.model.dense import dequantize
-from kbit.model.report import QuantizedLayer, Report, SkippedLayer
+from kbit.model.quantization import quantize
+from kbit.model.storage import load, save
+from kbit.ptq.report import QuantizedLayer, Report
+from kbit.tree.dense import dequantize
+from kbit.tree.selection import SkippedLayer
 
 __all__ = ["QuantizedLayer", "Report", "SkippedLayer", "dequantize", "load", "quantize", "save"]

@@ -4,26 +4,15 @@ import ctypes
 import mmap
 import operator
 import sys
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from kbit.formats.packing import ceil_div
-from kbit.formats.serialization import CheckpointError, quantized_keys
-from kbit.model import experts, files, layers
-from kbit.model.convert import Progress, quantize
-from kbit.model.pretrained import load_pretrained
-from kbit.model.report import Report
+from kbit.formats.blocks import ceil_div
+from kbit.model.quantization import Progress, quantize
 from kbit.nn.base import PackedLayer
-
-
-def open_float_model(folder: Path) -> Any:
-    """The model in its stored dtype, which leaves its weights mapped from disk and unread."""
-    entries = files.read_tensors(folder)
-    if quantized_keys(entries):
-        raise CheckpointError(f"{folder} is quantized already; start from the float model")
-    return load_pretrained(folder, entries, {}, {}, None)
+from kbit.ptq.report import Report
+from kbit.tree import experts, layers
 
 
 def quantize_and_release(model: Any, progress: Progress, **options: Any) -> Report:

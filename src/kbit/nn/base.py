@@ -7,24 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kbit.distributed.layer_state import as_unsharded
 from kbit.formats import QuantizedTensor
-from kbit.formats.grid import Grid
-from kbit.formats.serialization import (
-    CheckpointError,
-    check_entry,
-    read_input_grid,
-    read_tensor,
-    state_keys,
-)
-from kbit.formats.tensor import FLOAT_TYPES, layout_of, parts_of
-from kbit.nn.shard_state import as_unsharded
+from kbit.formats.activations import WEIGHT_ONLY
+from kbit.formats.tensor import FLOAT_TYPES, parts_of, spec_of
+from kbit.layouts import read_tensor, state_keys
+from kbit.layouts.native import read_input_grid
+from kbit.layouts.untrusted import CheckpointError, check_entry
 
 
 class PackedLayer(nn.Module):
     """Loads quantized and float checkpoints. A bad one is reported, and changes nothing."""
 
     _rounds_input = False
-    _input_grid: Grid | None = None
+    _activations = WEIGHT_ONLY
 
     def _weight_shape(self) -> tuple[int, ...]:
         layer: Any = self
@@ -50,16 +46,8 @@ class PackedLayer(nn.Module):
         finally:
             self._parameters.update(hidden)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        local_metadata, _, missing_keys, _, error_msgs = args
         try:
             state_dict = as_unsharded(state_dict, prefix)
         except CheckpointError as error:
@@ -88,7 +76,7 @@ class PackedLayer(nn.Module):
                     )
                 self._load_weight(weight, state_dict[key], assign)
                 if self._rounds_input and isinstance(weight, QuantizedTensor):
-                    self._input_grid = grid
+                    self._activations = self._activations._replace(grid=grid)
             else:
                 missing_keys.append(key)
         except ValueError as error:
@@ -99,9 +87,7 @@ class PackedLayer(nn.Module):
         rest = {name: value for name, value in state_dict.items() if name not in own_keys}
         metadata = local_metadata | {"assign_to_params_buffers": assign}
         with self._without_weight():
-            super()._load_from_state_dict(
-                rest, prefix, metadata, strict, missing_keys, unexpected_keys, error_msgs
-            )
+            super()._load_from_state_dict(rest, prefix, metadata, *args[1:])
 
     def _check_bias(self, entries: dict[str, Any], key: str) -> None:
         if getattr(self, "bias", None) is not None and key in entries:
@@ -131,8 +117,8 @@ def parameter_of(layer: nn.Module, name: str) -> Any:
 
 @torch.no_grad()
 def overwrite(target: QuantizedTensor, source: QuantizedTensor) -> bool:
-    """Copy in place if the layouts agree, so that ties and captured CUDA graphs stay valid."""
-    if layout_of(target) != layout_of(source):
+    """Copy in place if they are alike, so that ties and captured CUDA graphs stay valid."""
+    if spec_of(target) != spec_of(source):
         return False
     for old, new in zip(parts_of(target), parts_of(source), strict=True):
         old.copy_(new)

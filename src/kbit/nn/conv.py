@@ -2,12 +2,14 @@
 
 from typing import Any, ClassVar, TypeVar
 
-import torch
 from torch import Tensor, nn
 
+from kbit._torch import convolve
 from kbit.formats import Format, QuantizedTensor
+from kbit.methods import quantize_tensor
 from kbit.nn.stored import InputRoundingLayer
-from kbit.ops import quantize_tensor
+from kbit.ops.codec import dequantize_parts
+from kbit.ops.rounding import on_grid
 
 _Self = TypeVar("_Self", bound="_QuantConv")
 SETTINGS = (
@@ -48,11 +50,10 @@ class _QuantConv(InputRoundingLayer):
         self._set_bias(conv.bias)  # type: ignore[arg-type]
 
     def forward(self, input: Tensor) -> Tensor:
-        x = self._rounded(input)
-        weight = torch.ops.kbit.dequantize(self._parts(), *self._layout, x.dtype)
+        x = on_grid(input, self._activations.grid)
+        weight = dequantize_parts(self._parts(), *self._spec, x.dtype)
         bias = None if self.bias is None else self.bias.to(x.dtype)
-        y: Tensor = self._twin._conv_forward(self, x, weight, bias)
-        return y
+        return convolve(self._twin, self, x, weight, bias)
 
     def extra_repr(self) -> str:
         return ", ".join([*(f"{n}={getattr(self, n)}" for n in SETTINGS[:7]), self._formats()])

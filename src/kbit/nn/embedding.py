@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from kbit.formats import Format, QuantizedTensor
+from kbit.methods import quantize_tensor
 from kbit.nn.stored import StoredWeightLayer
-from kbit.ops import quantize_tensor
 from kbit.ops.embedding import embedding_on_parts
 
 
@@ -54,7 +54,7 @@ class QuantEmbedding(StoredWeightLayer):
         self.num_embeddings, self.embedding_dim = self._set_matrix(weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        return embedding_on_parts(input, self._layout, self._parts(), self._dtype)
+        return embedding_on_parts(input, self._parts(), *self._spec, self._dtype)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, format=({self.format})"

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from kbit._torch import tree_map_only
 from kbit.formats import QuantizedTensor
 from kbit.formats.format import with_plain_scales
-from kbit.formats.scales import block_scales
-from kbit.formats.tensor import Layout, block_length
+from kbit.formats.tensor import TensorSpec, block_length, block_scales
 from kbit.nn.lazy_weight import LazyWeight
 from kbit.nn.stored import StoredWeightLayer
+from kbit.ops.codec import dequantize_parts
 from kbit.ops.matmul import linear_on_parts
 
 _MATMULS = torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__
@@ -61,20 +61,20 @@ class QuantExperts(StoredWeightLayer):
             index = int(index)
         if type(index) is not int or (sliced := self._slice(range(self.count)[index])) is None:
             return self.stacked[index]
-        layout, parts = sliced
+        spec, parts = sliced
 
         def decode() -> Tensor:
-            dense: Tensor = torch.ops.kbit.dequantize(parts, *layout, self._dtype)
+            dense = dequantize_parts(parts, *spec, self._dtype)
             return dense.t() if self.transposed else dense
 
-        like = _meta_matrix(*layout.shape, self._dtype, self.transposed)
+        like = _meta_matrix(*spec.shape, self._dtype, self.transposed)
         expert: Any = _ExpertWeight(decode, like, parts[0].device)
         expert._transposed = self.transposed
-        expert._multiply = lambda x, bias: linear_on_parts(x, layout, parts, bias)
+        expert._multiply = lambda x, bias: linear_on_parts(x, spec, parts, bias)
         weight: Tensor = expert
         return weight
 
-    def _slice(self, expert: int) -> tuple[Layout, list[Tensor]] | None:
+    def _slice(self, expert: int) -> tuple[TensorSpec, list[Tensor]] | None:
         """None unless each expert has whole bytes and blocks."""
         weight = self.quantized_weight
         format, size = weight.format, weight.numel() // self.count
@@ -89,12 +89,12 @@ class QuantExperts(StoredWeightLayer):
         zeros = [] if weight.zeros is None else [weight.zeros[first:end]]
         shape = weight.shape[0] // self.count, weight.shape[1]
         parts = [weight.codes.view(self.count, -1)[expert], scales, *table, *zeros]
-        return Layout(with_plain_scales(format), format.block_size, False, shape), parts
+        return TensorSpec(with_plain_scales(format), format.block_size, False, shape), parts
 
     @property
     def stacked(self) -> Tensor:
         """The parameter that this stands in for, read-only."""
-        stack: Tensor = self.weight.view(self.count, -1, self._layout.shape[1])
+        stack: Tensor = self.weight.view(self.count, -1, self._spec.shape[1])
         return stack.transpose(1, 2) if self.transposed else stack
 
     def __getattr__(self, name: str) -> Any:

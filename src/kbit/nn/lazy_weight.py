@@ -5,7 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from kbit._torch import (
+    is_mutating,
+    make_wrapper_subclass,
+    tree_map_only,
+    without_subclass_functions,
+)
 
 READ_ONLY = "a quantized layer's weight is read-only; load a state dict, or use kbit.merge_lora"
 _MAY_COPY = (torch.ops.aten.to.dtype, torch.ops.aten.to.device, torch.ops.aten.to.dtype_layout)
@@ -26,7 +32,7 @@ class LazyWeight(Tensor):
         cls, decode: Callable[[], Tensor], like: Tensor, device: torch.device
     ) -> "LazyWeight":
         """`like` is a meta tensor with the shape, strides and dtype of what `decode` returns."""
-        self = Tensor._make_wrapper_subclass(
+        self = make_wrapper_subclass(
             cls, like.shape, like.stride(), dtype=like.dtype, device=device
         )
         self._decode, self._like = decode, like
@@ -42,7 +48,7 @@ class LazyWeight(Tensor):
             raise RuntimeError(READ_ONLY)
         if name in ("numpy", "tolist", "__array__", "__repr__", "__deepcopy__", "__reduce_ex__"):
             args = args[0]._decode(), *args[1:]  # these read memory, with no operator
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -56,7 +62,7 @@ class LazyWeight(Tensor):
             like = func(base._like, *rest, **kwargs)
             if isinstance(like, Tensor):
                 return LazyWeight(lambda: func(base._decode(), *rest, **kwargs), like, base.device)
-        if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), LazyWeight):
+        if is_mutating(func) and isinstance(kwargs.get("out", args[0]), LazyWeight):
             raise RuntimeError(READ_ONLY)
         args, kwargs = tree_map_only(LazyWeight, lambda lazy: lazy._decode(), (args, kwargs))
         return func(*args, **kwargs)

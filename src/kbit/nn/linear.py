@@ -5,14 +5,14 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from kbit.formats import Format, QuantizedTensor
+from kbit.formats.activations import DEFAULT_THRESHOLD
+from kbit.methods import quantize_tensor
 from kbit.nn.base import parameter_of
 from kbit.nn.stored import InputRoundingLayer
-from kbit.ops import quantize_tensor
 from kbit.ops.int8 import check_threshold
 from kbit.ops.int8_linear import frozen_int8_linear
 from kbit.ops.matmul import linear_on_parts
-
-DEFAULT_THRESHOLD = 6.0
+from kbit.ops.rounding import on_grid
 
 
 class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc]
@@ -72,16 +72,26 @@ class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc]
         return layer
 
     def _set_up(self, weight: QuantizedTensor, bias: Tensor | None, threshold: float) -> None:
-        check_threshold(threshold)
         self.out_features, self.in_features = self._set_matrix(weight)
         self.threshold = threshold
         self._set_bias(bias)
 
+    @property
+    def threshold(self) -> float:
+        """In int8, the magnitude from which an input column is multiplied in floating point."""
+        return self._activations.threshold
+
+    @threshold.setter
+    def threshold(self, value: float) -> None:
+        check_threshold(value)
+        self._activations = self._activations._replace(threshold=value)
+
     def forward(self, input: Tensor) -> Tensor:
-        layout, parts, bias = self._layout, self._parts(), parameter_of(self, "bias")
-        if layout.block_size is None:
-            return frozen_int8_linear(self._rounded(input), layout, parts, bias, self.threshold)[0]
-        return linear_on_parts(input, layout, parts, bias, self._input_grid)
+        parts, bias, how = self._parts(), parameter_of(self, "bias"), self._activations
+        if how.int8 == "token":
+            x = on_grid(input, how.grid)
+            return frozen_int8_linear(x, self._spec, parts, bias, how.threshold)[0]
+        return linear_on_parts(input, self._spec, parts, bias, how)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -3,17 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.types import Device
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.format import four_bit_format
-from kbit.formats.serialization import CheckpointError, read_tensor, state_keys, write_tensor
-from kbit.formats.tensor import assemble, layout_of, parts_of
+from kbit.formats.tensor import as_integers, assemble, parts_of, spec_of
 from kbit.functional.quant_state import QuantState, join
-from kbit.ops import quantize_tensor
+from kbit.layouts import read_tensor, state_keys, write_tensor
+from kbit.layouts.bnb_4bit import four_bit_format
+from kbit.layouts.untrusted import CheckpointError
+from kbit.methods import quantize_tensor
+from kbit.ops.codec import dequantize_parts
 
 __all__ = ["replace_parameter_4bit", "replace_parameter_4bit_prequantized"]
 
@@ -30,18 +31,16 @@ class _Decoder(nn.Module):
         self._keep(weight)
 
     def _keep(self, weight: QuantizedTensor) -> None:
-        self.layout, parts = layout_of(weight), parts_of(weight)[1:]
+        self.spec, parts = spec_of(weight), parts_of(weight)[1:]
         self.count = len(parts)
-        for index, part in enumerate(parts):  # as integers, which casts spare
-            bits = part.view(torch.int32) if part.is_floating_point() else part
-            self.register_buffer(f"part{index}", bits, persistent=False)
+        for index, part in enumerate(parts):
+            self.register_buffer(f"part{index}", as_integers(part), persistent=False)
 
     def _parts(self, codes: Tensor) -> list[Tensor]:
         return [codes, *(getattr(self, f"part{index}") for index in range(self.count))]
 
     def forward(self, codes: Tensor) -> Tensor:
-        dense: Tensor = torch.ops.kbit.dequantize(self._parts(codes), *self.layout, self.like.dtype)
-        return dense
+        return dequantize_parts(self._parts(codes), *self.spec, self.like.dtype)
 
 
 def _decoders(module: nn.Module) -> list[_Decoder]:
@@ -52,7 +51,7 @@ def _decoders(module: nn.Module) -> list[_Decoder]:
 def _on_save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for decoder in _decoders(module):
         codes = state.pop(f"{prefix}parametrizations.{decoder.name}.original")
-        weight = assemble(decoder.layout, decoder._parts(codes), decoder.like.dtype)
+        weight = assemble(decoder.spec, decoder._parts(codes), decoder.like.dtype)
         state.update(write_tensor(weight, prefix + decoder.name))
 
 
@@ -63,9 +62,9 @@ def _on_load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) 
         if extras := state_keys(state, key):
             weight = read_tensor(state, key)
         else:
-            weight = quantize_tensor(state[key], decoder.layout.format)
-        if weight.shape != decoder.layout.shape or weight.format.bits != 4:
-            wanted = f"4-bit of shape {decoder.layout.shape}"
+            weight = quantize_tensor(state[key], decoder.spec.format)
+        if weight.shape != decoder.spec.shape or weight.format.bits != 4:
+            wanted = f"4-bit of shape {decoder.spec.shape}"
             raise CheckpointError(f"{key} is {weight}, but must be {wanted}")
         decoder._keep(weight.to(decoder.like.device, copy=True))
         for name in key, *extras:

@@ -7,46 +7,55 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kbit._legacy import upgraded_layer
+from kbit._torch import is_sharded
+from kbit.distributed import layer_state
+from kbit.distributed.disguise import reveal
 from kbit.formats import Format, QuantizedTensor
-from kbit.formats.format import check_for_layers
-from kbit.formats.serialization import CheckpointError, write_input_grid, write_tensor
-from kbit.formats.shards import is_sharded
-from kbit.formats.tensor import PART_NAMES, assemble, layout_of, part_names, parts_of, with_table
-from kbit.kernels.interface import Rounding
-from kbit.nn import shard_state
+from kbit.formats.tensor import (
+    PART_NAMES,
+    as_integers,
+    assemble,
+    part_names,
+    parts_of,
+    spec_of,
+    with_table,
+)
+from kbit.layouts import bnb_int8, layout_for, write_tensor
+from kbit.layouts.native import write_input_grid
+from kbit.layouts.untrusted import CheckpointError
+from kbit.methods import quantize_tensor
 from kbit.nn.base import PackedLayer, overwrite
-from kbit.nn.disguise import reveal
 from kbit.nn.lazy_weight import READ_ONLY, LazyWeight
-from kbit.ops import quantize_tensor
-from kbit.ops.rounding import fake_quantize
+from kbit.ops.codec import dequantize_parts
 
 
 class StoredWeightLayer(PackedLayer):
     _is_hf_initialized = True  # transformers is not to start it afresh
+    _layout = None  # torch.distributed.checkpoint looks the sharded header's key up as an attribute
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgraded_layer(state))  # type: ignore[no-untyped-call]
 
     @property
     def format(self) -> Format:
-        return (
-            self._layout.format if self._is_sharded() else with_table(self.quantized_weight).format
-        )
+        return self._spec.format if self._is_sharded() else with_table(self.quantized_weight).format
 
     @property
     def quantized_weight(self) -> QuantizedTensor:
         """A view of the stored weight."""
-        return assemble(self._layout, [*map(reveal, self._parts())], self._dtype)
+        return assemble(self._spec, [*map(reveal, self._parts())], self._dtype)
 
     @property
     def weight(self) -> Tensor:
         """The dense weight, read-only. It is decoded for each use and never kept."""
         if torch.compiler.is_compiling():
-            dense: Tensor = torch.ops.kbit.dequantize(self._parts(), *self._layout, self._dtype)
-            return dense
-        layout, parts, dtype = self._layout, self._parts(), self._dtype
-        like = torch.empty(layout.shape, dtype=dtype, device="meta")
+            return dequantize_parts(self._parts(), *self._spec, self._dtype)
+        spec, parts, dtype = self._spec, self._parts(), self._dtype
+        like = torch.empty(spec.shape, dtype=dtype, device="meta")
+        device = parts[0].device
         lazy = LazyWeight(
-            lambda: assemble(layout, [*map(reveal, parts)], dtype).dequantize(),
-            like,
-            parts[0].device,
+            lambda: assemble(spec, [*map(reveal, parts)], dtype).dequantize(), like, device
         )
         vars(lazy)["_owner"] = self
         return lazy
@@ -64,16 +73,15 @@ class StoredWeightLayer(PackedLayer):
         return is_sharded(self._parameters["codes"])
 
     def _set_weight(self, weight: QuantizedTensor) -> None:
-        check_for_layers(weight.format)
+        layout_for(weight.format)
         parts = parts_of(weight)
-        self._layout, self._dtype = layout_of(weight), weight.dtype
+        self._spec, self._dtype = spec_of(weight), weight.dtype
         self._part_names = part_names(weight.format)
+        self._activations = self._activations._replace(int8=weight.format._parts.activations)
         for name in set(PART_NAMES) - set(self._part_names):
             self._parameters.pop(name, None)
         for name, part in zip(self._part_names, parts, strict=True):
-            # As integers, scales are safe from `.half()` and from mixed-precision wrappers.
-            bits = part.view(torch.int32) if part.is_floating_point() else part
-            setattr(self, name, nn.Parameter(bits.detach(), requires_grad=False))
+            setattr(self, name, nn.Parameter(as_integers(part.detach()), requires_grad=False))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StoredWeightLayer":
         def probe(dtype: torch.dtype) -> Tensor:
@@ -97,18 +105,18 @@ class StoredWeightLayer(PackedLayer):
         return weight.shape[0], weight.shape[1]
 
     def _weight_shape(self) -> tuple[int, ...]:
-        return tuple(self._layout.shape)
+        return tuple(self._spec.shape)
 
     def _weight_parameters(self) -> Sequence[str]:
         return self._part_names
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        grid = self._input_grid
+        grid = self._activations.grid
         if self._is_sharded():
             for name, part in zip(self._part_names, self._parts(), strict=True):
                 destination[prefix + name] = reveal(part).detach()
-            header = shard_state.write_header(self._layout, self._dtype, grid)
-            destination[prefix + shard_state.HEADER] = header
+            header = layer_state.write_header(self._spec, self._dtype, grid)
+            destination[prefix + layer_state.HEADER] = header
         else:
             destination.update(write_tensor(self.quantized_weight, prefix + "weight"))
             destination.update(write_input_grid(grid, prefix + "weight"))
@@ -121,7 +129,9 @@ class StoredWeightLayer(PackedLayer):
             return
         parts = dict(zip(self._part_names, self._parts(), strict=True))
         try:
-            own = shard_state.for_shards(state_dict, prefix, parts, self._layout, self._input_grid)
+            own = layer_state.for_shards(
+                state_dict, prefix, parts, self._spec, self._activations.grid
+            )
         except CheckpointError as error:
             args[-1].append(str(error))
         else:
@@ -134,7 +144,7 @@ class StoredWeightLayer(PackedLayer):
         current = self.quantized_weight
         if isinstance(weight, Tensor):
             weight = quantize_tensor(weight, self.format)
-        elif weight.format.block_size is None:  # an int8 checkpoint records no dtype
+        elif bnb_int8.holds(weight.format):  # which records no dtype
             weight = dataclasses.replace(weight, dtype=self._dtype)
         if assign:
             self._set_weight(weight)
@@ -157,11 +167,7 @@ class InputRoundingLayer(StoredWeightLayer):
             bias = nn.Parameter(bias, bias.requires_grad)
         self.register_parameter("bias", bias)
 
-    def _rounded(self, x: Tensor) -> Tensor:
-        grid = self._input_grid
-        return x if grid is None else fake_quantize(x, Rounding(grid, x.numel()))
-
     def _formats(self) -> str:
-        grid = self._input_grid
+        grid = self._activations.grid
         inputs = f", input levels={grid.lowest:g} to {grid.highest:g}" if grid else ""
         return f"bias={self.bias is not None}, format=({self.format}){inputs}"

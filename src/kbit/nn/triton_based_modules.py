@@ -1,5 +1,5 @@
 """The import path under which bitsandbytes defined `SwitchBackLinear`."""
 
-from kbit.nn.training import SwitchBackLinear
+from kbit.nn.bnb.training import SwitchBackLinear
 
 __all__ = ["SwitchBackLinear"]

@@ -6,17 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kbit.formats.format import BLOCK_SIZES, is_own, with_plain_scales
-from kbit.formats.scales import block_scales
-from kbit.formats.tensor import Layout, assemble, block_length
+from kbit.formats.format import with_plain_scales
+from kbit.formats.tensor import TensorSpec, assemble, block_length, block_scales
 from kbit.ops.registry import implement
-
-
-def embedding_on_parts(
-    indices: Tensor, layout: Layout, parts: list[Tensor], dtype: torch.dtype
-) -> Tensor:
-    rows: Tensor = torch.ops.kbit.embedding(indices, parts, *layout, dtype)
-    return rows
 
 
 def _check(indices: Tensor, parts: list[Tensor]) -> None:
@@ -30,7 +22,7 @@ def _check(indices: Tensor, parts: list[Tensor]) -> None:
 
 def _embedding(indices: Tensor, parts: list[Tensor], *description: Any) -> Tensor:
     *fields, dtype = description
-    weight = assemble(Layout(*fields), parts, dtype)
+    weight = assemble(TensorSpec(*fields), parts, dtype)
     _check(indices, parts)
     (height, width), format, rows = weight.shape, weight.format, indices.reshape(-1).long()
     shape = (*indices.shape, width)
@@ -47,13 +39,13 @@ def _embedding(indices: Tensor, parts: list[Tensor], *description: Any) -> Tenso
 
     run = math.gcd(width, block_length(weight))  # values in a row that are sure to share a scale
     on_bytes = width * format.bits % 8 == 0
-    if on_bytes and (format.block_size is None or is_own(format) or run in BLOCK_SIZES):
+    if on_bytes:
         # The rows are a quantized tensor of their own, with blocks of `run`.
         codes = weight.codes.view(height, width * format.bits // 8).index_select(0, rows)
         scales, *zeros = scales_and_zeros(positions(run))
         table = [] if weight.codebook is None else [weight.codebook]
-        layout = Layout(with_plain_scales(format), format.block_size and run, False, shape)
-        return assemble(layout, [codes, scales, *table, *zeros], dtype).dequantize()
+        spec = TensorSpec(with_plain_scales(format), format.block_size and run, False, shape)
+        return assemble(spec, [codes, scales, *table, *zeros], dtype).dequantize()
     assert weight.codebook is not None
     at = positions(1)
     first, last = (
@@ -62,7 +54,10 @@ def _embedding(indices: Tensor, parts: list[Tensor], *description: Any) -> Tenso
     shift = 16 - format.bits - at * format.bits % 8
     codes = (first.long() << 8 | last) >> shift & (2**format.bits - 1)
     scales, *zeros = scales_and_zeros(at)
-    return ((weight.codebook[codes] - sum(zeros)) * scales).view(shape).to(dtype)
+    values = format._parts.offset.decode(
+        weight.codebook[codes], scales, zeros[0] if zeros else None
+    )
+    return values.view(shape).to(dtype)
 
 
 def _embedding_for_tracing(indices: Tensor, parts: list[Tensor], *description: Any) -> Tensor:
@@ -71,4 +66,4 @@ def _embedding_for_tracing(indices: Tensor, parts: list[Tensor], *description: A
     return indices.new_empty((*indices.shape, shape[1]), dtype=dtype)
 
 
-implement("embedding", _embedding, _embedding_for_tracing)
+embedding_on_parts = implement("embedding", _embedding, _embedding_for_tracing)

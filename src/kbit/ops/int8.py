@@ -34,12 +34,6 @@ def check_threshold(threshold: float) -> None:
         raise ValueError(f"the outlier threshold must be positive, or 0 for none, not {threshold}")
 
 
-def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b.T` in int32, for int8 matrices."""
-    product: Tensor = torch.ops.kbit.int8_matmul(a, b)
-    return product
-
-
 def scaled_matmul(a: Tensor, b: Tensor, scaling: Scaling) -> Tensor:
     """`a @ b.T` for int8 matrices, as the floats that they stand for. It has no gradient."""
     run = torch.ops.kbit.scaled_int8_matmul if is_observed(a, scaling.bias) else _scaled_int8_matmul
@@ -93,10 +87,6 @@ def _check_scaling(a: Tensor, b: Tensor, scaling: Scaling) -> None:
         raise ValueError("outlier columns need the float matrix that was quantized")
 
 
-def _readable(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else readable(tensor)
-
-
 def _quantize_rows(x: Tensor, scales: Tensor | None, threshold: float) -> tuple[Tensor, ...]:
     _check_matrix(x, scales, threshold)
     own = None if scales is None else scales.clone(memory_format=torch.contiguous_format)
@@ -115,6 +105,7 @@ def _quantize_rows_for_tracing(
 
 
 def _int8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.T` in int32, for int8 matrices."""
     _check_product(a, b)
     if a.shape[1] > MAX_TERMS:
         raise ValueError(
@@ -132,7 +123,7 @@ def _scaled_int8_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, *tensors: Any)
     _check_scaling(a, b, Scaling(dtype, *tensors))
     a_scales, b_scales, bias, x, outliers = tensors
     if a.shape[1] <= MAX_TERMS:
-        rest = map(_readable, (bias, x, outliers))
+        rest = (None if each is None else readable(each) for each in (bias, x, outliers))
         return dispatch.int8_matmul(
             a, b, Scaling(dtype, a_scales.contiguous(), b_scales.contiguous(), *rest)
         )
@@ -154,5 +145,5 @@ def _scaled_int8_matmul_for_tracing(
 
 
 implement("quantize_rows", _quantize_rows, _quantize_rows_for_tracing)
-implement("int8_matmul", _int8_matmul, _int8_matmul_for_tracing)
+exact_matmul = implement("int8_matmul", _int8_matmul, _int8_matmul_for_tracing)
 implement("scaled_int8_matmul", _scaled_int8_matmul, _scaled_int8_matmul_for_tracing)

@@ -1,6 +1,6 @@
 """Linear layers' arithmetic with int8 activations: LLM.int8, SwitchBack and fully int8 training.
 
-Each is a `Recipe`, which says which of a layer's three matmuls run in int8 and how they scale.
+Each is an `Int8Recipe`, which says which of a layer's three matmuls run in int8 and how they scale.
 """
 
 import math
@@ -9,12 +9,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from kbit.formats.format import INT8_MAX
-from kbit.formats.shards import is_sharded
-from kbit.formats.tensor import Layout, int8_layout
+from kbit._torch import any_autocast, is_sharded
+from kbit.formats.presets import INT8_MAX
+from kbit.formats.tensor import TensorSpec, int8_spec
 from kbit.kernels import dispatch
 from kbit.kernels.dispatch import dense_dtype
 from kbit.kernels.interface import Scaling
+from kbit.ops.codec import dequantize_parts
 from kbit.ops.int8 import MAX_TERMS, quantize_rows, scaled_matmul
 from kbit.ops.matmul import check_operands, linear_on_parts
 from kbit.ops.modes import autocast, is_lazy, is_observed, needs_gradient
@@ -23,7 +24,7 @@ from kbit.ops.planning import recall_guarded, remember_guarded
 Granularity = Literal["tensor", "vector", "minmax"]
 
 
-class Recipe(NamedTuple):
+class Int8Recipe(NamedTuple):
     """The forward matmul is always int8. A vector runs along the axis that a matmul sums over."""
 
     activations: Granularity = "vector"
@@ -59,10 +60,9 @@ def quantize_operand(x: Tensor, granularity: Granularity, threshold: float = 0.0
 
 
 def dequantize_operand(operand: Operand, dtype: torch.dtype) -> Tensor:
-    parts, layout = [operand.codes, operand.scales], int8_layout(operand.codes.shape)
+    parts, spec = [operand.codes, operand.scales], int8_spec(operand.codes.shape)
     if operand.centres is None:
-        dense: Tensor = torch.ops.kbit.dequantize(parts, *layout, dtype)
-        return dense
+        return dequantize_parts(parts, *spec, dtype)
     return (operand.codes * (operand.scales / INT8_MAX)[:, None] + operand.centres[:, None]).to(
         dtype
     )
@@ -83,7 +83,7 @@ def _multiply(x: Tensor, a: Operand, b: Operand, bias: Tensor | None = None) -> 
     return y if y.dtype == x.dtype else y.to(x.dtype)  # see `_like` in the reference's rounding
 
 
-def _int8_product(left: Tensor, right: Tensor, recipe: Recipe) -> Tensor:
+def _int8_product(left: Tensor, right: Tensor, recipe: Int8Recipe) -> Tensor:
     """`left @ right`, with both quantized for it."""
     return _multiply(
         left,
@@ -99,7 +99,7 @@ class _Int8Linear(torch.autograd.Function):
         x: Tensor,
         master: Tensor | None,
         bias: Tensor | None,
-        recipe: Recipe,
+        recipe: Int8Recipe,
         *operands: Any,
     ) -> Tensor:
         inputs, weight = Operand(*operands[:4]), Operand(*operands[4:])
@@ -138,7 +138,7 @@ class _Int8Linear(torch.autograd.Function):
 
 
 def int8_linear(
-    x: Tensor, master: Tensor | None, weight: Operand, bias: Tensor | None, recipe: Recipe
+    x: Tensor, master: Tensor | None, weight: Operand, bias: Tensor | None, recipe: Int8Recipe
 ) -> tuple[Tensor, Tensor | None]:
     """`x @ weight.T + bias`, and the outlier columns. `master` gets the weight's gradient."""
     x, (height, width) = autocast(x), weight.codes.shape
@@ -162,22 +162,22 @@ def has_few_rows(x: Tensor, width: int) -> bool:
 
 
 def frozen_int8_linear(
-    x: Tensor, layout: Layout, parts: list[Tensor], bias: Tensor | None, threshold: float
+    x: Tensor, spec: TensorSpec, parts: list[Tensor], bias: Tensor | None, threshold: float
 ) -> tuple[Tensor, Tensor | None]:
     """LLM.int8 on a stored weight. With few rows there is no decomposition, and so no columns."""
-    if has_few_rows(x, layout.shape[-1]) or is_sharded(parts[0]):  # that path refuses shards
-        return linear_on_parts(x, layout, parts, bias), None
+    if has_few_rows(x, spec.shape[-1]) or is_sharded(parts[0]):  # that path refuses shards
+        return linear_on_parts(x, spec, parts, bias), None
     codes, scales = parts
-    if codes.dtype != torch.int8 or codes.shape != layout.shape:
-        codes = codes.view(torch.int8).view(layout.shape)
+    if codes.dtype != torch.int8 or codes.shape != spec.shape:
+        codes = codes.view(torch.int8).view(spec.shape)
     scales = scales.view(torch.float32) if scales.dtype == torch.int32 else scales
-    if is_observed(x, bias) or torch._C._is_any_autocast_enabled() or needs_gradient(x, bias):
-        return int8_linear(x, None, Operand(codes, scales), bias, Recipe(threshold=threshold))
+    if is_observed(x, bias) or any_autocast() or needs_gradient(x, bias):
+        return int8_linear(x, None, Operand(codes, scales), bias, Int8Recipe(threshold=threshold))
     tensors = (x, codes, scales) if bias is None else (x, codes, scales, bias)
-    key = layout, threshold, x.numel(), bias is None
+    key = spec, threshold, x.numel(), bias is None
     if recall_guarded(key, tensors):
         return _unchecked(x, codes, scales, bias, threshold)
-    result = int8_linear(x, None, Operand(codes, scales), bias, Recipe(threshold=threshold))
+    result = int8_linear(x, None, Operand(codes, scales), bias, Int8Recipe(threshold=threshold))
     as_they_are = all(t.is_contiguous() and not is_lazy(t) for t in tensors)
     if as_they_are and (bias is None or bias.dtype == x.dtype) and 0 < x.shape[-1] <= MAX_TERMS:
         remember_guarded(key, tensors, True)

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kbit._torch import any_autocast
 from kbit.formats import QuantizedTensor
-from kbit.formats.grid import Grid
-from kbit.formats.tensor import Layout, assemble, check_float_type, layout_of, parts_of
+from kbit.formats.activations import WEIGHT_ONLY, Activations
+from kbit.formats.tensor import TensorSpec, assemble, check_float_type, parts_of, spec_of
 from kbit.kernels import dispatch
-from kbit.kernels.interface import LinearKernel, Rounding
-from kbit.ops import activations
+from kbit.kernels.interface import LinearKernel
+from kbit.ops.activations import in_force, is_on
+from kbit.ops.codec import dequantize_parts
 from kbit.ops.modes import autocast, is_lazy, is_observed, needs_gradient, readable
 from kbit.ops.planning import contiguous, recall_guarded, remember_guarded
 from kbit.ops.registry import compose, implement
-from kbit.ops.rounding import fake_quantize
+from kbit.ops.rounding import on_grid
 
 
 class Route(NamedTuple):
@@ -46,41 +48,40 @@ def linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Te
     """
     if not isinstance(weight, QuantizedTensor):
         raise TypeError(f"expected a QuantizedTensor as weight, not {type(weight).__name__}")
-    return linear_on_parts(x, layout_of(weight), parts_of(weight), bias)
+    return linear_on_parts(x, spec_of(weight), parts_of(weight), bias)
 
 
 def which_backend(x: Tensor, weight: QuantizedTensor) -> Route:
     """Say what would serve `linear(x, weight)`."""
     x = autocast(x)
     check_operands(x, weight.shape, weight.device, None)
-    if activations.is_on() and (plan := activations.plan(x, weight)):
-        return _Int8Route(plan.backend, plan.fused)
-    plan = dispatch.plan_linear(x, weight)
-    return Route(plan.backend, plan.fused)
+    plan = dispatch.plan_linear(x, weight, in_force(WEIGHT_ONLY))
+    return (_Int8Route if plan.int8_activations else Route)(plan.backend, plan.fused)
 
 
 def linear_on_parts(
-    x: Tensor, layout: Layout, parts: list[Tensor], bias: Tensor | None, grid: Grid | None = None
+    x: Tensor,
+    spec: TensorSpec,
+    parts: list[Tensor],
+    bias: Tensor | None,
+    activations: Activations = WEIGHT_ONLY,
 ) -> Tensor:
-    """`linear` for layers, which hold a weight as the parts that `assemble` takes.
-
-    With a `grid`, `x` is first rounded to it.
-    """
-    casts, observed = torch._C._is_any_autocast_enabled(), is_observed(x, bias)
+    """`linear` for layers, which hold a weight as the parts that `assemble` takes."""
+    casts, observed = any_autocast(), is_observed(x, bias)
     tracked = not observed and needs_gradient(x, bias)
-    if grid and (casts or observed or tracked):
-        x, grid = fake_quantize(x, Rounding(grid, x.numel())), None
+    if activations.grid and (casts or observed or tracked):
+        x, activations = on_grid(x, activations.grid), WEIGHT_ONLY
     if casts:
         x = autocast(x)
     if bias is not None and bias.dtype != x.dtype:
         check_float_type(x.dtype)
         bias = bias.to(x.dtype)
     if observed:
-        y: Tensor = torch.ops.kbit.linear(x, parts, bias, *layout)
+        y: Tensor = torch.ops.kbit.linear(x, parts, bias, *spec)
     elif tracked:
-        y = _with_gradient(x, bias, layout, _run, *parts)
+        y = _with_gradient(x, bias, spec, _run, *parts)
     else:
-        y = _run(x, layout, parts, bias, grid)
+        y = _run(x, spec, parts, bias, activations)
     return y
 
 
@@ -103,38 +104,29 @@ def check_operands(
 
 def _run(
     x: Tensor,
-    layout: Layout,
+    spec: TensorSpec,
     parts: Sequence[Tensor],
     bias: Tensor | None,
-    grid: Grid | None = None,
+    activations: Activations = WEIGHT_ONLY,
 ) -> Tensor:
     tensors = (x, *parts) if bias is None else (x, *parts, bias)
-    key = layout, grid, x.numel(), x.get_device(), len(parts), bias is None  # quick to hash
+    key = spec, activations, is_on(), x.numel(), x.get_device(), len(parts), bias is None
     kernel: LinearKernel | None = recall_guarded(key, tensors)
     if kernel is None:
         if not all(map(Tensor.is_contiguous, tensors)) or (bias is not None and is_lazy(bias)):
             bias = None if bias is None else readable(bias)
-            return _run(x.contiguous(), layout, contiguous(parts), bias, grid)
-        kernel = _plan(x, assemble(layout, parts, torch.float32), bias, grid)
+            return _run(x.contiguous(), spec, contiguous(parts), bias, activations)
+        weight = assemble(spec, parts, torch.float32)
+        check_operands(x, weight.shape, weight.device, bias)
+        kernel = dispatch.plan_linear(x, weight, in_force(activations)).kernel
         remember_guarded(key, tensors, kernel)
     return kernel(x, parts, bias)
 
 
-def _plan(
-    x: Tensor, weight: QuantizedTensor, bias: Tensor | None, grid: Grid | None
-) -> LinearKernel:
-    check_operands(x, weight.shape, weight.device, bias)
-    rounds = dispatch.plan_rounded_linear(x, weight, grid) if grid else None
-    return activations.with_switch(
-        rounds or dispatch.plan_linear(x, weight).kernel, x, weight, grid
-    )
-
-
 def _run_operator(
-    x: Tensor, layout: Layout, parts: Sequence[Tensor], bias: Tensor | None
+    x: Tensor, spec: TensorSpec, parts: Sequence[Tensor], bias: Tensor | None
 ) -> Tensor:
-    y: Tensor = torch.ops.kbit.linear_forward(x, parts, bias, *layout)
-    return y
+    return _forward(x, parts, bias, *spec)
 
 
 class _Linear(torch.autograd.Function):
@@ -142,11 +134,11 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, layout: Layout, run: Any, *parts: Tensor
+        ctx: Any, x: Tensor, bias: Tensor | None, spec: TensorSpec, run: Any, *parts: Tensor
     ) -> Tensor:
-        ctx.layout = layout
+        ctx.spec = spec
         ctx.save_for_backward(*parts)
-        y: Tensor = run(x, layout, parts, bias)
+        y: Tensor = run(x, spec, parts, bias)
         return y
 
     @staticmethod
@@ -154,7 +146,7 @@ class _Linear(torch.autograd.Function):
         parts, grad_x, grad_bias = ctx.saved_tensors, None, None
         if ctx.needs_input_grad[0]:
             dtype = dispatch.dense_dtype(grad)
-            weight = torch.ops.kbit.dequantize(parts, *ctx.layout, dtype)
+            weight = dequantize_parts(parts, *ctx.spec, dtype)
             grad_x = (grad.to(dtype) @ weight).to(grad.dtype)
         if ctx.needs_input_grad[1]:
             grad_bias = grad.sum_to_size(grad.shape[-1])
@@ -164,22 +156,22 @@ class _Linear(torch.autograd.Function):
 _with_gradient: Callable[..., Tensor] = _Linear.apply
 
 
-def _linear(x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout: Any) -> Tensor:
-    return _with_gradient(x, bias, Layout(*layout), _run_operator, *parts)
+def _linear(x: Tensor, parts: list[Tensor], bias: Tensor | None, *spec: Any) -> Tensor:
+    return _with_gradient(x, bias, TensorSpec(*spec), _run_operator, *parts)
 
 
-def _linear_forward(x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout: Any) -> Tensor:
-    format_name, block_size, nested, shape = layout
-    return _run(x, Layout(format_name, block_size, nested, tuple(shape)), parts, bias)
+def _linear_forward(x: Tensor, parts: list[Tensor], bias: Tensor | None, *spec: Any) -> Tensor:
+    format_name, block_size, nested, shape = spec
+    return _run(x, TensorSpec(format_name, block_size, nested, tuple(shape)), parts, bias)
 
 
 def _linear_forward_for_tracing(
-    x: Tensor, parts: list[Tensor], bias: Tensor | None, *layout: Any
+    x: Tensor, parts: list[Tensor], bias: Tensor | None, *spec: Any
 ) -> Tensor:
-    shape = Layout(*layout).shape
+    shape = TensorSpec(*spec).shape
     check_operands(x, shape, parts[0].device, bias)
     return x.new_empty((*x.shape[:-1], shape[0]))
 
 
 compose("linear", _linear)
-implement("linear_forward", _linear_forward, _linear_forward_for_tracing)
+_forward = implement("linear_forward", _linear_forward, _linear_forward_for_tracing)

@@ -2,14 +2,16 @@
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+
+from kbit._torch import (
+    has_dispatch_mode,
+    has_function_mode,
+    has_transform,
+    in_forward_mode,
+    is_tracing,
+    is_zero_tensor,
+)
 
 _PLAIN = Tensor, torch.nn.Parameter
 
@@ -25,7 +27,7 @@ def autocast(x: Tensor) -> Tensor:
 
 def is_lazy(x: Tensor) -> bool:
     """Whether its values are not what its memory holds. Autograd makes zeros that have none."""
-    return x._is_zerotensor() or x.is_neg()
+    return is_zero_tensor(x) or x.is_neg()
 
 
 def readable(x: Tensor) -> Tensor:
@@ -41,14 +43,14 @@ def is_observed(x: Tensor, bias: Tensor | None = None) -> bool:
         or (bias is not None and type(bias) not in _PLAIN)
         or x.is_meta
         or is_lazy(x)
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
+        or has_dispatch_mode()
+        or has_function_mode()
+        or has_transform()
+        or is_tracing()
     )
 
 
 def needs_gradient(x: Tensor, other: Tensor | None) -> bool:
     tracked = x.requires_grad or (other is not None and other.requires_grad)
     # Forward mode has no formula here. In the Function it raises, where a kernel would lose it.
-    return (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0
+    return (tracked and torch.is_grad_enabled()) or in_forward_mode()

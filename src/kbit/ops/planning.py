@@ -10,14 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from kbit._torch import TensorGuards
 from kbit.kernels import dispatch
 from kbit.ops.modes import is_lazy
 
 _Kernel = TypeVar("_Kernel")
 _MAX_PLANS = 4096
 _MAX_VARIANTS = 32  # of calls with one key: other shapes or dtypes, tracked or not
-# torch.compile's own check, in C++. It is private, and only a shortcut.
-_TensorGuards = getattr(getattr(torch._C._dynamo, "guards", None), "TensorGuards", None)
 
 describe = operator.attrgetter("dtype", "nbytes", "device")
 """All that a plan depends on in one of a weight's parts."""
@@ -47,11 +46,11 @@ def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
     It may be stricter than that, as about `requires_grad`. It holds no tensor.
     """
-    if _TensorGuards is None:
+    if TensorGuards is None:
         expected = [*map(_signature, tensors)]
         return lambda *others: [*map(_signature, others)] == expected
     sizes, strides = [[*tensor.shape] for tensor in tensors], [*map(_strides, tensors)]
-    guards = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     check: Callable[..., bool] = guards.check
     return check
 

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from kbit._torch import tree_leaves
+
+Operator = Callable[..., torch.Tensor]
 
 _FORMAT = "str format_name, int? block_size, bool nested"
 _LINEAR = f"(Tensor x, Tensor[] parts, Tensor? bias, {_FORMAT}, int[] shape) -> Tensor"
@@ -32,7 +35,7 @@ _library.define(
 )
 
 
-def implement(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def implement(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Operator:
     """Give an operator its kernel for all devices, and its shape rule for tracing."""
 
     def shape_rule(*args: Any) -> Any:
@@ -44,6 +47,7 @@ def implement(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
 
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"kbit::{name}", shape_rule, lib=_library)
+    return getattr(torch.ops.kbit, name)  # type: ignore[no-any-return]
 
 
 def compose(name: str, expansion: Callable[..., Any]) -> None:

@@ -1,18 +1,15 @@
-"""Fake quantization as one autograd node, and the packing of the very levels that it gives."""
+"""Fake quantization as one autograd node."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kbit.formats import Format, QuantizedTensor
 from kbit.formats.grid import Grid
-from kbit.formats.packing import pack
-from kbit.formats.tensor import check_float_type, part_names
+from kbit.formats.tensor import check_float_type
 from kbit.kernels import dispatch
 from kbit.kernels.interface import Rounding
 from kbit.kernels.reference import rounding as reference
-from kbit.ops.encoding import chunks
 from kbit.ops.modes import is_observed, needs_gradient
 
 
@@ -100,32 +97,6 @@ def fake_quantize(
     return y
 
 
-@torch.no_grad()
-def pack_levels(x: Tensor, how: Rounding, format: Format) -> QuantizedTensor:
-    """The tensor that decodes to `fake_quantize(x, how)`. `format` has `how`'s blocks."""
-    assert how.scales is not None
-    flat, size, packed = x.reshape(-1), how.block_size, []
-    for some, blocks in chunks(len(flat), size):
-        values, (scales, zeros) = flat[some], (t if t is None else t[blocks] for t in how[2:])
-        codes = _codes(values, Rounding(how.grid, size, scales, zeros), format)
-        packed.append(pack(codes.view(-1)[: len(values)], format.bits))
-    parts = {
-        "codes": torch.cat(packed) if packed else flat.new_empty(0, dtype=torch.uint8),
-        "scales": how.scales.clone(),
-        "codebook": how.scales.new_tensor(format.codebook or ()),
-        "zeros": None if how.zeros is None else how.zeros.clone(),
-    }
-    named: Any = {name: parts[name] for name in part_names(format)}
-    return QuantizedTensor(format, x.shape, x.dtype, **named)
-
-
-def _codes(values: Tensor, how: Rounding, format: Format) -> Tensor:
-    scaled = reference.scaled_blocks(values, how)[0].nan_to_num(0)
-    if how.grid.kind == "nf4":
-        return reference.nf4_codes(scaled)[0].to(torch.uint8)
-    levels = reference.nearest_levels(scaled, how.grid, how.zeros)[0]
-    if how.zeros is not None:
-        levels = (levels + how.zeros[:, None]).nan_to_num(0)
-    if format.codebook is None:
-        return levels.to(torch.int8).view(torch.uint8)
-    return (levels > 0 if how.grid.kind == "signs" else levels - format.codebook[0]).to(torch.uint8)
+def on_grid(x: Tensor, grid: Grid | None) -> Tensor:
+    """`x` rounded under the grid's own scale, if there is one."""
+    return x if grid is None else fake_quantize(x, Rounding(grid, x.numel()))

@@ -2,7 +2,7 @@
 
 import math
 
-from kbit.kernels.updates import Rule
+from kbit.kernels.update_args import Rule
 
 
 def sgd(step: int, momentum: float, dampening: float = 0.0, nesterov: bool = False) -> Rule:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from kbit.formats import shards
-from kbit.formats.moments import MOMENT_BLOCK, MomentCode
-from kbit.formats.packing import ceil_div
+from kbit._torch import copy_each, overlaps_itself
+from kbit.distributed import dtensor
+from kbit.formats.moments import MomentCode
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.kernels import dispatch
-from kbit.kernels.updates import Batch, Row, Rule, row_of
+from kbit.kernels.update_args import Batch, Row, Rule, row_of
 from kbit.ops import rules
 from kbit.ops.clipping import HISTORY, clip_at_percentile
 from kbit.ops.modes import is_lazy, readable
@@ -76,15 +76,11 @@ def _check_operand(name: str, tensor: Tensor) -> None:
 def check_operands(param: Tensor, grad: Tensor) -> None:
     _check_operand("a parameter", param)
     _check_operand("a gradient", grad)
-    if torch._debug_has_internal_overlap(param) == 1:
+    if overlaps_itself(param):
         raise ValueError("a parameter is an expanded view, whose values share their memory")
     if grad.shape != param.shape or grad.device != param.device:
         found, wanted = (f"shape {tuple(t.shape)} on {t.device}" for t in (grad, param))
         raise ValueError(f"a gradient has {found}, but its parameter has {wanted}")
-
-
-def scale_count(param: Tensor) -> int:
-    return ceil_div(param.numel(), MOMENT_BLOCK)
 
 
 def row_for(param: Tensor, grad: Tensor, state: Sequence[Tensor]) -> Row | None:
@@ -111,7 +107,7 @@ def step(
         # No generator is involved, so replicas agree and a resumed run repeats itself.
         seeds = [(count * 0x9E3779B1 + position * 0x7FEB352D) % 2**32 for position in positions]
         for index, whole in enumerate(wholes):  # a value's noise is the same in any shard
-            seeds[index] = (seeds[index] + shards.first_index(whole)) % 2**32
+            seeds[index] = (seeds[index] + dtensor.first_index(whole)) % 2**32
         batch = batch._replace(seeds=seeds)
     whole_scales = bool(codes) and not how.block_wise
     if how.lr is not None or how.percentile < HISTORY or how.max_unorm or whole_scales:
@@ -159,9 +155,9 @@ def _measure(rule: Rule, batch: Batch, wholes: Sequence[Tensor]) -> Tensor:
     if batch.params:
         own[:, columns] = dispatch.measure(rule, batch)[: len(own)].double()
     reductions = torch.distributed.ReduceOp
-    parts = [shards.combine(wholes[0], own[:3].square(), reductions.SUM).sqrt()]
+    parts = [dtensor.combine(wholes[0], own[:3].square(), reductions.SUM).sqrt()]
     if batch.codes:
-        parts.append(shards.combine(wholes[0], own[3:], reductions.MAX))
+        parts.append(dtensor.combine(wholes[0], own[3:], reductions.MAX))
     return torch.cat(parts).float()
 
 
@@ -196,7 +192,7 @@ def _clip(
     updated = history.clone()
     factors = clip_at_percentile(norms, updated, count, percentile)[1]
     # Zeros, as from LoRA's first step or an idle expert, would clip all later gradients to zero.
-    torch._foreach_copy_([*histories], updated.where(norms[:, None] != 0, history).unbind())
+    copy_each([*histories], updated.where(norms[:, None] != 0, history).unbind())
     return factors
 
 

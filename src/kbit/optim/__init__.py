@@ -36,47 +36,12 @@ from kbit.optim.rmsprop import (
 )
 from kbit.optim.sgd import LARS, SGD, LARS8bit, LARS32bit, PytorchLARS, SGD8bit, SGD32bit
 
-__all__ = [
-    "LAMB",
-    "LARS",
-    "SGD",
-    "AdEMAMix",
-    "AdEMAMix8bit",
-    "AdEMAMix32bit",
-    "Adagrad",
-    "Adagrad8bit",
-    "Adagrad32bit",
-    "Adam",
-    "Adam8bit",
-    "Adam32bit",
-    "AdamW",
-    "AdamW8bit",
-    "AdamW32bit",
-    "GlobalOptimManager",
-    "LAMB8bit",
-    "LAMB32bit",
-    "LARS8bit",
-    "LARS32bit",
-    "Lion",
-    "Lion8bit",
-    "Lion32bit",
-    "Muon8bit",
-    "PagedAdEMAMix",
-    "PagedAdEMAMix8bit",
-    "PagedAdEMAMix32bit",
-    "PagedAdam",
-    "PagedAdam8bit",
-    "PagedAdam32bit",
-    "PagedAdamW",
-    "PagedAdamW8bit",
-    "PagedAdamW32bit",
-    "PagedLion",
-    "PagedLion8bit",
-    "PagedLion32bit",
-    "PytorchLARS",
-    "RMSprop",
-    "RMSprop8bit",
-    "RMSprop32bit",
-    "SGD8bit",
-    "SGD32bit",
-]
+__all__ = ["GlobalOptimManager", "Muon8bit"]
+__all__ += ["Adam", "Adam8bit", "Adam32bit", "PagedAdam", "PagedAdam8bit", "PagedAdam32bit"]
+__all__ += ["AdamW", "AdamW8bit", "AdamW32bit", "PagedAdamW", "PagedAdamW8bit", "PagedAdamW32bit"]
+__all__ += ["AdEMAMix", "AdEMAMix8bit", "AdEMAMix32bit"]
+__all__ += ["PagedAdEMAMix", "PagedAdEMAMix8bit", "PagedAdEMAMix32bit"]
+__all__ += ["Lion", "Lion8bit", "Lion32bit", "PagedLion", "PagedLion8bit", "PagedLion32bit"]
+__all__ += ["LAMB", "LAMB8bit", "LAMB32bit"]
+__all__ += ["LARS", "SGD", "LARS8bit", "LARS32bit", "PytorchLARS", "SGD8bit", "SGD32bit"]
+__all__ += ["Adagrad", "Adagrad8bit", "Adagrad32bit", "RMSprop", "RMSprop8bit", "RMSprop32bit"]

@@ -1,16 +1,14 @@
 """Adam and AdamW."""
 
-from typing import ClassVar
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from kbit.kernels.updates import Rule
+from kbit.kernels.update_args import Rule
+from kbit.layouts.moments import Slot
 from kbit.ops import rules
 from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
-from kbit.optim.storage import Slot
 
 ADAM_SLOTS = (
     Slot(1, "exp_avg"),
@@ -29,6 +27,7 @@ class Adam(Optimizer):
 
     _slots = ADAM_SLOTS
     _beta_count = 2
+    _decoupled = "decoupled_weight_decay"
 
     def __init__(
         self,
@@ -42,22 +41,10 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = True,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super().__init__(locals())
 
     def _rule(self, group: Settings, step: int) -> Rule:
         return adam_rule(group, step)
-
-    def _decoupled(self, group: Settings) -> bool:
-        return bool(group["decoupled_weight_decay"])
 
 
 class AdamW(Adam):
@@ -76,61 +63,41 @@ class AdamW(Adam):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
 
 
-class Adam8bit(Adam):
+class Adam8bit(Adam, optim_bits=8):
     """`Adam` with 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8}
 
-
-class Adam32bit(Adam):
+class Adam32bit(Adam, optim_bits=32):
     """`Adam` with 32-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 32}
 
-
-class PagedAdam(Adam):
+class PagedAdam(Adam, is_paged=True):
     """`Adam` with paged state."""
 
-    _presets: ClassVar[Options] = {"is_paged": True}
 
-
-class PagedAdam8bit(Adam):
+class PagedAdam8bit(Adam, optim_bits=8, is_paged=True):
     """`Adam` with paged, 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8, "is_paged": True}
 
-
-class PagedAdam32bit(Adam):
+class PagedAdam32bit(Adam, optim_bits=32, is_paged=True):
     """`Adam` with paged, 32-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 32, "is_paged": True}
 
-
-class AdamW8bit(AdamW):
+class AdamW8bit(AdamW, optim_bits=8):
     """`AdamW` with 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8}
 
-
-class AdamW32bit(AdamW):
+class AdamW32bit(AdamW, optim_bits=32):
     """`AdamW` with 32-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 32}
 
-
-class PagedAdamW(AdamW):
+class PagedAdamW(AdamW, is_paged=True):
     """`AdamW` with paged state."""
 
-    _presets: ClassVar[Options] = {"is_paged": True}
 
-
-class PagedAdamW8bit(AdamW):
+class PagedAdamW8bit(AdamW, optim_bits=8, is_paged=True):
     """`AdamW` with paged, 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8, "is_paged": True}
 
-
-class PagedAdamW32bit(AdamW):
+class PagedAdamW32bit(AdamW, optim_bits=32, is_paged=True):
     """`AdamW` with paged, 32-bit state."""
-
-    _presets: ClassVar[Options] = {"optim_bits": 32, "is_paged": True}

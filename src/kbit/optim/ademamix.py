@@ -1,16 +1,14 @@
 """AdEMAMix (Pagliardini et al., "The AdEMAMix Optimizer", 2024)."""
 
-from typing import ClassVar
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from kbit.kernels.updates import Rule
+from kbit.kernels.update_args import Rule
+from kbit.layouts.moments import Slot
 from kbit.ops import rules
 from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
-from kbit.optim.storage import Slot
 
 
 class AdEMAMix(Optimizer):
@@ -21,6 +19,7 @@ class AdEMAMix(Optimizer):
 
     _slots = Slot(1, None, stacked=2), Slot(2, None, divisor=True)
     _beta_count = 3
+    _decoupled = True
 
     def __init__(
         self,
@@ -34,17 +33,7 @@ class AdEMAMix(Optimizer):
         weight_decay: float = 1e-2,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            betas=betas,
-            alpha=alpha,
-            t_alpha=t_alpha,
-            t_beta3=t_beta3,
-            eps=eps,
-            weight_decay=weight_decay,
-        )
+        super().__init__(locals())
 
     def _rule(self, group: Settings, step: int) -> Rule:
         beta1, beta2, beta3 = map(float, group["betas"])
@@ -53,35 +42,22 @@ class AdEMAMix(Optimizer):
             step, beta1, beta2, beta3, float(group["alpha"]), group["eps"], *warm_ups
         )
 
-    def _decoupled(self, group: Settings) -> bool:
-        return True
 
-
-class AdEMAMix8bit(AdEMAMix):
+class AdEMAMix8bit(AdEMAMix, optim_bits=8):
     """`AdEMAMix` with 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8}
 
-
-class AdEMAMix32bit(AdEMAMix):
+class AdEMAMix32bit(AdEMAMix, optim_bits=32):
     """`AdEMAMix` with 32-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 32}
 
-
-class PagedAdEMAMix(AdEMAMix):
+class PagedAdEMAMix(AdEMAMix, is_paged=True):
     """`AdEMAMix` with paged state."""
 
-    _presets: ClassVar[Options] = {"is_paged": True}
 
-
-class PagedAdEMAMix8bit(AdEMAMix):
+class PagedAdEMAMix8bit(AdEMAMix, optim_bits=8, is_paged=True):
     """`AdEMAMix` with paged, 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8, "is_paged": True}
 
-
-class PagedAdEMAMix32bit(AdEMAMix):
+class PagedAdEMAMix32bit(AdEMAMix, optim_bits=32, is_paged=True):
     """`AdEMAMix` with paged, 32-bit state."""
-
-    _presets: ClassVar[Options] = {"optim_bits": 32, "is_paged": True}

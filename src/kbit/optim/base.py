@@ -9,20 +9,22 @@ from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from kbit import _alias
-from kbit.formats import shards
-from kbit.formats.serialization import CheckpointError
-from kbit.kernels.updates import Rule
+from kbit._torch import any_sharded, disable_dynamo, is_sharded, local
+from kbit.distributed import resharding
+from kbit.kernels.update_args import Rule
+from kbit.layouts.moments import Entry, Slot
+from kbit.layouts.untrusted import CheckpointError
 from kbit.ops import rules, update
 from kbit.ops.clipping import HISTORY
-from kbit.optim import loading, resharding, settings, sharding
-from kbit.optim.checking import Checker, Roster
+from kbit.optim import settings
 from kbit.optim.overrides import by_override, current_overrides
 from kbit.optim.settings import Options, Settings
-from kbit.optim.storage import Entry, Layout, Policy, Slot
+from kbit.optim.state import loading, sharded
+from kbit.optim.state.checking import Checker, Members, Roster
+from kbit.optim.state.storage import Policy
 
 _Overrides = dict[int, dict[str, Any]]
 _grad = operator.attrgetter("grad")
@@ -41,7 +43,7 @@ class _Named(abc.ABCMeta):
 
 
 class Optimizer(torch.optim.Optimizer, metaclass=_Named):
-    """A family gives its `_slots` and its `_rule`, and a preset its `_presets`."""
+    """A family gives its `_slots` and its `_rule`, and a preset its options as class keywords."""
 
     _slots: ClassVar[tuple[Slot, ...]]
     _presets: ClassVar[Options] = {}
@@ -50,12 +52,20 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
     """A setting that tells the family's saved state from that of others with as many moments."""
     _first_beta: ClassVar[str | None] = None
     """The setting that bitsandbytes saves as `betas[0]`, in a family that has no betas."""
+    _decoupled: ClassVar[bool | str] = False
+    """Whether weight decay bypasses the gradient, or the setting that says so."""
 
-    def __init__(self, params: ParamsT, options: Options, **hyperparameters: Any) -> None:
+    def __init_subclass__(cls, **presets: Unpack[Options]) -> None:
+        cls._presets = cls._presets | presets
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """`arguments` are the `locals()` of a family's constructor, which only declares them."""
+        own = {k: v for k, v in arguments.items() if k not in ("self", "__class__")}
+        params, options = own.pop("params"), own.pop("options")
         self._checker = Checker()
         self._carried: dict[Tensor, dict[str, Any]] = {}  # the overrides of a copy's original
         self._kept_wide: set[Tensor] = set()  # 32-bit by an override in the run that was loaded
-        super().__init__(params, settings.with_options(hyperparameters, self._presets, options))
+        super().__init__(params, settings.with_options(own, self._presets, options))
 
     @property
     def optim_bits(self) -> int:
@@ -64,10 +74,6 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
 
     def _rule(self, group: Settings, step: int) -> Rule:
         raise NotImplementedError
-
-    def _decoupled(self, group: Settings) -> bool:
-        """Whether weight decay acts on the parameter, and not by way of the gradient."""
-        return False
 
     def _check(self, group: Settings) -> None:
         settings.check(group, self.defaults, self._beta_count)
@@ -90,7 +96,7 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
     @overload
     def step(self, closure: Callable[[], Any]) -> Any: ...
 
-    @_disable_dynamo  # the public one imports the compiler at once
+    @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters that have gradients. An error leaves all of them unchanged."""
         with torch.enable_grad():
@@ -99,8 +105,8 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
             raise RuntimeError("a step is counted on the host, so a CUDA graph cannot replay it")
         with torch.no_grad():
             for group, roster in self._prepare():
-                for layout, work, step in roster.advance():
-                    self._update(group, layout, work, step)
+                for policy, work, step in roster.advance():
+                    self._update(group, policy, work, step)
         self._checker.storage.finish()
         return loss
 
@@ -134,12 +140,12 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
         if not params:
             return ()
         self._check_params(params, group)
-        columns = params, grads, positions, self._entries(params), policy
-        if known := self._checker.recall(*columns):
+        members = Members(params, grads, positions, self._entries(params))
+        if known := self._checker.recall(members, policy):
             return [known]
-        if shards.any_sharded(params):
-            return sharding.rosters(self._checker, *columns)
-        return [self._checker.roster(*columns)]
+        if any_sharded(params):
+            return sharded.rosters(self._checker, members, policy)
+        return [self._checker.roster(members, policy)]
 
     def _entries(self, params: Sequence[Tensor]) -> list[Entry]:
         """A tensor's hash is a Python function, so avoid it where the state is in this order."""
@@ -147,13 +153,12 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
             return [*self.state.values()]
         return [*map(self.state.__getitem__, params)]
 
-    def _update(self, group: Settings, layout: Layout, work: update.Work, step: int) -> None:
+    def _update(self, group: Settings, policy: Policy, work: update.Work, step: int) -> None:
         lr, how = self._modifiers(group)
         decay, sign = float(group["weight_decay"]), -1 if group["maximize"] else 1
-        rule = rules.with_step_size(
-            self._rule(group, step), lr, decay, self._decoupled(group), sign
-        )
-        update.step(rule, layout.codes, work, step, how)
+        decoupled = group[self._decoupled] if isinstance(self._decoupled, str) else self._decoupled
+        rule = rules.with_step_size(self._rule(group, step), lr, decay, decoupled, sign)
+        update.step(rule, policy.codes, work, step, how)
 
     def _modifiers(self, group: Settings) -> tuple[float, update.Modifiers]:
         """The learning rate, unless reading it would synchronise, and all else beyond the rule."""
@@ -188,20 +193,20 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
         history = group["percentile_clipping"] < HISTORY
         return group, Policy(slots, coded_from, group["is_paged"], history, initial)
 
-    @_disable_dynamo
+    @disable_dynamo
     def state_dict(self) -> dict[str, Any]:
         """The state of a `DTensor` comes as `DTensor`s, for `torch.distributed.checkpoint`."""
 
         def spread(_: Any, saved: dict[str, Any]) -> None:
             for own, other in zip(self.param_groups, saved["param_groups"], strict=True):
                 for param, index in zip(own["params"], other["params"], strict=True):
-                    if shards.is_sharded(param) and (entry := saved["state"].get(index)):
+                    if is_sharded(param) and (entry := saved["state"].get(index)):
                         saved["state"][index] = resharding.export_entry(param, entry, self._slots)
 
         with self.register_state_dict_post_hook(spread, prepend=True):
             return super().state_dict()
 
-    @_disable_dynamo
+    @disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the state of a kbit, bitsandbytes or `torch.optim` optimizer of the same rule.
 
@@ -266,7 +271,7 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
         entry = resharding.import_entry(param, entry, self._slots)
         held = tuple(slot for slot in self._slots if slot in policy.slots or slot.keys[0] in entry)
         self._checker.storage.conform(
-            shards.local(param), entry, policy._replace(slots=held).layout(param), loading=True
+            local(param), entry, policy._replace(slots=held).applied_to(param), loading=True
         )
         return entry
 

@@ -1,12 +1,10 @@
 """LAMB (You et al., "Large Batch Optimization for Deep Learning", 2020)."""
 
-from typing import ClassVar
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from kbit.kernels.updates import Rule
+from kbit.kernels.update_args import Rule
 from kbit.optim.adam import ADAM_SLOTS, adam_rule
 from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
@@ -23,6 +21,7 @@ class LAMB(Optimizer):
 
     _slots = ADAM_SLOTS
     _beta_count = 2
+    _decoupled = "adam_w_mode"
 
     def __init__(
         self,
@@ -39,34 +38,15 @@ class LAMB(Optimizer):
         trust_clip: bool = True,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            bias_correction=bias_correction,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            adam_w_mode=adam_w_mode,
-            max_unorm=max_unorm,
-            trust_clip=trust_clip,
-        )
+        super().__init__(locals())
 
     def _rule(self, group: Settings, step: int) -> Rule:
         return adam_rule(group, step, group["bias_correction"])
 
-    def _decoupled(self, group: Settings) -> bool:
-        return bool(group["adam_w_mode"])
 
-
-class LAMB8bit(LAMB):
+class LAMB8bit(LAMB, optim_bits=8):
     """`LAMB` with 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8}
 
-
-class LAMB32bit(LAMB):
+class LAMB32bit(LAMB, optim_bits=32):
     """`LAMB` with 32-bit state."""
-
-    _presets: ClassVar[Options] = {"optim_bits": 32}

@@ -1,16 +1,14 @@
 """Lion (Chen et al., "Symbolic Discovery of Optimization Algorithms", 2023)."""
 
-from typing import ClassVar
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from kbit.kernels.updates import Rule
+from kbit.kernels.update_args import Rule
+from kbit.layouts.moments import Slot
 from kbit.ops import rules
 from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
-from kbit.optim.storage import Slot
 
 
 class Lion(Optimizer):
@@ -18,6 +16,7 @@ class Lion(Optimizer):
 
     _slots = (Slot(1, "exp_avg"),)
     _beta_count = 2
+    _decoupled = True
 
     def __init__(
         self,
@@ -27,40 +26,27 @@ class Lion(Optimizer):
         weight_decay: float = 0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, options, lr=lr, betas=betas, weight_decay=weight_decay)
+        super().__init__(locals())
 
     def _rule(self, group: Settings, step: int) -> Rule:
         return rules.lion(*map(float, group["betas"]))
 
-    def _decoupled(self, group: Settings) -> bool:
-        return True
 
-
-class Lion8bit(Lion):
+class Lion8bit(Lion, optim_bits=8):
     """`Lion` with 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8}
 
-
-class Lion32bit(Lion):
+class Lion32bit(Lion, optim_bits=32):
     """`Lion` with 32-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 32}
 
-
-class PagedLion(Lion):
+class PagedLion(Lion, is_paged=True):
     """`Lion` with paged state."""
 
-    _presets: ClassVar[Options] = {"is_paged": True}
 
-
-class PagedLion8bit(Lion):
+class PagedLion8bit(Lion, optim_bits=8, is_paged=True):
     """`Lion` with paged, 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8, "is_paged": True}
 
-
-class PagedLion32bit(Lion):
+class PagedLion32bit(Lion, optim_bits=32, is_paged=True):
     """`Lion` with paged, 32-bit state."""
-
-    _presets: ClassVar[Options] = {"optim_bits": 32, "is_paged": True}

@@ -2,24 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from kbit.formats import shards
-from kbit.kernels.updates import Rule
+from kbit.distributed import dtensor
+from kbit.kernels.update_args import Rule
+from kbit.layouts.moments import Slot
 from kbit.ops import rules, update
 from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
-from kbit.optim.storage import Layout, Slot
+from kbit.optim.state.storage import Policy
 
 _ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
 
-class Muon8bit(Optimizer):
+class Muon8bit(Optimizer, optim_bits=8):
     """`torch.optim.Muon`, for matrices. It orthogonalizes one at a time, in a bfloat16 copy.
 
     Of a sharded matrix, each rank gathers and orthogonalizes the whole.
@@ -27,7 +27,6 @@ class Muon8bit(Optimizer):
 
     _slots = (Slot(1, "momentum_buffer"),)
     _hallmark = "ns_steps"
-    _presets: ClassVar[Options] = {"optim_bits": 8}
 
     def __init__(
         self,
@@ -42,18 +41,7 @@ class Muon8bit(Optimizer):
         adjust_lr_fn: str | None = None,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            nesterov=nesterov,
-            ns_coefficients=ns_coefficients,
-            eps=eps,
-            ns_steps=ns_steps,
-            adjust_lr_fn=adjust_lr_fn,
-        )
+        super().__init__(locals())
 
     def _check(self, group: Settings) -> None:
         super()._check(group)
@@ -73,7 +61,7 @@ class Muon8bit(Optimizer):
     def _rule(self, group: Settings, step: int) -> Rule:
         return rules.averaged_momentum(group["momentum"], group["nesterov"])
 
-    def _update(self, group: Settings, layout: Layout, work: update.Work, step: int) -> None:
+    def _update(self, group: Settings, policy: Policy, work: update.Work, step: int) -> None:
         lr, how = self._modifiers(group)
         on_state = update.Modifiers(percentile=how.percentile, block_wise=how.block_wise)
         on_param = update.Modifiers(lr=how.lr, stochastic=how.stochastic)
@@ -83,10 +71,12 @@ class Muon8bit(Optimizer):
         for index, param in enumerate(work.params):
             blend = param.new_zeros(param.shape, dtype=torch.bfloat16)
             one = work.select([index]).on(blend, work.grads[index])
-            update.step(momentum, layout.codes, one, step, on_state)
+            update.step(momentum, policy.codes, one, step, on_state)
             whole = one.wholes[0] if one.wholes else param
             if one.wholes:
-                direction = _orthogonalize(shards.gather(whole, blend), group)[shards.region(whole)]
+                direction = _orthogonalize(dtensor.gather(whole, blend), group)[
+                    dtensor.region(whole)
+                ]
             else:
                 direction = _orthogonalize(blend, group)
             ratio = _lr_ratio(whole.shape[0], whole.shape[1], group["adjust_lr_fn"])

@@ -1,16 +1,14 @@
 """RMSprop and Adagrad."""
 
-from typing import ClassVar
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from kbit.kernels.updates import Rule
+from kbit.kernels.update_args import Rule
+from kbit.layouts.moments import Slot
 from kbit.ops import rules
 from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
-from kbit.optim.storage import Slot
 
 
 class RMSprop(Optimizer):
@@ -35,16 +33,7 @@ class RMSprop(Optimizer):
         centered: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            alpha=alpha,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            centered=centered,
-        )
+        super().__init__(locals())
 
     def _check(self, group: Settings) -> None:
         super()._check(group)
@@ -71,39 +60,23 @@ class Adagrad(Optimizer):
         eps: float = 1e-10,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            lr_decay=lr_decay,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
-        )
+        super().__init__(locals())
 
     def _rule(self, group: Settings, step: int) -> Rule:
         return rules.adagrad(step, group["eps"], group["lr_decay"])
 
 
-class RMSprop8bit(RMSprop):
+class RMSprop8bit(RMSprop, optim_bits=8):
     """`RMSprop` with 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8}
 
-
-class RMSprop32bit(RMSprop):
+class RMSprop32bit(RMSprop, optim_bits=32):
     """`RMSprop` with 32-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 32}
 
-
-class Adagrad8bit(Adagrad):
+class Adagrad8bit(Adagrad, optim_bits=8):
     """`Adagrad` with 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8}
 
-
-class Adagrad32bit(Adagrad):
+class Adagrad32bit(Adagrad, optim_bits=32):
     """`Adagrad` with 32-bit state."""
-
-    _presets: ClassVar[Options] = {"optim_bits": 32}

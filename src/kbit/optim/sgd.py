@@ -1,16 +1,14 @@
 """SGD with momentum, and LARS."""
 
-from typing import ClassVar
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from kbit.kernels.updates import Rule
+from kbit.kernels.update_args import Rule
+from kbit.layouts.moments import Slot
 from kbit.ops import rules
 from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
-from kbit.optim.storage import Slot
 
 
 class _Momentum(Optimizer):
@@ -40,15 +38,7 @@ class SGD(_Momentum):
         nesterov: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-        )
+        super().__init__(locals())
 
 
 class LARS(_Momentum):
@@ -73,17 +63,7 @@ class LARS(_Momentum):
         trust_clip: bool = True,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            options,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            max_unorm=max_unorm,
-            trust_clip=trust_clip,
-        )
+        super().__init__(locals())
 
 
 class PytorchLARS(LARS):
@@ -100,37 +80,21 @@ class PytorchLARS(LARS):
         max_unorm: float = 0.02,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            max_unorm=max_unorm,
-            **options,
-        )
+        shared = lr, momentum, dampening, weight_decay, nesterov
+        super().__init__(params, *shared, max_unorm=max_unorm, **options)
 
 
-class SGD8bit(SGD):
+class SGD8bit(SGD, optim_bits=8):
     """`SGD` with 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8}
 
-
-class SGD32bit(SGD):
+class SGD32bit(SGD, optim_bits=32):
     """`SGD` with 32-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 32}
 
-
-class LARS8bit(LARS):
+class LARS8bit(LARS, optim_bits=8):
     """`LARS` with 8-bit state."""
 
-    _presets: ClassVar[Options] = {"optim_bits": 8}
 
-
-class LARS32bit(LARS):
+class LARS32bit(LARS, optim_bits=32):
     """`LARS` with 32-bit state."""
-
-    _presets: ClassVar[Options] = {"optim_bits": 32}

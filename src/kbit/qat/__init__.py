@@ -1,139 +1,14 @@
 """Quantization-aware training: `prepare`, train, `freeze`; and the primitives of Brevitas."""
 
+from kbit.qat import brevitas
 from kbit.qat.activations import calibrate, synchronize
-from kbit.qat.bit_width import BitWidthConst, BitWidthParameter
-from kbit.qat.composable import (
-    BinaryQuant,
-    ClampedBinaryQuant,
-    IntQuant,
-    RescalingIntQuant,
-    TernaryQuant,
-)
+from kbit.qat.brevitas import *  # noqa: F403
 from kbit.qat.convert import freeze, prepare
-from kbit.qat.functions import (
-    binary_sign,
-    dpu_round,
-    identity,
-    max_int,
-    min_int,
-    round_to_zero,
-    tensor_clamp,
-    tensor_clamp_,
-)
 from kbit.qat.layers import Conv1d, Conv2d, Conv3d, Embedding, Linear
 from kbit.qat.penalty import size_penalty
-from kbit.qat.report import Report
-from kbit.qat.restrictions import (
-    FloatRestrictValue,
-    IntRestrictValue,
-    LogFloatRestrictValue,
-    PowerOfTwoRestrictValue,
-)
-from kbit.qat.scaling import ConstScaling, IntScaling, ParameterScaling, ZeroZeroPoint
+from kbit.qat.report import QatReport as Report
 from kbit.qat.scheme import Scheme
-from kbit.qat.ste import (
-    abs_binary_sign_grad,
-    abs_binary_sign_grad_impl,
-    binary_sign_ste,
-    binary_sign_ste_impl,
-    ceil_ste,
-    ceil_ste_impl,
-    dpu_round_ste,
-    dpu_round_ste_impl,
-    floor_ste,
-    floor_ste_impl,
-    round_ste,
-    round_ste_impl,
-    round_to_zero_ste,
-    round_to_zero_ste_impl,
-    scalar_clamp_min_ste,
-    scalar_clamp_min_ste_impl,
-    scalar_clamp_ste,
-    scalar_clamp_ste_impl,
-    tensor_clamp_ste,
-    tensor_clamp_ste_,
-    tensor_clamp_ste_impl,
-    tensor_clamp_ste_impl_,
-    ternary_sign_ste,
-    ternary_sign_ste_impl,
-)
-from kbit.qat.wrappers import (
-    CeilSte,
-    DPURoundSte,
-    FloorSte,
-    Identity,
-    RoundSte,
-    RoundToZeroSte,
-    TensorClamp,
-    TensorClampSte,
-)
 
-__all__ = [
-    "BinaryQuant",
-    "BitWidthConst",
-    "BitWidthParameter",
-    "CeilSte",
-    "ClampedBinaryQuant",
-    "ConstScaling",
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "DPURoundSte",
-    "Embedding",
-    "FloatRestrictValue",
-    "FloorSte",
-    "Identity",
-    "IntQuant",
-    "IntRestrictValue",
-    "IntScaling",
-    "Linear",
-    "LogFloatRestrictValue",
-    "ParameterScaling",
-    "PowerOfTwoRestrictValue",
-    "Report",
-    "RescalingIntQuant",
-    "RoundSte",
-    "RoundToZeroSte",
-    "Scheme",
-    "TensorClamp",
-    "TensorClampSte",
-    "TernaryQuant",
-    "ZeroZeroPoint",
-    "abs_binary_sign_grad",
-    "abs_binary_sign_grad_impl",
-    "binary_sign",
-    "binary_sign_ste",
-    "binary_sign_ste_impl",
-    "calibrate",
-    "ceil_ste",
-    "ceil_ste_impl",
-    "dpu_round",
-    "dpu_round_ste",
-    "dpu_round_ste_impl",
-    "floor_ste",
-    "floor_ste_impl",
-    "freeze",
-    "identity",
-    "max_int",
-    "min_int",
-    "prepare",
-    "round_ste",
-    "round_ste_impl",
-    "round_to_zero",
-    "round_to_zero_ste",
-    "round_to_zero_ste_impl",
-    "scalar_clamp_min_ste",
-    "scalar_clamp_min_ste_impl",
-    "scalar_clamp_ste",
-    "scalar_clamp_ste_impl",
-    "size_penalty",
-    "synchronize",
-    "tensor_clamp",
-    "tensor_clamp_",
-    "tensor_clamp_ste",
-    "tensor_clamp_ste_",
-    "tensor_clamp_ste_impl",
-    "tensor_clamp_ste_impl_",
-    "ternary_sign_ste",
-    "ternary_sign_ste_impl",
-]
+__all__ = ["Report", "Scheme", "calibrate", "freeze", "prepare", "size_penalty", "synchronize"]
+__all__ += ["Conv1d", "Conv2d", "Conv3d", "Embedding", "Linear"]
+__all__ += brevitas.__all__

@@ -5,17 +5,17 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.types import Device
 
+from kbit._torch import disable_dynamo
+from kbit.distributed.ranks import Ranks, check_alone
 from kbit.formats.grid import Grid
 from kbit.kernels.interface import Rounding
-from kbit.model.batches import call, evaluating, listed
-from kbit.ops.fitting import by_search
+from kbit.methods.search import search_grid
 from kbit.ops.rounding import fake_quantize, with_gain
 from kbit.qat.quantizer import Quantizer
-from kbit.qat.ranks import Ranks, check_alone
 from kbit.qat.scheme import GRIDS, Scheme
+from kbit.tree.running import call, evaluating, listed
 
 UNCALIBRATED = "call kbit.qat.calibrate(model, batches), train, or load a checkpoint first"
 _MOMENTUM = 0.1
@@ -66,7 +66,7 @@ class InputQuantizer(Quantizer):
             grid = Grid(0, 1 if grid.kind == "signs" else grid.highest - grid.lowest)
         scale = magnitude
         if grid.kind != "signs":
-            _, _, found, zero = by_search(values, grid, len(values), scheme.zero_point, shares)
+            _, _, found, zero = search_grid(values, grid, len(values), scheme.zero_point, shares)
             shift = 0 if zero is None else int(zero)
             grid = Grid(grid.lowest - shift, grid.highest - shift)
             scale = found if found else magnitude
@@ -79,7 +79,7 @@ class InputQuantizer(Quantizer):
         shifted = not signs and lowest <= 0 <= highest and highest - lowest == span
         return shifted or super()._can_have(own, lowest, highest, signs)
 
-    @_disable_dynamo
+    @disable_dynamo
     def _observe(self, x: Tensor) -> bool:
         """Returns whether there is a scale for `x` now. Zeros alone give none, and need none."""
         if self._seen is not None:

@@ -3,21 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from kbit.model import layers
-from kbit.model.checks import check_model, is_finite
-from kbit.model.memory import model_bytes
-from kbit.model.report import SkippedLayer
-from kbit.model.selection import select
 from kbit.qat.activations import UNCALIBRATED
 from kbit.qat.layers import TWINS, TrainingLayer, TransposedLinear, obstacle
-from kbit.qat.report import Report
+from kbit.qat.report import QatReport
 from kbit.qat.scheme import Scheme, bits_of, for_activations, for_weights
 from kbit.qat.weights import WeightQuantizer
+from kbit.tree import layers
+from kbit.tree.checks import check_model, is_finite
+from kbit.tree.memory import model_bytes
+from kbit.tree.patterns import matches
+from kbit.tree.replacing import replace
+from kbit.tree.selection import SkippedLayer, select
 
 Override = Scheme | str | Mapping[str, Scheme | str | None] | None
 _FORWARDS = {kind.forward for kind in (*TWINS.values(), TransposedLinear)}
@@ -35,7 +35,7 @@ def prepare(
     activations: Scheme | str | None = None,
     *,
     overrides: Mapping[str, Override] | None = None,
-) -> Report:
+) -> QatReport:
     """Make the linear, convolution and embedding layers train through quantization, in place.
 
     Each keeps its identity, parameters and hooks, and gains quantizers. Those have parameters too,
@@ -56,15 +56,17 @@ def prepare(
         )
     default = _Choice(**_schemes({"weights": weights, "activations": activations}))
     changes = {pattern: _schemes(override) for pattern, override in (overrides or {}).items()}
-    asked = [pattern for pattern, schemes in changes.items() if schemes.get("weights")]
-    groups, skipped = select(
-        model, [], _unsuited, lambda name: any(_covers(p, name) for p in asked)
-    )
-    _check_patterns(changes, groups, skipped)
+    covered = {pattern: _covered(model, pattern) for pattern in changes}
+    asked = {
+        name for p, schemes in changes.items() if schemes.get("weights") for name in covered[p]
+    }
+    groups, skipped = select(model, [], _unsuited, asked.__contains__)
+    _check_patterns(changes, covered, groups, skipped)
 
     bytes_before, planned = model_bytes(model), []
     for names in groups:
-        choice = _choose(names, default, changes)
+        own = [schemes for p, schemes in changes.items() if covered[p].intersection(names)]
+        choice = _choose(names[0], default, own)
         sharers = dict.fromkeys(model.get_submodule(name) for name in names)
         weight = layers.dense_weight(next(iter(sharers)))
         if choice.weights is None:
@@ -83,7 +85,7 @@ def prepare(
         if layer in done:
             inputs = layer.input_quantizer
             described[name] = _describe(layer.weight_quantizer.scheme, inputs and inputs.scheme)
-    return Report(described, tuple(skipped), bytes_before, model_bytes(model))
+    return QatReport(described, tuple(skipped), bytes_before, model_bytes(model))
 
 
 def _schemes(override: Override) -> dict[str, Scheme | None]:
@@ -93,37 +95,37 @@ def _schemes(override: Override) -> dict[str, Scheme | None]:
     return {key: None if value is None else _CHECKS[key](value) for key, value in given.items()}
 
 
-def _covers(pattern: str, name: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
+def _covered(model: nn.Module, pattern: str) -> set[str]:
+    """A pattern that names modules from the root on means only those."""
+    if not isinstance(pattern, str):
+        raise TypeError(f"an override's key is a layer's name, not {pattern!r}")
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    anchored = any(matches(name, pattern, anchored=True) for name in names)
+    return {name for name in names if matches(name, pattern, anchored)}
 
 
 def _check_patterns(
     changes: dict[str, dict[str, Scheme | None]],
+    covered: dict[str, set[str]],
     groups: list[list[str]],
     skipped: list[SkippedLayer],
 ) -> None:
     for pattern, schemes in changes.items():
-        if not isinstance(pattern, str):
-            raise TypeError(f"an override's key is a layer's name, not {pattern!r}")
-        if any(_covers(pattern, name) for names in groups for name in names):
+        if any(map(covered[pattern].intersection, groups)):
             continue
-        left = [layer for layer in skipped if _covers(pattern, layer.name)]
+        left = [layer for layer in skipped if layer.name in covered[pattern]]
         if not left:
             raise ValueError(f"the override {pattern!r} matches no layer with a weight")
         if any(schemes.values()):
             raise ValueError(f"{left[0].name} has an override, but stays float: {left[0].reason}")
 
 
-def _choose(
-    names: list[str], default: _Choice, changes: dict[str, dict[str, Scheme | None]]
-) -> _Choice:
-    """Layers that share a weight follow the overrides of any of their names."""
-    for pattern, schemes in changes.items():
-        if any(_covers(pattern, name) for name in names):
-            if schemes.get("activations") and not schemes.get("weights", default.weights):
-                raise ValueError(f"{names[0]} cannot have quantized activations and float weights")
-            default = default._replace(**schemes)
-    return default
+def _choose(name: str, choice: _Choice, overrides: list[dict[str, Scheme | None]]) -> _Choice:
+    for schemes in overrides:
+        if schemes.get("activations") and not schemes.get("weights", choice.weights):
+            raise ValueError(f"{name} cannot have quantized activations and float weights")
+        choice = choice._replace(**schemes)
+    return choice
 
 
 def _unsuited(layer: nn.Module) -> str | None:
@@ -154,7 +156,7 @@ def _describe(weights: object, activations: object) -> str:
     return f"weights {weights}; activations {activations or 'float'}"
 
 
-def freeze(model: nn.Module) -> Report:
+def freeze(model: nn.Module) -> QatReport:
     """Pack each training layer into a `QuantLinear`, `QuantConv*` or `QuantEmbedding`, in place.
 
     The packed weights equal `quantized_weight()` exactly, and inputs are rounded as they were in
@@ -185,15 +187,15 @@ def freeze(model: nn.Module) -> Report:
             raise ValueError(f"{label} has a NaN or an infinity in its weight or scales")
 
     for key, aliases in sharers.items():
-        layers.replace(model, aliases, packed[key])
+        replace(model, aliases, packed[key])
     described = {}
     for name, grid in grids.items():
         frozen: Any = model.get_submodule(name)
-        layers.set_input_grid(frozen, grid)
+        frozen._activations = frozen._activations._replace(grid=grid)
         described[name] = _describe(frozen.format, grid and f"{bits_of(grid)}-bit")
     groups, others = select(model, [], _unsuited)
     skipped = [layer for layer in others if layer.name not in found] + [
         SkippedLayer(name, "it was not prepared", model_bytes(model.get_submodule(name), False))
         for name, *_ in groups
     ]
-    return Report(described, tuple(skipped), bytes_before, model_bytes(model))
+    return QatReport(described, tuple(skipped), bytes_before, model_bytes(model))

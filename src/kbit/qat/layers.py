@@ -6,13 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kbit.formats.untrusted import misfit_of
-from kbit.model.layers import TransposedWeight, dense_weight
+from kbit._torch import convolve
+from kbit.layouts.untrusted import misfit_of
 from kbit.nn.base import parameter_of
 from kbit.qat.activations import InputQuantizer
 from kbit.qat.quantizer import Quantizer
 from kbit.qat.scheme import Scheme, for_activations, for_weights
 from kbit.qat.weights import WeightQuantizer
+from kbit.tree.layers import TransposedWeight, dense_weight
 
 
 class TrainingLayer(nn.Module):
@@ -118,10 +119,10 @@ class TransposedLinear(TrainingLayer, TransposedWeight):
 
 
 class _Conv(TrainingLayer):
+    bias: Any
+
     def forward(self, input: Tensor) -> Tensor:
-        conv: Any = self
-        y: Tensor = conv._conv_forward(self._rounded(input), self.quantized_weight(), self.bias)
-        return y
+        return convolve(type(self), self, self._rounded(input), self.quantized_weight(), self.bias)
 
 
 class Conv1d(_Conv, nn.Conv1d):

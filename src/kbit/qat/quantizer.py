@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from kbit.formats.grid import Grid
-from kbit.formats.untrusted import flaw_of
+from kbit.layouts.untrusted import flaw_of
+from kbit.qat.brevitas.ste import round_ste
 from kbit.qat.scheme import GRIDS, Scheme, bits_of
-from kbit.qat.ste import round_ste
 
 _FEWEST_BITS, _MOST_BITS = 2, 8
 # Adam moves a parameter by about its learning rate in a step, too little for whole bits.
@@ -116,16 +116,8 @@ class Quantizer(nn.Module):
         numbers = [*self._settings(), self._fitted, self._warm_up, *grid]
         destination[prefix + "settings"] = torch.tensor([int(n) for n in numbers], device="cpu")
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        *_, missing_keys, _, error_msgs = args
         stored = state_dict.pop(key := prefix + "settings", None)
         if stored is None:
             missing_keys.append(key)
@@ -137,12 +129,10 @@ class Quantizer(nn.Module):
             self._set_warm_up(warm_up)
             kind: Any = "nf4" if self._grid.kind == "nf4" else "signs" if signs else "integers"
             self._grid, self._fitted = Grid(lowest, highest, kind), bool(fitted)
-        if "settings" in self._buffers:  # an older pickle has none
-            beside = state_dict.get(prefix + "scales", self.scales)
-            state_dict[key] = beside.new_empty(0, dtype=torch.int64)
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        state_dict[key] = state_dict.get(prefix + "scales", self.scales).new_empty(
+            0, dtype=torch.int64
         )
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _misfit(self, stored: Any) -> str | None:
         mine = self._settings()

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kbit.model.report import SkippedLayer, format_bytes, skipped_lines, some_names
+from kbit.ptq.report import format_bytes, skipped_lines, some_names
+from kbit.tree.selection import SkippedLayer
 
 
 @dataclass(frozen=True)
-class Report:
+class QatReport:
     """`quantized` describes each layer, by name. Byte counts cover the whole model."""
 
     quantized: Mapping[str, str]

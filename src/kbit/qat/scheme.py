@@ -4,8 +4,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from kbit.formats import Format, grid
-from kbit.formats.format import BLOCK_SIZES
 from kbit.formats.grid import Grid
+from kbit.formats.presets import BLOCK_SIZES
 
 # Checkpoints hold a position in this table, so it only ever grows at its end.
 GRIDS = {

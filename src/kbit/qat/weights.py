@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
+from kbit._torch import disable_dynamo, is_sharded
 from kbit.formats import QuantizedTensor
-from kbit.formats.packing import ceil_div
-from kbit.formats.shards import is_sharded
+from kbit.formats.blocks import ceil_div
 from kbit.kernels.interface import Rounding
-from kbit.ops.fitting import by_search, by_statistics
-from kbit.ops.rounding import fake_quantize, pack_levels, with_gain
+from kbit.methods.codes import to_grid, with_codes, without_codes
+from kbit.methods.ranges import by_statistics
+from kbit.methods.search import search_grid
+from kbit.ops.rounding import fake_quantize, with_gain
 from kbit.qat.quantizer import Quantizer
 from kbit.qat.scheme import Scheme, bits_of, packed_format
 
@@ -50,7 +51,7 @@ class WeightQuantizer(Quantizer):
         self._fitted, self._fitted_to = False, math.nan
         if self.gain is None or weight.is_meta:
             return
-        _, _, scales, zeros = by_search(
+        _, _, scales, zeros = search_grid(
             weight, self._grid, self._block_size, self.zeros is not None
         )
         assert scales is not None
@@ -63,7 +64,7 @@ class WeightQuantizer(Quantizer):
             self.zeros.copy_(zeros.masked_fill(empty, 0))
         self._fitted, self._fitted_to = False, _fingerprint(weight)
 
-    @_disable_dynamo
+    @disable_dynamo
     def _confirm(self, weight: Tensor) -> None:
         """Gains that are set, as in a moving average of a model, go with the scales as they are."""
         if not weight.is_meta:
@@ -98,5 +99,10 @@ class WeightQuantizer(Quantizer):
         if size == weight.numel():  # the fused kernels take a scale for each row
             size //= len(weight)
             scales, zeros = (t if t is None else t.repeat(len(weight)) for t in (scales, zeros))
-        how = Rounding(self._present_grid(bounds), size, scales, zeros)
-        return pack_levels(weight, how, packed_format(self.scheme, bits_of(how.grid), size))
+        assert scales is not None
+        grid = self._present_grid(bounds)
+        format = packed_format(self.scheme, bits_of(grid), size)
+        like = without_codes(
+            weight, format, [scales.clone()], None if zeros is None else zeros.clone()
+        )
+        return with_codes(weight, like, to_grid(grid))

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.encoder import Encoder
+from kbit.formats.blocks import ceil_div
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
-from kbit.formats.packing import ceil_div, packed_size
+from kbit.formats.packing import packed_size
 from kbit.kernels import interface
 from kbit.kernels.cpu import library
 from kbit.kernels.interface import (
@@ -20,15 +20,15 @@ from kbit.kernels.interface import (
     LinearKernel,
     Rounding,
     Scaling,
+    Search,
     has_row_scales,
     has_whole_runs,
     linear_args,
     weight_args,
 )
 from kbit.kernels.memory import address_of
-from kbit.kernels.reference import search as reference_search
 from kbit.kernels.reference.int8 import outlier_product
-from kbit.kernels.updates import RULES, Batch, Rule, code_tables, table_of, totals
+from kbit.kernels.update_args import RULES, Batch, Rule, code_tables, table_of, totals
 
 OFFERS = {
     "quantize": (4, 8),
@@ -70,15 +70,15 @@ def _addresses(*tensors: Tensor | None) -> list[int]:
 
 
 def quantize(
-    values: Tensor, encoder: Encoder, block_size: int, scales: Tensor | None
+    values: Tensor, levels: Levels, block_size: int, scales: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     count, find_scales = len(values), scales is None
-    codes = values.new_empty(packed_size(count, encoder.bits), dtype=torch.uint8)
+    codes = values.new_empty(packed_size(count, levels.bits), dtype=torch.uint8)
     if scales is None:
         scales = values.new_empty(ceil_div(count, block_size), dtype=torch.float32)
-    buckets = encoder.buckets if encoder.is_ascending and encoder.steps <= 1 else None
-    searches = (encoder.starts, buckets) if encoder.bits == 8 else (None, None)
-    addresses = _addresses(values, codes, scales, encoder.boundaries, encoder.order, *searches)
+    buckets = levels.buckets if levels.is_sorted and levels.steps <= 1 else None
+    searches = (levels.starts, buckets) if levels.bits == 8 else (None, None)
+    addresses = _addresses(values, codes, scales, levels.boundaries, levels.codes, *searches)
     sizes = block_size, count, find_scales, KERNEL_TYPES.index(values.dtype)
     _check(_best()[1].quantize(struct.pack("7Q4q", *addresses, *sizes)))
     return codes, scales
@@ -194,17 +194,11 @@ def _round(x: Tensor, how: Rounding, *others: Tensor | None) -> None:
     _check(_best()[1].round_to_grid(args + _grid_args(grid)))
 
 
-def best_scales(
-    blocks: Tensor,
-    weights: Tensor | None,
-    levels: Levels,
-    candidates: Tensor,
-    zeros: Tensor | None,
-    refit: bool,
-) -> Tensor:
+def best_scales(search: Search) -> Tensor | None:
+    blocks, weights, levels, candidates, zeros, refit = search
     count, size = blocks.shape
     if size % 8 or not (levels.whole or len(levels.values) <= 16):
-        return reference_search.best_scales(blocks, weights, levels, candidates, zeros, refit)
+        return None
     out = blocks.new_empty(count)
     addresses = _addresses(
         blocks, weights, levels.values, levels.boundaries, candidates, zeros, out

@@ -5,8 +5,7 @@ import functools
 import importlib.util
 import os
 
-import torch
-
+from kbit._torch import LIBRARY
 from kbit.kernels.interface import BackendUnavailableError
 
 INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # best first
@@ -59,8 +58,7 @@ def _library() -> ctypes.CDLL:
 
 
 def _torch_parallel_for() -> ctypes.c_void_p:
-    # A lookup in PyTorch's extension module also searches libtorch, wherever that is installed.
-    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
+    return ctypes.cast(ctypes.CDLL(LIBRARY).torch_parallel_for, ctypes.c_void_p)
 
 
 def available() -> dict[str, Kernels]:

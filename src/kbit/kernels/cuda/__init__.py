@@ -7,8 +7,6 @@ from kbit.kernels.cuda.int8_matmul import int8_matmul
 from kbit.kernels.cuda.linear import plan_linear
 from kbit.kernels.interface import BackendUnavailableError, require_gpu
 
-__all__ = ["OFFERS", "int8_matmul", "load", "plan_linear", "runs_on"]
-
 OFFERS = {"plan_linear": (1, 2, 3, 4, 8, "int8"), "int8_matmul": ("int8",)}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from kbit.formats import Format
-from kbit.formats.packing import ceil_div
+from kbit.formats.blocks import ceil_div
 from kbit.kernels.cuda import weight
 from kbit.kernels.cuda.driver import Device
 from kbit.kernels.cuda.launcher import Kernel

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kbit.formats.packing import ceil_div
+from kbit.formats.blocks import ceil_div
 from kbit.kernels.cuda.driver import Device, properties
 from kbit.kernels.cuda.launcher import Kernel, launcher
 from kbit.kernels.cuda.tensor_maps import mapper

@@ -10,6 +10,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
+from kbit._torch import current_gpu, current_stream, empty_on_current_gpu
 from kbit.kernels.cuda.compiler import compile_cubin
 from kbit.kernels.cuda.driver import (
     call_in_context,
@@ -61,8 +62,6 @@ def launcher(kernel: Kernel, device: int) -> Callable[[bytes], None]:
     """
     function = _function(kernel.name, tuple(kernel.defines.items()), device)
     launch_kernel = entry_point("cuLaunchKernelEx")
-    current_stream = torch._C._cuda_getCurrentRawStream
-    current_device = torch._C._cuda_getDevice
     shape = (*kernel.grid, 1, kernel.threads, 1, 1, kernel.shared_bytes)
     attributes = ctypes.addressof(_OVERLAP), int(properties(device).architecture >= 90)
     config_for = functools.lru_cache(8)(lambda stream: _CONFIG.pack(*shape, stream, *attributes))
@@ -70,7 +69,7 @@ def launcher(kernel: Kernel, device: int) -> Callable[[bytes], None]:
 
     def launch(args: bytes) -> None:
         call = config_for(current_stream(device)), function, one_argument(args), None
-        if current_device() != device or launch_kernel(*call):
+        if current_gpu() != device or launch_kernel(*call):
             call_in_context(device, launch_kernel, *call)
 
     return launch
@@ -79,9 +78,7 @@ def launcher(kernel: Kernel, device: int) -> Callable[[bytes], None]:
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: int) -> Callable[[], Tensor]:
     """Makes empty tensors, if it can as compiled code does: that takes half the time."""
     plain = functools.partial(torch.empty, shape, dtype=dtype, device=torch.device("cuda", device))
-    on_current = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cuda", None)
-    if on_current is None:
+    if empty_on_current_gpu is None:
         return plain
     arguments = tuple(shape), torch.empty(shape, device="meta").stride(), dtype
-    current_device = torch._C._cuda_getDevice
-    return lambda: on_current(*arguments) if current_device() == device else plain()
+    return lambda: empty_on_current_gpu(*arguments) if current_gpu() == device else plain()

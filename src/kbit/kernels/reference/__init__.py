@@ -12,25 +12,9 @@ from kbit.kernels.reference.rounding import fake_quantize, fake_quantize_backwar
 from kbit.kernels.reference.search import best_scales
 from kbit.kernels.reference.update import measure, update
 
-__all__ = [
-    "OFFERS",
-    "best_scales",
-    "fake_quantize",
-    "fake_quantize_backward",
-    "int8_matmul",
-    "load",
-    "measure",
-    "plan_dequantize",
-    "plan_int8_activations",
-    "quantize",
-    "quantize_rows",
-    "runs_on",
-    "update",
-]
-
 OFFERS = {
     "quantize": range(1, 9),
-    "plan_dequantize": (*range(1, 9), "int8"),
+    "plan_dequantize": (*range(1, 9), "int8", "other"),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
     "plan_int8_activations": (4,),
     "update": (8, 32),

@@ -4,18 +4,15 @@ import torch
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.encoder import Encoder
-from kbit.formats.format import unit_of
-from kbit.formats.packing import ceil_div, pack, packed_size, unpack
-from kbit.formats.scales import block_scales
-from kbit.formats.tensor import assemble, block_length, layout_of
+from kbit.formats.blocks import CHUNK, as_blocks, chunks
+from kbit.formats.levels import Levels
+from kbit.formats.packing import pack, packed_size, unpack
+from kbit.formats.tensor import assemble, block_length, block_scales, spec_of
 from kbit.kernels.interface import BOOST, DequantizeKernel
-
-CHUNK = 2**20  # values at a time, to bound the temporaries; every block size divides it
 
 
 def quantize(
-    values: Tensor, encoder: Encoder, block_size: int, scales: Tensor | None
+    values: Tensor, levels: Levels, block_size: int, scales: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     all_codes, all_scales = [], []
     for start in range(0, len(values), CHUNK):
@@ -24,15 +21,15 @@ def quantize(
             scale = blocks.abs().amax(1)
         else:
             scale = scales[start // block_size :][: len(blocks)]
-        if encoder.bits == 8:
+        if levels.bits == 8:
             scaled = blocks / scale.masked_fill(scale == 0, torch.inf)[:, None]
         else:  # bitsandbytes multiplies, and the bytes are to be the same
             scaled = times_inverse(blocks, scale)
         # A NaN is above no boundary. Its block's scale is what keeps it visible.
-        position = torch.bucketize(scaled, encoder.boundaries).masked_fill(scaled.isnan(), 0)
-        all_codes.append(pack(encoder.order[position.view(-1)].to(torch.uint8), encoder.bits))
+        position = levels.nearest(scaled).masked_fill(scaled.isnan(), 0)
+        all_codes.append(pack(levels.codes[position.view(-1)].to(torch.uint8), levels.bits))
         all_scales.append(scale)
-    size = packed_size(len(values), encoder.bits)
+    size = packed_size(len(values), levels.bits)
     all_codes[-1] = all_codes[-1][: size - sum(map(len, all_codes[:-1]))]
     return torch.cat(all_codes), torch.cat(all_scales)
 
@@ -45,34 +42,22 @@ def times_inverse(rows: Tensor, scales: Tensor, top: int = 1) -> Tensor:
 
 
 def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:
-    layout = layout_of(weight)
-    return lambda parts: _dequantize(assemble(layout, parts, dtype), dtype)
+    spec = spec_of(weight)
+    return lambda parts: _dequantize(assemble(spec, parts, dtype), dtype)
 
 
 def _dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
-    bits, size, scales = weight.format.bits, block_length(weight), block_scales(weight)
-    out = weight.codes.new_empty(weight.shape, dtype=dtype)
-    size = min(size, out.numel())
-    step = ceil_div(CHUNK, 8 * size) * 8  # in blocks, and so many that they end on a byte
-    for start in range(0, len(scales), step):
-        target, own = out.view(-1)[start * size : (start + step) * size], slice(start, start + step)
-        packed = weight.codes[packed_size(start * size, bits) :][: packed_size(len(target), bits)]
+    parts, scales = weight.format._parts, block_scales(weight)
+    out, bits = weight.codes.new_empty(weight.shape, dtype=dtype), parts.codes.bits
+    size = min(block_length(weight), out.numel())
+    for some, own in chunks(out.numel(), size, CHUNK):
+        target = out.view(-1)[some]
+        packed = weight.codes[packed_size(some.start, bits) :][: packed_size(len(target), bits)]
         if weight.codebook is None:
-            values = packed.view(torch.int8).float()
+            levels = packed.view(torch.int8).float()
         else:
-            values = weight.codebook.index_select(
-                0, unpack(packed, bits, len(target)).to(torch.int32)
-            )
-        blocks = as_blocks(values, size)
-        if weight.zeros is not None:
-            blocks -= weight.zeros[own, None]
-        blocks.mul_(scales[own, None]).mul_(unit_of(weight.format))
-        target.copy_(blocks.view(-1)[: len(target)])
+            levels = weight.codebook.index_select(0, unpack(packed, bits, len(target)).int())
+        zeros = None if weight.zeros is None else weight.zeros[own, None]
+        blocks = parts.offset.decode(as_blocks(levels, size), scales[own, None], zeros)
+        target.copy_(blocks.mul_(parts.codes.unit).view(-1)[: len(target)])
     return out
-
-
-def as_blocks(values: Tensor, block_size: int) -> Tensor:
-    padding = -len(values) % block_size
-    return (torch.nn.functional.pad(values, (0, padding)) if padding else values).view(
-        -1, block_size
-    )

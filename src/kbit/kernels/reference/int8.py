@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kbit.formats.format import INT8_MAX
+from kbit.formats.presets import INT8_MAX
 from kbit.kernels.interface import Scaling
 from kbit.kernels.reference.codec import times_inverse
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.format import INT8_MAX
-from kbit.formats.tensor import assemble, block_length, layout_of, parts_of
+from kbit.formats.presets import INT8_MAX
+from kbit.formats.tensor import assemble, block_length, parts_of, spec_of
 from kbit.kernels.interface import LinearKernel
 from kbit.kernels.reference.codec import plan_dequantize
 from kbit.kernels.reference.int8 import float_product, quantize_rows
@@ -19,13 +19,13 @@ TOP_LEVEL = 120
 
 
 def plan_int8_activations(x: Tensor, weight: QuantizedTensor) -> LinearKernel:
-    layout, group = layout_of(weight), min(GROUP, block_length(weight))
+    spec, group = spec_of(weight), min(GROUP, block_length(weight))
     dequantize = plan_dequantize(weight, torch.float32)
 
     def kernel(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         codes, scales, _ = quantize_rows(x.view(-1, group), None, 0)
         rows = (codes * (scales * (1 / INT8_MAX))[:, None]).view(-1, x.shape[-1])
-        weight = _with_whole_levels(assemble(layout, parts, torch.float32))
+        weight = _with_whole_levels(assemble(spec, parts, torch.float32))
         y = float_product(rows, dequantize(parts_of(weight)))
         return (y if bias is None else y + bias).to(x.dtype).view(*x.shape[:-1], -1)
 

@@ -4,15 +4,9 @@ import torch
 from torch import Tensor
 
 from kbit.formats import codebooks
+from kbit.formats.blocks import as_blocks
 from kbit.formats.grid import Grid
 from kbit.kernels.interface import Rounding
-from kbit.kernels.reference.codec import as_blocks
-
-
-def nf4_codes(scaled: Tensor) -> tuple[Tensor, Tensor]:
-    """The index of each value's nearest entry, and the table."""
-    table = scaled.new_tensor(codebooks.NF4)
-    return torch.bucketize(scaled, (table[1:] + table[:-1]) / 2), table
 
 
 def nearest_levels(scaled: Tensor, grid: Grid, zeros: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -24,8 +18,8 @@ def nearest_levels(scaled: Tensor, grid: Grid, zeros: Tensor | None) -> tuple[Te
     if grid.kind == "signs":
         levels = (scaled >= 0) * 2.0 - 1
     else:
-        codes, table = nf4_codes(scaled)
-        levels = table[codes]
+        table = scaled.new_tensor(codebooks.NF4)  # a tracer must not reach the cached `Levels`
+        levels = table[torch.bucketize(scaled, (table[1:] + table[:-1]) / 2)]
     return levels.where(scaled == scaled, scaled), scaled - scaled.clamp(-1, 1)
 
 

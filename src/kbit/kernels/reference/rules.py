@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from kbit.kernels.updates import Rule
+from kbit.kernels.update_args import Rule
 
 _Result = tuple[Tensor, list[Tensor]]
 

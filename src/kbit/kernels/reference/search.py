@@ -3,17 +3,11 @@
 import torch
 from torch import Tensor
 
-from kbit.formats.levels import Levels
+from kbit.kernels.interface import Search
 
 
-def best_scales(
-    blocks: Tensor,
-    weights: Tensor | None,
-    levels: Levels,
-    candidates: Tensor,
-    zeros: Tensor | None,
-    refit: bool,
-) -> Tensor:
+def best_scales(search: Search) -> Tensor:
+    blocks, weights, levels, candidates, zeros, refit = search
     best, least = candidates[0], torch.full_like(candidates[0], torch.inf)
     zero = 0 if zeros is None else zeros[:, None]
     for scale in candidates:

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kbit.formats.moments import MOMENT_BLOCK, SMALLEST_SCALE, MomentCode, moment_encoder
-from kbit.formats.packing import ceil_div
+from kbit.formats.blocks import CHUNK, as_blocks, ceil_div
+from kbit.formats.moments import MOMENT_BLOCK, SMALLEST_SCALE, MomentCode, moment_levels
 from kbit.kernels.reference import rules
-from kbit.kernels.reference.codec import CHUNK, as_blocks
-from kbit.kernels.updates import HASH, Batch, Rule, split_state
+from kbit.kernels.update_args import HASH, Batch, Rule, split_state
 
 
 class _Chunk(NamedTuple):
@@ -30,15 +29,15 @@ def decode_moment(codes: Tensor, scales: Tensor, table: Tensor) -> Tensor:
 def encode_moment(
     values: Tensor, code: MomentCode, scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Codes for flat float32 values, and each block's scale: its extreme, or the one given."""
-    blocks, encoder = as_blocks(values, MOMENT_BLOCK), moment_encoder(code, values.device)
+    """Kind for flat float32 values, and each block's scale: its extreme, or the one given."""
+    blocks, levels = as_blocks(values, MOMENT_BLOCK), moment_levels(code, values.device)
     if scale is None:
         least, most = blocks.aminmax(dim=1)
         scale = least.where(-least > most, most)
     scales = scale.masked_fill(scale.abs() < SMALLEST_SCALE, 0).expand(len(blocks))
     scaled = blocks * scales.reciprocal().masked_fill(scales == 0, 0)[:, None]
-    position = torch.bucketize(scaled, encoder.boundaries).masked_fill(scaled.isnan(), 0)
-    return encoder.order[position.view(-1)[: len(values)]].to(torch.uint8), scales
+    position = levels.nearest(scaled).masked_fill(scaled.isnan(), 0)
+    return levels.codes[position.view(-1)[: len(values)]].to(torch.uint8), scales
 
 
 def _chunks(rule: Rule, batch: Batch, index: int) -> Iterator[_Chunk]:
@@ -52,7 +51,7 @@ def _chunks(rule: Rule, batch: Batch, index: int) -> Iterator[_Chunk]:
         moments = [part[values].to(device) for part in state[: len(rule.keep)]]
         for i, code in enumerate(batch.codes):
             scales = state[len(moments) + i][blocks].to(device)
-            moments[i] = decode_moment(moments[i], scales, moment_encoder(code, device).codebook)
+            moments[i] = decode_moment(moments[i], scales, moment_levels(code, device).codebook)
         g, p = grad[values].to(wide), param[values].to(wide)
         direction, moments = rules.BY_NAME[rule.name](rule, g * factor + p * rule.l2, moments)
         moments = [moment.float() for moment in moments]

@@ -15,23 +15,6 @@ from kbit.kernels.triton.rounding import fake_quantize, fake_quantize_backward
 from kbit.kernels.triton.search import best_scales
 from kbit.kernels.triton.update import measure, update
 
-__all__ = [
-    "OFFERS",
-    "best_scales",
-    "fake_quantize",
-    "fake_quantize_backward",
-    "int8_matmul",
-    "load",
-    "measure",
-    "nest",
-    "plan_dequantize",
-    "plan_linear",
-    "quantize",
-    "quantize_rows",
-    "runs_on",
-    "update",
-]
-
 OFFERS = {
     "quantize": (4, 8),
     "nest": (8,),

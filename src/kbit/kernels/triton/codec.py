@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.encoder import Encoder
-from kbit.formats.format import unit_of
-from kbit.formats.packing import ceil_div, packed_size
+from kbit.formats.blocks import ceil_div
+from kbit.formats.levels import Levels
+from kbit.formats.packing import packed_size
 from kbit.formats.tensor import block_length
 from kbit.kernels.interface import BOOST, DequantizeKernel
 from kbit.kernels.triton.decoding import decode, load_scales, load_units, part_dtypes, spreader
@@ -132,26 +132,26 @@ def quantize_kernel(
 
 
 def quantize(
-    values: Tensor, encoder: Encoder, block_size: int, scales: Tensor | None
+    values: Tensor, levels: Levels, block_size: int, scales: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     count = values.numel()
     blocks = ceil_div(count, block_size)
-    codes = values.new_empty(packed_size(count, encoder.bits), dtype=torch.uint8)
+    codes = values.new_empty(packed_size(count, levels.bits), dtype=torch.uint8)
     found = values.new_empty(blocks, dtype=torch.float32) if scales is None else scales
-    order = None if encoder.is_ascending else encoder.order
+    order = None if levels.is_sorted else levels.codes
     per_program = ceil_div(_QUANTIZED_PER_WARP, block_size)
     launch(
         quantize_kernel,
         (ceil_div(blocks, per_program),),
-        (values, codes, found, encoder.boundaries, order, encoder.buckets),
+        (values, codes, found, levels.boundaries, order, levels.buckets),
         count,
         codes.numel(),
-        BITS=encoder.bits,
+        BITS=levels.bits,
         BLOCK=block_size,
         BLOCKS=per_program,
         FIND_SCALES=scales is None,
-        STEPS=encoder.steps,
-        SHIFT=encoder.bucket_shift,
+        STEPS=levels.steps,
+        SHIFT=levels.bucket_shift,
         num_warps=ceil_div(block_size, _QUANTIZED_PER_WARP),
     )
     return codes, found
@@ -195,7 +195,7 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
         len(weight.codes),
         BITS=weight.format.bits,
         BLOCK=block_length(weight),
-        UNIT=unit_of(weight.format),
+        UNIT=weight.format._parts.codes.unit,
         RUNS=_TILE // 8,
     )
 

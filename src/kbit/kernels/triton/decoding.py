@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.format import INT8_MAX, SCALES_PER_OUTER
+from kbit.formats.presets import INT8_MAX
+from kbit.formats.scales import SCALES_PER_OUTER
 from kbit.formats.tensor import PART_NAMES, part_names
 
 INT8_STEP = tl.constexpr(1 / INT8_MAX)

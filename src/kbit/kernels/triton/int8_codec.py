@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kbit.formats.format import INT8_MAX
-from kbit.formats.packing import ceil_div
+from kbit.formats.blocks import ceil_div
+from kbit.formats.presets import INT8_MAX
 from kbit.kernels.triton.codec import magnitude_bits, times_inverse
 from kbit.kernels.triton.launcher import launch
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kbit.formats.packing import ceil_div
+from kbit.formats.blocks import ceil_div
 from kbit.kernels.interface import Scaling
 from kbit.kernels.triton.decoding import INT8_STEP
 from kbit.kernels.triton.launcher import launch

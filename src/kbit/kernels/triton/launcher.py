@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from kbit._torch import current_gpu
 from kbit.kernels.interface import BackendUnavailableError
 from kbit.kernels.memory import address_of
 from kbit.kernels.triton.cache import despite_cache
@@ -66,7 +67,7 @@ def planned(
         addresses = [None if tensor is None else address_of(tensor) for tensor in tensors]
         # Triton compiles for each device and pattern of alignments.
         key = (first.get_device(), *[address and address % 16 for address in addresses])
-        if (runner := runners.get(key)) and key[0] == torch._C._cuda_getDevice():
+        if (runner := runners.get(key)) and key[0] == current_gpu():
             runner(*addresses, *sizes, *varying, *constants)
             return
         typed = [

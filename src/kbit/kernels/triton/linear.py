@@ -9,8 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.format import unit_of
-from kbit.formats.packing import ceil_div
+from kbit.formats.blocks import ceil_div
 from kbit.formats.tensor import block_length
 from kbit.kernels.interface import LinearKernel
 from kbit.kernels.triton.decoding import decode, load_scales, load_units, part_dtypes, spreader
@@ -87,7 +86,7 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         height,
         BITS=weight.format.bits,
         BLOCK=block_length(weight),
-        UNIT=unit_of(weight.format),
+        UNIT=weight.format._parts.codes.unit,
         WIDTH=width,
         ROWS=rows,
         **tiles,

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kbit.formats.encoder import Encoder
-from kbit.formats.format import SCALES_PER_OUTER
-from kbit.formats.packing import ceil_div
+from kbit.formats.blocks import ceil_div
+from kbit.formats.levels import Levels
+from kbit.formats.scales import SCALES_PER_OUTER
 from kbit.kernels.interface import NESTING_TOLERANCE
 from kbit.kernels.triton.codec import largest_magnitudes, nearest_codes, over_absmax
 from kbit.kernels.triton.launcher import launch
@@ -68,35 +68,24 @@ def nest_kernel(
     tl.store(well, 0, tl.max((exists & ~close).to(tl.int32)) != 0)
 
 
-def nest(scales: Tensor, encoder: Encoder, limit: float) -> tuple[list[Tensor], Tensor]:
+def nest(scales: Tensor, levels: Levels, limit: float) -> tuple[list[Tensor], Tensor]:
     count = scales.numel()
     tiles = ceil_div(count, _TILE.value)
     sums = scales.new_empty(min(tiles, _MAX_SUMS.value), dtype=torch.float64)
     well = scales.new_empty((), dtype=torch.int32)
     launch(sum_kernel, (sums.numel(),), (scales, sums, well), count, num_warps=8)
 
-    table, codes = encoder.codebook.clone(), torch.empty_like(scales, dtype=torch.uint8)
+    table, codes = levels.codebook.clone(), torch.empty_like(scales, dtype=torch.uint8)
     outer, offset = scales.new_empty(ceil_div(count, SCALES_PER_OUTER)), scales.new_empty(1)
-    order = None if encoder.is_ascending else encoder.order
+    searches = levels.boundaries, None if levels.is_sorted else levels.codes, levels.buckets
     launch(
         nest_kernel,
         (tiles,),
-        (
-            scales,
-            sums,
-            well,
-            codes,
-            outer,
-            offset,
-            table,
-            encoder.boundaries,
-            order,
-            encoder.buckets,
-        ),
+        (scales, sums, well, codes, outer, offset, table, *searches),
         count,
         limit,
-        STEPS=encoder.steps,
-        SHIFT=encoder.bucket_shift,
+        STEPS=levels.steps,
+        SHIFT=levels.bucket_shift,
         num_warps=1,
     )
     return [codes, outer, table, offset], well

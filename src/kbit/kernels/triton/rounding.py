@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kbit.formats.packing import ceil_div
+from kbit.formats.blocks import ceil_div
 from kbit.kernels.interface import Rounding
 from kbit.kernels.triton.launcher import launch
 

@@ -4,9 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kbit.formats.levels import Levels
-from kbit.formats.packing import ceil_div
-from kbit.kernels.reference import search as reference
+from kbit.formats.blocks import ceil_div
+from kbit.kernels.interface import Search
 from kbit.kernels.triton.launcher import launch
 
 _TILE, _LONGEST_BLOCK = 2048, 2**15
@@ -62,17 +61,11 @@ def search_kernel(
     tl.store(out + block, best, exists)
 
 
-def best_scales(
-    blocks: Tensor,
-    weights: Tensor | None,
-    levels: Levels,
-    candidates: Tensor,
-    zeros: Tensor | None,
-    refit: bool,
-) -> Tensor:
+def best_scales(search: Search) -> Tensor | None:
+    blocks, weights, levels, candidates, zeros, refit = search
     count, size = blocks.shape
     if size > _LONGEST_BLOCK or not (levels.whole or len(levels.values) <= 16):
-        return reference.best_scales(blocks, weights, levels, candidates, zeros, refit)
+        return None
     out, padded = blocks.new_empty(count), 1 << (size - 1).bit_length()
     launch(
         search_kernel,

@@ -15,7 +15,7 @@ from kbit.formats.moments import MOMENT_BLOCK, SMALLEST_SCALE
 from kbit.kernels.triton.codec import count_in_bucket, magnitude_bits
 from kbit.kernels.triton.launcher import launch
 from kbit.kernels.triton.rules import apply_rule
-from kbit.kernels.updates import (
+from kbit.kernels.update_args import (
     CODE_TABLE,
     HASH,
     Batch,

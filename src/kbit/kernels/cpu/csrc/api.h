@@ -117,7 +117,7 @@ struct TableRow {
   void* param;
 };
 
-// The rows follow it. kernels/updates.py describes the table and the factors.
+// The rows follow it. kernels/update_args.py describes the table and the factors.
 struct UpdateArgs {
   const float* codes;    // 256 values and a bucket table for each moment; null for float32 state
   const float* factors;  // or null

@@ -36,7 +36,7 @@ class Encoder {
   alignas(64) float steps_[4][16] = {};
 };
 
-// Finds 8-bit codes for the Vecs `values(i)` in one lookup each. formats/encoder.py explains the
+// Finds 8-bit codes for the Vecs `values(i)` in one lookup each. formats/levels.py explains the
 // bucket table, whose entries are integers that only pass as floats.
 template <int kShift, int kCount, class Values>
 void encode_in_buckets(uint8_t* codes, const float* table, Values values) {

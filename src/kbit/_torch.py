@@ -1,0 +1,111 @@
+"""Every private or version-dependent name of PyTorch that kbit uses, with any public fallback.
+
+Not here is what `nn.Module` expects its subclasses to use, such as `_apply` and `_parameters`.
+"""
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo as disable_dynamo  # the public one imports the compiler
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["disable_dynamo", "tree_leaves", "tree_map_only"]
+
+
+def _private(path: str, fallback: Any) -> Any:
+    return functools.reduce(lambda it, name: getattr(it, name, fallback), path.split("."), torch)
+
+
+def _perhaps() -> bool:
+    """Makes the caller take its slower path, which is always right."""
+    return True
+
+
+any_autocast = _private("_C._is_any_autocast_enabled", _perhaps)
+has_dispatch_mode = _private("_C._len_torch_dispatch_stack", _perhaps)
+has_function_mode = _private("_C._is_torch_function_mode_enabled", _perhaps)
+has_transform = _private("_C._are_functorch_transforms_active", _perhaps)
+is_tracing = _private("_C._is_tracing", _perhaps)
+is_zero_tensor = _private("Tensor._is_zerotensor", lambda tensor: False)
+current_gpu = _private("_C._cuda_getDevice", torch.cuda.current_device)
+current_stream = _private(
+    "_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+# Two shortcuts that compiled code takes.
+TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
+empty_on_current_gpu = _private("_C._dynamo.guards._empty_strided_cuda", None)
+
+CPU_FEATURES = _private("cpu.get_capabilities", dict)()  # from 2.11
+FSDP_SHARDS_INTEGERS = torch.__version__ >= (2, 13)  # type: ignore[operator]
+LIBRARY = torch._C.__file__  # a lookup in it also searches libtorch, wherever that is installed
+
+make_subclass, make_wrapper_subclass = Tensor._make_subclass, Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+parse_to, copy_each = torch._C._nn._parse_to, torch._foreach_copy_
+is_mutating = operator.attrgetter("_schema.is_mutable")
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    return torch._debug_has_internal_overlap(tensor) == 1
+
+
+def version_of(value: object) -> int:
+    """It rises with each change in place."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+
+
+def uncompiled(model: nn.Module) -> Any:
+    """What `torch.compile` wrapped."""
+    return getattr(model, "_orig_mod", model)
+
+
+def convolve(kind: Any, settings: object, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The forward pass of `nn.Conv1d` or its like, with another weight."""
+    y: Tensor = kind._conv_forward(settings, x, weight, bias)
+    return y
+
+
+def int4_kernels(on_gpu: bool) -> list[Any]:
+    names = "_convert_weight_to_int4pack", "_weight_int4pack_mm"
+    return [getattr(torch, name + ("" if on_gpu else "_for_cpu")) for name in names]
+
+
+def _dtensor_type() -> Any:
+    """Its package is slow to import, and no `DTensor` exists until someone has done so."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def is_sharded(value: object) -> bool:
+    return type(value) is _dtensor_type()
+
+
+def any_sharded(values: Iterable[object]) -> bool:
+    kind = _dtensor_type()
+    return kind is not None and kind in {*map(type, values)}
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The very shard, outside autograd. A plain tensor is its own."""
+    shard: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard
+
+
+def make_dtensor(shard: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Any:
+    """`DTensor.from_local` would move what is paged or offloaded onto the GPU."""
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), strides, shard.dtype))
+    return _dtensor_type()(shard, spec, requires_grad=False)

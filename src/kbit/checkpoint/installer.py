@@ -1,0 +1,141 @@
+"""The one installer: check that packed weights fit a model, and put them in its layers."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from kbit.checkpoint.reader import Checkpoint, PackedWeight, parse
+from kbit.layouts import bnb_4bit, bnb_int8, write_tensor
+from kbit.layouts.native import write_input_grid
+from kbit.layouts.untrusted import CheckpointError, misfit_of
+from kbit.nn import QuantLinear
+from kbit.nn.base import PackedLayer
+from kbit.nn.bnb.linear8bit import Linear8bitLt
+from kbit.nn.bnb.parameter_layer import ParameterLayer
+from kbit.nn.bnb.params4bit import FourBitLayer
+from kbit.tree import experts, layers
+from kbit.tree.memory import memory_key
+from kbit.tree.replacing import replace, tie
+
+_Value = TypeVar("_Value")
+
+
+def check_place(model: nn.Module, key: str, weight: PackedWeight) -> None:
+    """Raise unless the layer or stack of experts whose weight has this key can take it."""
+    name, format = key.rpartition(".")[0], weight.tensor.format
+    owner: Any = None if experts.is_stack(model, name) else model.get_submodule(name)
+    if isinstance(owner, PackedLayer):
+        shape, rounds = owner._weight_shape(), owner._rounds_input
+        layout = bnb_4bit if isinstance(owner, FourBitLayer) else bnb_int8
+        if isinstance(owner, ParameterLayer) and not layout.holds(format):
+            raise CheckpointError(f"{key} is {format.name}, which that layer cannot hold")
+    elif owner is None or (name and key.endswith(".weight") and layers.is_replaceable(owner)):
+        shape = tuple(layers.weight_of(model, name).shape)
+        rounds = not isinstance(owner, nn.Embedding | None)
+    else:
+        raise CheckpointError(f"{key} is quantized, but that layer cannot be replaced")
+    if (found := tuple(weight.tensor.shape)) != shape:
+        raise CheckpointError(f"{key} has shape {found}, but the model's is {shape}")
+    if weight.grid and not rounds:
+        raise CheckpointError(f"{key} comes with a rounded input, which that layer cannot have")
+
+
+def install(model: nn.Module, packed: Mapping[str, PackedWeight], copy: bool) -> list[list[str]]:
+    """Replace the float layers whose weights have these keys. Returns the keys, grouped by ties.
+
+    Layers share codes only if they shared their weight, and the checkpoint has it once.
+    """
+    sharers = defaultdict(list)
+    for key, weight in packed.items():
+        sharers[id(_held(model, key)), memory_key(weight.tensor.codes)].append(key)
+    for keys in sharers.values():
+        held, weight = _held(model, keys[0]), packed[keys[0]]
+        names = [key.rpartition(".")[0] for key in keys]
+        if experts.is_stack(model, names[0]) or not isinstance(_owner(model, keys[0]), PackedLayer):
+            tensor = weight.tensor.to("cpu" if held.is_meta else held.device, copy=copy)
+            replace(model, names, tensor, weight.activations)
+    return [*sharers.values()]
+
+
+def _held(model: nn.Module, key: str) -> Tensor:
+    """The parameter that has the weight now, or its codes."""
+    if experts.is_stack(model, name := key.rpartition(".")[0]):
+        return model.get_parameter(name)
+    return next(p for own, p in model.get_submodule(name).named_parameters() if own != "bias")
+
+
+def with_ties(model: nn.Module, stored: Mapping[str, _Value]) -> dict[str, _Value]:
+    """transformers stores a tied weight under one of its names. This adds the others."""
+    found = {
+        n: stored[key] for names in _ties(model) for key in names if key in stored for n in names
+    }
+    return found | dict(stored)
+
+
+def _ties(model: nn.Module) -> list[list[str]]:
+    ties = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        ties[parameter].append(name)
+    return [names for names in ties.values() if len(names) > 1]
+
+
+def load_into(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Fill a module that the user built, or leave it unchanged if anything does not fit."""
+    ties, packed = _ties(model), checkpoint.packed
+    dense = {k: v for k, v in with_ties(model, checkpoint.dense).items() if k not in packed}
+    _check_fit(model, dense, packed)
+    on_meta = any(parameter.is_meta for parameter in model.parameters())
+    sharers = install(model, packed, copy=True)
+
+    entries = dict(dense)
+    for key, weight in packed.items():
+        entries |= write_tensor(weight.tensor, key) | write_input_grid(weight.grid, key)
+    # Assigning fills meta tensors, but gives each name a parameter of its own.
+    model.load_state_dict(
+        {k: v.clone() for k, v in entries.items()} if on_meta else entries, assign=on_meta
+    )
+    for key, weight in packed.items():
+        layer = _owner(model, key)
+        if isinstance(layer, QuantLinear | Linear8bitLt) and weight.threshold is not None:
+            getattr(layer, "state", layer).threshold = weight.threshold
+    for keys in sharers:
+        tie([_owner(model, key) for key in keys])
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for first, *others in ties if on_meta else ():
+        for name in others:
+            if name in parameters and first in parameters:
+                setattr(_owner(model, name), name.rpartition(".")[2], parameters[first])
+
+
+def _owner(model: nn.Module, key: str) -> nn.Module:
+    return model.get_submodule(key.rpartition(".")[0])
+
+
+def _check_fit(model: nn.Module, dense: dict[str, Tensor], packed: dict[str, PackedWeight]) -> None:
+    state = model.state_dict()
+    expected, held = parse(state)
+    for key, weight in held.items():  # a packed layer takes a float weight too
+        expected[key] = torch.empty(weight.tensor.shape, dtype=torch.float32, device="meta")
+    for name in experts.all_stacks(model):
+        if f"{name}.weight" in packed:
+            expected[f"{name}.weight"] = expected.pop(name)
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta and name not in state:
+            raise CheckpointError(
+                f"the buffer {name} is on the meta device, and no checkpoint holds it; "
+                "build the model with real buffers, as accelerate.init_empty_weights does"
+            )
+    for key in sorted(expected.keys() ^ (dense.keys() | packed.keys())):
+        raise CheckpointError(f"{key} is not in the {'checkpoint' if key in expected else 'model'}")
+    for key, own in expected.items():
+        if key in packed:
+            check_place(model, key, packed[key])
+        elif why := misfit_of(dense[key], torch.empty(own.shape, dtype=own.dtype, device="meta")):
+            raise CheckpointError(f"{key} {why}")
+    for name, module in model.named_modules():
+        misfits = getattr(module, "_misfits", None)  # the layers of kbit.qat
+        for problem in misfits(dense, f"{name}." if name else "") if misfits else ():
+            raise CheckpointError(problem)

@@ -1,0 +1,35 @@
+"""What a checkpoint holds, from its files alone."""
+
+import os
+from typing import Any, NamedTuple
+
+from kbit.checkpoint import hub
+from kbit.checkpoint.reader import read_checkpoint
+from kbit.layouts.header import dtype_name
+from kbit.tree.memory import memory_key
+
+
+class Item(NamedTuple):
+    name: str
+    format: str
+    shape: tuple[int, ...]
+    values: int
+    nbytes: int
+    quantized: bool
+
+
+def inventory(path: str | os.PathLike[str]) -> list[Item]:
+    """Each weight with its scales, and each other tensor. One with several names counts once."""
+    dense, packed = read_checkpoint(hub.locate(path))
+    tensors: dict[str, Any] = {key: weight.tensor for key, weight in packed.items()} | dense
+    items: dict[object, Item] = {}
+    for key, tensor in tensors.items():
+        format = str(getattr(tensor, "format", dtype_name(tensor.dtype)))
+        sizes = tuple(tensor.shape), tensor.numel(), tensor.nbytes
+        item = Item(key.removesuffix(".weight"), format, *sizes, key in packed)
+        items.setdefault(memory_key(getattr(tensor, "codes", tensor)), item)
+    return sorted(items.values(), key=lambda item: _naturally(item.name))
+
+
+def _naturally(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in name.split(".")]

@@ -1,0 +1,1 @@
+"""Tensors that are spread over processes: `DTensor` shards, FSDP2, and resharding."""

@@ -1,0 +1,70 @@
+"""Choose one tensor's codes and scales."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kbit.formats import Format, QuantizedTensor
+from kbit.formats.format import as_format
+from kbit.methods.gptq import Gptq
+from kbit.methods.rtn import round_to_nearest
+from kbit.methods.search import search_scales
+
+
+class Observer(Protocol):
+    """What a calibrated method learns of an input, which several layers may share."""
+
+    rows: int
+
+    def add(self, x: Tensor, in_float: Tensor | None) -> None:
+        """`in_float` is the same input in the float model, if that differs and is known."""
+
+    def quantize(
+        self, weights: Sequence[Tensor], formats: Sequence[Format]
+    ) -> list[QuantizedTensor]:
+        """The weights of those layers, or none if the inputs were of no use."""
+
+
+DATA_FREE = {"rtn": round_to_nearest, "search": search_scales}
+CALIBRATED: dict[str, Callable[[int, torch.device], Observer]] = {"gptq": Gptq}
+"""Each makes an observer, from the input's width."""
+FALLBACK = "search"  # for a layer that a calibrated method cannot observe
+
+
+def check_method(method: str) -> None:
+    if method not in (methods := [*DATA_FREE, *CALIBRATED]):
+        raise ValueError(f"unknown method {method!r}; choose from {', '.join(methods)}")
+
+
+def quantize_tensor(
+    tensor: Tensor,
+    format: Format | str = "nf4",
+    *,
+    block_size: int | None = None,
+    nested: bool | None = None,
+    method: str = "rtn",
+) -> QuantizedTensor:
+    """Quantize a floating-point tensor of any shape, on its own device.
+
+    A NaN or an infinity makes its whole block non-finite. Nested scales cannot confine one to a
+    block, so they refuse it.
+
+    Args:
+        tensor: The values. They are not changed.
+        format: A `Format` or its name.
+        block_size: Overrides the format's block size.
+        nested: Overrides whether the format's scales are nested.
+        method: `"rtn"` takes the nearest codes, under scales that cover each block's range; on a
+            grid of four levels or fewer, they follow its mean magnitude. `"search"` tries many
+            scales for each block, and is never worse.
+
+    >>> quantize_tensor(torch.tensor([-2.0, 0.0, 2.0]), "nf4").dequantize()
+    tensor([-2.,  0.,  2.])
+    """
+    format = as_format(format, block_size, nested)
+    check_method(method)
+    if method in CALIBRATED:
+        raise ValueError(f"{method} needs a layer's inputs; use kbit.quantize on a model")
+    return DATA_FREE[method](tensor, format)

@@ -1,0 +1,72 @@
+"""`kbit.save` and `kbit.load`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.types import Device
+
+from kbit._torch import uncompiled
+from kbit.checkpoint import files, hub
+from kbit.checkpoint.files import CONFIG
+from kbit.checkpoint.installer import load_into
+from kbit.checkpoint.pretrained import load_pretrained
+from kbit.checkpoint.reader import read_checkpoint
+from kbit.checkpoint.writer import write_checkpoint
+from kbit.formats.tensor import FLOAT_TYPES
+from kbit.layouts.untrusted import CheckpointError
+from kbit.tree.checks import check_model
+
+
+def save(model: nn.Module, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
+    """Save a model as safetensors. If this is interrupted, what was at `path` is still there.
+
+    A transformers model becomes an ordinary bitsandbytes checkpoint.
+
+    Args:
+        model: Any module, quantized or not.
+        path: A folder, in which other files are kept; or a `.safetensors` file for tensors alone.
+        tokenizer: Saved in the folder too.
+
+    Raises:
+        ValueError: The model has transformers' own adapters, and `path` is a folder.
+        FileExistsError: `path` has the model that this one wraps or adapts, which would be lost.
+    """
+    check_model(model)
+    write_checkpoint(uncompiled(model), Path(path).expanduser(), tokenizer)
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    device: Device = None,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """Load a checkpoint of kbit or bitsandbytes. Nothing is unpickled, and no remote code runs.
+
+    Args:
+        path: A folder, a `.safetensors` file or the name of a model on the Hugging Face Hub.
+        model: The module to load into: float, quantized or on the meta device. Its layers are
+            replaced where the checkpoint's are quantized. A transformers checkpoint needs none.
+        device: Where to put the model. By default it stays where it is, or on the CPU.
+        dtype: The dtype for all that is not quantized. By default, the model's or checkpoint's.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged or does not fit. `model` is then unchanged.
+    """
+    if dtype is not None and dtype not in FLOAT_TYPES:
+        raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    location = hub.locate(path)
+    checkpoint = read_checkpoint(location)
+    if model is not None:
+        load_into(uncompiled(model), checkpoint)
+        return model.to(device, dtype)
+    if not (location / CONFIG).is_file():
+        raise CheckpointError(f"{path} has no {CONFIG}; pass the module: kbit.load(path, model)")
+    checkpoint = checkpoint._replace(dense=files.private_copies(checkpoint.dense))
+    return load_pretrained(location, checkpoint, dtype).to(device)

@@ -1,0 +1,1 @@
+"""Post-training quantization of a model: data, calibration, bit allocation and evaluation."""

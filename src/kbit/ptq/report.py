@@ -1,0 +1,106 @@
+"""What `kbit.quantize` did, and what it left alone."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kbit.formats import Format, QuantizedTensor
+from kbit.kernels import dispatch
+from kbit.kernels.interface import kind_of
+from kbit.methods.search import squared_error
+from kbit.tree.selection import SkippedLayer
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    """A weight that was quantized. One that several layers share is listed once."""
+
+    name: str
+    shape: tuple[int, int]
+    bytes_before: int
+    bytes_after: int
+    format: Format
+    method: str
+    """It is `"search"` for a layer that `"gptq"` could not observe."""
+    error: float
+    """The norm of the weight's change over that of the weight."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `kbit.quantize`. Byte counts cover the whole model, scales included."""
+
+    format: Format | None
+    """None if each layer has its own."""
+    method: str
+    backend: str
+    quantized: tuple[QuantizedLayer, ...]
+    skipped: tuple[SkippedLayer, ...]
+    bytes_before: int
+    bytes_after: int
+
+    @property
+    def bits_per_weight(self) -> float:
+        """Over the quantized layers, scales included."""
+        count = sum(math.prod(layer.shape) for layer in self.quantized)
+        return 8 * sum(layer.bytes_after for layer in self.quantized) / max(count, 1)
+
+    def __str__(self) -> str:
+        target = self.format or f"{self.bits_per_weight:.2f} bits per weight"
+        lines = [
+            f"Quantized {len(self.quantized)} layers to {target} "
+            f"({self.method}, {self.backend} backend): "
+            f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
+        ]
+        if self.format is None:
+            counts = Counter(layer.format for layer in self.quantized)
+            for format in sorted(counts, key=lambda format: format.bits_per_weight):
+                lines.append(f"{counts[format]} in {format}")
+        if unseen := [layer.name for layer in self.quantized if layer.method != self.method]:
+            lines.append(f"By search, for want of usable inputs: {some_names(unseen)}")
+        return "\n".join(lines + skipped_lines(self.skipped))
+
+
+def some_names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(name or "(the model itself)" for name in names[:3]) + more
+
+
+def skipped_lines(skipped: Sequence[SkippedLayer]) -> list[str]:
+    by_reason = defaultdict(list)
+    for layer in skipped:
+        by_reason[layer.reason].append(layer.name)
+    return [f"Skipped {some_names(names)}: {reason}" for reason, names in by_reason.items()]
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def describe_layer(
+    name: str, weight: QuantizedTensor, dense: Tensor, method: str
+) -> QuantizedLayer:
+    error = math.nan
+    if not dense.is_meta:
+        values, wide = dense.to(weight.device), torch.promote_types(dense.dtype, torch.float32)
+        norm = torch.linalg.vector_norm(values, dtype=wide)
+        error = float((squared_error(weight, values).sqrt() / norm).nan_to_num(0))
+    sizes = (weight.shape[0], weight.shape[1]), dense.nbytes, weight.nbytes
+    return QuantizedLayer(name, *sizes, weight.format, method, error)
+
+
+def backend_of(weight: QuantizedTensor, method: str) -> str:
+    """The one that did most of the method's work."""
+    if method != "rtn":
+        return dispatch.pick("best_scales", weight.device, "int8")[0]
+    if not weight.format._parts.codes.absmax:
+        return "reference"
+    operation = "quantize" if weight.format.codebook else "quantize_rows"
+    return dispatch.pick(operation, weight.device, kind_of(weight.format))[0]

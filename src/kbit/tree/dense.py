@@ -1,0 +1,101 @@
+"""Turn packed layers back into float ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kbit._extras import require
+from kbit.formats import QuantizedTensor
+from kbit.formats.activations import WEIGHT_ONLY
+from kbit.formats.tensor import with_table
+from kbit.nn import QuantExperts
+from kbit.nn.bnb.parameter_layer import ParameterLayer
+from kbit.nn.conv import CONVOLUTIONS, SETTINGS
+from kbit.nn.stored import StoredWeightLayer
+from kbit.tree import layers
+from kbit.tree.checks import check_model
+from kbit.tree.memory import memory_key
+from kbit.tree.replacing import inherit, put
+
+# By which transformers knows a quantized model.
+_MARKS = (
+    "hf_quantizer",
+    "quantization_method",
+    "is_quantized",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+)
+
+
+def packed_weight(layer: nn.Module) -> QuantizedTensor | None:
+    """The weight of any of kbit's layers, or None if it is float."""
+    if isinstance(layer, StoredWeightLayer):
+        return with_table(layer.quantized_weight)
+    return layer._packed_weight() if isinstance(layer, ParameterLayer) else None
+
+
+def check_reversible(name: str, layer: nn.Module) -> None:
+    if getattr(layer, "_activations", WEIGHT_ONLY).grid:
+        raise ValueError(f"{name or 'the layer'} rounds its input, which a float layer cannot do")
+
+
+def float_dtype(model: nn.Module) -> torch.dtype | None:
+    """Of what is not quantized. An int8 weight does not remember its own."""
+    floats = (p for p in model.parameters() if type(p) is nn.Parameter and p.is_floating_point())
+    return getattr(max(floats, key=Tensor.numel, default=None), "dtype", None)
+
+
+def float_twin(layer: Any, values: Tensor) -> nn.Module:
+    """The layer that was quantized, with `values` in the shape of the packed weight."""
+    twin: Any
+    with torch.device("meta"):
+        if layers.was_transposed(layer):
+            twin, values = require("transformers").Conv1D(*values.shape), values.t()
+        elif isinstance(layer, nn.Linear):
+            twin = nn.Linear(layer.in_features, layer.out_features)
+        elif isinstance(layer, CONVOLUTIONS):
+            twin = layer._twin(**{name: getattr(layer, name) for name in SETTINGS[:-1]})
+        else:
+            twin = nn.Embedding(len(values), values.shape[1], getattr(layer, "padding_idx", None))
+    twin.weight = nn.Parameter(values.contiguous())
+    if hasattr(layer, "bias"):
+        twin.bias = layer.bias
+        if twin.bias is not None and twin.bias.dtype != values.dtype:
+            twin.bias = nn.Parameter(twin.bias.to(values.dtype), twin.bias.requires_grad)
+    inherit(twin, layer)
+    result: nn.Module = twin
+    return result
+
+
+def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Replace every packed layer by a float one with the decoded weight, in place.
+
+    `dtype` is by default that of the model's float parameters, or else the one that was quantized.
+    """
+    check_model(model)
+    dtype, names = dtype or float_dtype(model), layers.module_names(model)
+    packed = [layer for layer in names if packed_weight(layer)]
+    for layer in packed:
+        check_reversible(names[layer][0], layer)
+    shared: dict[object, Any] = {}
+    while packed:  # each is freed as its twin takes its place
+        layer = packed.pop()
+        weight, twin = packed_weight(layer), None
+        assert weight is not None
+        if isinstance(layer, QuantExperts):
+            values = weight.dequantize(dtype).view(len(layer), -1, weight.shape[1])
+            stack = nn.Parameter((values.mT if layer.transposed else values).contiguous())
+        else:
+            twin = float_twin(layer, weight.dequantize(dtype))
+            twin.weight = shared.setdefault(memory_key(weight.codes), twin.weight)
+        for name in names.pop(layer):
+            put(model, name, stack if twin is None else twin)
+    unmark(model)
+
+
+def unmark(model: nn.Module) -> None:
+    for part in filter(layers.is_pretrained, model.modules()):
+        for mark in _MARKS:
+            vars(part).pop(mark, None)
+        vars(part.config).pop("quantization_config", None)
