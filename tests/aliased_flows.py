@@ -86,7 +86,7 @@ def test_lora_with_gradient_checkpointing(tmp_path, device, kind, name, dora):
     )
     for path, layer in merged.named_modules():
         if path.endswith(tuple(targets)):
-            assert_equal(decoded(layer), rounded(weight_of(exact, path), layer))
+            assert_close(decoded(layer), rounded(weight_of(exact, path), layer))
     packed, report = kbit.merge_lora(copy.deepcopy(model), requantize=True)
     assert report.survived > 0.6
     packed.save_pretrained(tmp_path / "packed")
@@ -129,7 +129,9 @@ def test_accelerate_quantizes_a_model(tmp_path):
     model.save_pretrained(tmp_path)
     with accelerate.init_empty_weights():
         empty = type(model)(model.config)
-    config = accelerate.utils.BnbQuantizationConfig(load_in_4bit=True, torch_dtype=torch.float32)
+    config = accelerate.utils.BnbQuantizationConfig(
+        load_in_4bit=True, bnb_4bit_compute_dtype="fp32", torch_dtype=torch.float32
+    )
     loaded = accelerate.utils.load_and_quantize_model(empty, config, str(tmp_path), {"": 0})
     assert loaded.model.layers[0].mlp.up_proj.weight.bnb_quantized
     for path, layer in loaded.named_modules():

@@ -11,7 +11,7 @@ import kbit
 from kbit.formats import codebooks, grid
 from kbit.formats.levels import levels_for, levels_of
 from kbit.formats.moments import dynamic_code
-from kbit.kernels.interface import Rounding, Scaling
+from kbit.kernels.interface import Rounding, Scaling, Search
 from kbit.kernels.update_args import Batch
 from kbit.ops import rules
 
@@ -68,7 +68,7 @@ def main(arch):
         for name, extra in ("nf4", None), ("affine3", torch.ones(8, 576)):
             levels = levels_of(kbit.Format(name), values.device)
             search.best_scales(
-                values.float(), extra, levels, torch.ones(3, 8), extra, extra is None
+                Search(values.float(), extra, levels, torch.ones(3, 8), extra, extra is None)
             )
         rounding.fake_quantize(values, Rounding(grid.SIGNS, values.numel()))
         how = Rounding(grid.integers(4), 576, torch.ones(8), torch.zeros(8))

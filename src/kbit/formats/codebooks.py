@@ -41,7 +41,7 @@ E8M0: Codebook = (*(2.0**exponent for exponent in range(-127, 128)), math.nan)
 
 
 _E4M3 = torch.arange(256, device="cpu").to(torch.uint8).view(torch.float8_e4m3fn).float()
-E4M3: Codebook = tuple(_E4M3.tolist())
+E4M3: Codebook = tuple(_E4M3.nan_to_num(math.nan).tolist())  # one NaN for both, as files have it
 FINITE_E4M3: Codebook = tuple(_E4M3.nan_to_num(0).tolist())
 
 

@@ -57,8 +57,10 @@ class Format:
             raise ValueError(f"{name} has no nested scales")
         if block_size is not None:
             _check_block_size(name, block_size, sizes or (BLOCK_SIZES if nested else None))
-        block_size, nested = block_size or preset.block_size, nested or is_two_level
-        vars(self).update(name=name, block_size=block_size, nested=nested, _table=table)
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "block_size", block_size or preset.block_size)
+        object.__setattr__(self, "nested", nested or is_two_level)
+        object.__setattr__(self, "_table", table)
 
     @property
     def _parts(self) -> Preset:

@@ -68,6 +68,7 @@ class QuantConv1d(_QuantConv):
 class QuantConv2d(_QuantConv):
     """`nn.Conv2d` with a frozen weight in `format`.
 
+    >>> import torch
     >>> QuantConv2d(3, 8, 3, format="int4")(torch.ones(1, 3, 5, 5)).shape
     torch.Size([1, 8, 3, 3])
     """
