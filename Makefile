@@ -4,7 +4,7 @@ BIN := .venv/bin
 CPP := $(wildcard src/kbit/kernels/cpu/csrc/*)
 CUDA := $(wildcard src/kbit/kernels/cuda/*.cu src/kbit/kernels/cuda/*.cuh)
 
-.PHONY: demo test lint format sanitize sanitize-gpu check-install
+.PHONY: demo test test-thorough lint format sanitize sanitize-gpu check-install
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -13,6 +13,9 @@ demo: .venv/installed
 # Tests are dealt out two at a time, or one worker would get all the slow ones.
 test: .venv/installed
 	$(BIN)/python -m pytest --numprocesses 2 --maxschedchunk 2
+
+test-thorough: .venv/installed
+	$(BIN)/python -m pytest --numprocesses 2 --maxschedchunk 2 -m thorough
 
 lint: .venv/installed
 	$(BIN)/ruff check .

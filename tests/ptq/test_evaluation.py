@@ -20,7 +20,7 @@ def test_measures_agree_with_transformers_and_pytorch():
 
 
 @pytest.mark.hub
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_smollm2_is_as_good_as_with_bitsandbytes():
     """One test for all cases, so that the float model reads the text once."""
     licence = Path("/usr/share/common-licenses/GPL-3")
