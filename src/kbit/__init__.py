@@ -13,7 +13,7 @@ from kbit.functional.four_bit import matmul_4bit
 from kbit.functional.llm_int8 import MatmulLtState, matmul
 from kbit.integrations.lora import MergeReport, merge_lora
 from kbit.integrations.onnx import export_onnx
-from kbit.integrations.registration import register_when_imported as _register_when_imported
+from kbit.integrations.patching import adapt_libraries as _adapt_libraries
 from kbit.kernels import use_backend
 from kbit.kernels.interface import BackendUnavailableError
 from kbit.layouts.untrusted import CheckpointError
@@ -72,5 +72,5 @@ def __getattr__(name: str) -> Any:
 
 _answer_to_old_names()
 _follow_environment()
-_register_when_imported()
+_adapt_libraries()
 _watch_ddp()

@@ -4,12 +4,20 @@ import importlib
 from typing import Any
 
 EXTRAS = {
+    "accelerate": "diffusers",
+    "peft": "peft",
+    "chardet": "hf",
     "cuda": "gpu",
+    "datasets": "hf",
+    "diffusers": "diffusers",
     "huggingface_hub": "hf",
     "matplotlib": "plot",
     "onnx": "onnx",
     "onnxruntime": "onnx",
     "onnxscript": "onnx",
+    "PIL": "hf",
+    "soundfile": "audio",
+    "soxr": "audio",
     "transformers": "hf",
     "triton": "gpu",
 }

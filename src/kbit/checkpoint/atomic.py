@@ -1,10 +1,14 @@
 """Write a file or a folder so that an interruption leaves what was there."""
 
 import ctypes
+import errno
 import os
 import re
 import shutil
+import signal
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,10 +28,11 @@ def replacing_file(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing_folder(target: Path, outdated: re.Pattern[str]) -> Iterator[Path]:
+def replacing_folder(target: Path, outdated: re.Pattern[str] | None) -> Iterator[Path]:
     """Yield an empty folder, whose files then appear in `target` together.
 
-    Other files in `target` are kept, unless their names match `outdated`.
+    Other files in `target` are kept, unless their names match `outdated`. Without that, `target`
+    must still be empty by then, so that of two writers only one succeeds.
     """
     target = target.resolve()
     if target.exists() and not target.is_dir():
@@ -37,6 +42,9 @@ def replacing_folder(target: Path, outdated: re.Pattern[str]) -> Iterator[Path]:
     with _workspace(target.parent if swappable else target) as staged:
         yield staged
         _flush(staged)
+        if outdated is None:
+            _claim(staged, target, swappable)
+            return
         if not target.exists():
             os.rename(staged, target)
             return
@@ -44,6 +52,21 @@ def replacing_folder(target: Path, outdated: re.Pattern[str]) -> Iterator[Path]:
         old = {name for name in os.listdir(target) if name in written or outdated.fullmatch(name)}
         if not (swappable and _swap(staged, target, old)):
             _move_files(staged, target, written, old)
+
+
+def _claim(staged: Path, target: Path, swappable: bool) -> None:
+    taken = FileExistsError(f"the output folder {target} is no longer empty")
+    if not swappable:
+        if os.listdir(target) != [staged.parent.name]:
+            raise taken
+        return _move_files(staged, target, set(os.listdir(staged)), set())
+    try:
+        if target.exists():
+            shutil.copymode(target, staged)
+            target.rmdir()
+        return os.rename(staged, target)
+    except OSError as error:
+        raise taken if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else error from None
 
 
 def check_new_folder(target: Path) -> None:
@@ -61,8 +84,25 @@ def check_new_folder(target: Path) -> None:
 
 
 @contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """By default, SIGTERM ends the process with no chance to clean up."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextmanager
 def _workspace(parent: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=parent) as private:
+    with (
+        _exiting_on_sigterm(),
+        tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=parent) as private,
+    ):
         staged = Path(private) / "new"  # unlike its parent, made with the user's usual permissions
         staged.mkdir()
         yield staged

@@ -1,20 +1,18 @@
 """Build a transformers model's outline from a `config.json` that nobody vouches for."""
 
-import copy
 import json
 import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kbit._extras import require
 from kbit.checkpoint.files import CONFIG, read_json
-from kbit.formats import QuantizedTensor
+from kbit.checkpoint.reader import Checkpoint
 from kbit.layouts.untrusted import CheckpointError
 
 _REDIRECTS = ("configuration_files", "transformers_weights")
@@ -83,16 +81,18 @@ class _Budget(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def outline(
-    model_class: Any, config: Any, stored: Collection[Tensor | QuantizedTensor], folder: Path
-) -> Any:
-    """The model on the meta device, unless it is far larger than what is `stored`.
+def outline(build: Callable[[], Any], checkpoint: Checkpoint, folder: Path) -> Any:
+    """The model on the meta device, unless it is far larger than what is stored.
 
     transformers would allocate and fill all that a checkpoint lacks before it reported any of it.
     """
+    stored: list[Any] = [
+        *checkpoint.dense.values(),
+        *(w.tensor for w in checkpoint.packed.values()),
+    ]
     try:
         with _Budget(len(stored)), torch.device("meta"):
-            model = model_class(copy.deepcopy(config))
+            model = build()
     except Exception as error:  # each architecture fails in its own way on a bad setting
         raise CheckpointError(f"{folder / CONFIG} cannot be used: {error!r}") from None
     held = sum(tensor.numel() for tensor in set(stored))

@@ -1,43 +1,87 @@
 """Read and write a checkpoint's tensors as safetensors, which is imported on first use."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from kbit._extras import require
+from kbit.layouts.header import DTYPES_BY_NAME, dtype_name
 from kbit.layouts.untrusted import CheckpointError
 from kbit.tree.memory import memory_key
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+_INDEX_ENDING = ".index.json"
+INDEX = WEIGHTS + _INDEX_ENDING
+_DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+DIFFUSERS_FILES = re.compile(f"(diffusion_pytorch_)?{WEIGHT_FILES.pattern}")
+SHARD_BYTES = 4 * 10**9
 
 # safetensors stores no shared tensors, so further names of one are listed in its metadata.
 _ALIASES = "kbit.aliases"
+# Tensors that were copied from another checkpoint have its dtypes. This is the one to load them in.
+_DTYPE = "kbit.dtype"
 # An index names every tensor, and so has the limit that safetensors sets for a header.
 _MAX_JSON_BYTES, _MAX_INDEX_BYTES = 10**7, 10**8
 
 
-def write_tensors(entries: Mapping[str, Any], file: Path) -> None:
+def write_tensors(entries: Mapping[str, Any], file: Path, dtype: torch.dtype | None = None) -> None:
     from safetensors.torch import save_file
 
     first_names: dict[object, str] = {}
-    unique, aliases, storages = {}, {}, set()
+    unique, aliases = {}, {}
     for name, tensor in entries.items():
-        first = first_names.setdefault(memory_key(tensor), name)
-        if first != name:
+        if (first := first_names.setdefault(memory_key(tensor), name)) == name:
+            unique[name] = tensor.contiguous()
+        else:
             aliases[name] = first
-            continue
-        storage = tensor.untyped_storage()
-        is_view = storage.data_ptr() in storages or storage.nbytes() != tensor.nbytes
-        storages.add(storage.data_ptr())
-        unique[name] = (tensor.clone() if is_view else tensor).contiguous()
-    save_file(unique, file, {"format": "pt", _ALIASES: json.dumps(aliases)})
+    end = 0
+    for name, tensor in sorted(unique.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.data_ptr() < end:  # safetensors refuses tensors that overlap
+            unique[name] = tensor.clone()
+        end = max(end, tensor.data_ptr() + tensor.nbytes)
+    metadata = {"format": "pt", _ALIASES: json.dumps(aliases)}
+    with as_os_error():
+        save_file(unique, file, metadata | ({_DTYPE: dtype_name(dtype)} if dtype else {}))
+
+
+def write_shards(entries: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
+    """In files of about `SHARD_BYTES` at most, with an index if there are several."""
+    split = require("huggingface_hub").split_state_dict_into_shards_factory(
+        entries,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for name, keys in split.filename_to_tensors.items():
+        write_tensors({key: entries[key] for key in keys}, folder / name, dtype)
+    if split.is_sharded:
+        write_json(
+            {"metadata": split.metadata, "weight_map": split.tensor_to_filename}, folder / INDEX
+        )
+
+
+@contextlib.contextmanager
+def as_os_error() -> Iterator[None]:
+    """safetensors reports a full disk as an error of its own."""
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(f"the weights could not be written: {error}") from None
+
+
+def write_json(content: dict[str, Any], file: Path) -> None:
+    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
 def private_copies(entries: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -48,7 +92,8 @@ def private_copies(entries: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    if file.stat().st_size > (limit := _MAX_INDEX_BYTES if file.name == INDEX else _MAX_JSON_BYTES):
+    limit = _MAX_INDEX_BYTES if file.name.endswith(_INDEX_ENDING) else _MAX_JSON_BYTES
+    if file.stat().st_size > limit:
         raise CheckpointError(f"{file} is larger than {limit:,} bytes")
     try:
         content = json.loads(file.read_bytes())
@@ -64,7 +109,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     import safetensors
 
     entries: dict[str, Tensor] = {}
-    files, homes = _weight_files(path)
+    files, homes = weight_files(path)
     damage = ValueError, KeyError, AttributeError, TypeError, RuntimeError, OverflowError
     for file in files:
         try:
@@ -83,6 +128,16 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return entries
 
 
+def read_dtype(path: Path) -> torch.dtype | None:
+    """The one that `write_shards` was given, if it wrote these files."""
+    import safetensors
+
+    for file in weight_files(path)[0][:1]:
+        with safetensors.safe_open(file, "pt") as opened:
+            return DTYPES_BY_NAME.get((opened.metadata() or {}).get(_DTYPE, ""))
+    return None
+
+
 def check_in_folder(name: object, lister: Path) -> None:
     """A link there is followed: the Hub's cache consists of them."""
     is_plain = isinstance(name, str) and Path(name).name == name
@@ -90,18 +145,19 @@ def check_in_folder(name: object, lister: Path) -> None:
         raise CheckpointError(f"{lister} lists {name!r:.200}, which is not in that folder")
 
 
-def _weight_files(path: Path) -> tuple[list[Path], dict[str, str]]:
+def weight_files(path: Path) -> tuple[list[Path], dict[str, str]]:
     """The files, and by any index the one that holds each tensor."""
     if path.is_file():
         return [path], {}
-    if (path / WEIGHTS).is_file():
-        return [path / WEIGHTS], {}
-    if not (path / INDEX).is_file():
+    known = (name + end for name in (WEIGHTS, _DIFFUSERS_WEIGHTS) for end in ("", _INDEX_ENDING))
+    if not (index := next((path / name for name in known if (path / name).is_file()), None)):
         raise CheckpointError(f"{path} has no {WEIGHTS}; kbit reads safetensors only")
-    shards = read_json(path / INDEX).get("weight_map")
+    if index.suffix == ".safetensors":
+        return [index], {}
+    shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(n, str) for n in shards.values()):
-        raise CheckpointError(f"{path / INDEX} is damaged: it has no weight_map")
+        raise CheckpointError(f"{index} is damaged: it has no weight_map")
     names = sorted(set(shards.values()))
     for name in names:
-        check_in_folder(name, path / INDEX)
+        check_in_folder(name, index)
     return [path / name for name in names], shards

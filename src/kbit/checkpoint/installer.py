@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from kbit.checkpoint.reader import Checkpoint, PackedWeight, parse
+from kbit.formats import QuantizedTensor
+from kbit.formats.tensor import parts_of, spec_of
 from kbit.layouts import bnb_4bit, bnb_int8, write_tensor
 from kbit.layouts.native import write_input_grid
 from kbit.layouts.untrusted import CheckpointError, misfit_of
@@ -17,7 +19,6 @@ from kbit.nn.bnb.linear8bit import Linear8bitLt
 from kbit.nn.bnb.parameter_layer import ParameterLayer
 from kbit.nn.bnb.params4bit import FourBitLayer
 from kbit.tree import experts, layers
-from kbit.tree.memory import memory_key
 from kbit.tree.replacing import replace, tie
 
 _Value = TypeVar("_Value")
@@ -43,28 +44,48 @@ def check_place(model: nn.Module, key: str, weight: PackedWeight) -> None:
         raise CheckpointError(f"{key} comes with a rounded input, which that layer cannot have")
 
 
+def check_dtypes(outline: nn.Module, dense: Mapping[str, Tensor]) -> None:
+    """transformers would cast codes that have lost their scales to floats."""
+    for name, parameter in outline.named_parameters(remove_duplicate=False):
+        if (stored := dense.get(name)) is None or not parameter.is_floating_point():
+            continue
+        if stored.dtype in (torch.int8, torch.uint8):
+            raise CheckpointError(
+                f"{name} is {stored.dtype}, but no weight's quantization state is with it"
+            )
+        if stored.shape == parameter.shape and (why := misfit_of(stored, parameter)):
+            raise CheckpointError(f"{name} {why}")
+
+
 def install(model: nn.Module, packed: Mapping[str, PackedWeight], copy: bool) -> list[list[str]]:
     """Replace the float layers whose weights have these keys. Returns the keys, grouped by ties.
 
-    Layers share codes only if they shared their weight, and the checkpoint has it once.
+    Layers share codes only if they shared their weight, and the checkpoint has the same for both.
     """
-    sharers = defaultdict(list)
+    sharers, tied = defaultdict(list), defaultdict(list)
     for key, weight in packed.items():
-        sharers[id(_held(model, key)), memory_key(weight.tensor.codes)].append(key)
+        (others := tied[id(_held(model, key))]).append(key)
+        sharers[next(k for k in others if _are_equal(packed[k].tensor, weight.tensor))].append(key)
     for keys in sharers.values():
         held, weight = _held(model, keys[0]), packed[keys[0]]
         names = [key.rpartition(".")[0] for key in keys]
         if experts.is_stack(model, names[0]) or not isinstance(_owner(model, keys[0]), PackedLayer):
-            tensor = weight.tensor.to("cpu" if held.is_meta else held.device, copy=copy)
+            # What is on the meta device is offloaded or about to be filled, and may stay mapped.
+            tensor = weight.tensor if held.is_meta else weight.tensor.to(held.device, copy=copy)
             replace(model, names, tensor, weight.activations)
     return [*sharers.values()]
+
+
+def _are_equal(a: QuantizedTensor, b: QuantizedTensor) -> bool:
+    return a is b or (spec_of(a) == spec_of(b) and all(map(torch.equal, parts_of(a), parts_of(b))))
 
 
 def _held(model: nn.Module, key: str) -> Tensor:
     """The parameter that has the weight now, or its codes."""
     if experts.is_stack(model, name := key.rpartition(".")[0]):
         return model.get_parameter(name)
-    return next(p for own, p in model.get_submodule(name).named_parameters() if own != "bias")
+    own = dict(model.get_submodule(name).named_parameters(recurse=False))
+    return own["weight" if "weight" in own else "codes"]
 
 
 def with_ties(model: nn.Module, stored: Mapping[str, _Value]) -> dict[str, _Value]:
@@ -116,7 +137,7 @@ def _owner(model: nn.Module, key: str) -> nn.Module:
 
 def _check_fit(model: nn.Module, dense: dict[str, Tensor], packed: dict[str, PackedWeight]) -> None:
     state = model.state_dict()
-    expected, held = parse(state)
+    expected, held, _ = parse(state)
     for key, weight in held.items():  # a packed layer takes a float weight too
         expected[key] = torch.empty(weight.tensor.shape, dtype=torch.float32, device="meta")
     for name in experts.all_stacks(model):

@@ -1,9 +1,8 @@
 """What a checkpoint holds, from its files alone."""
 
-import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from kbit.checkpoint import hub
 from kbit.checkpoint.reader import read_checkpoint
 from kbit.layouts.header import dtype_name
 from kbit.tree.memory import memory_key
@@ -18,9 +17,9 @@ class Item(NamedTuple):
     quantized: bool
 
 
-def inventory(path: str | os.PathLike[str]) -> list[Item]:
+def inventory(path: Path) -> list[Item]:
     """Each weight with its scales, and each other tensor. One with several names counts once."""
-    dense, packed = read_checkpoint(hub.locate(path))
+    dense, packed, _ = read_checkpoint(path)
     tensors: dict[str, Any] = {key: weight.tensor for key, weight in packed.items()} | dense
     items: dict[object, Item] = {}
     for key, tensor in tensors.items():

@@ -1,27 +1,41 @@
 """kbit as a quantization method of transformers. Importing this registers it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kbit.checkpoint import files
-from kbit.checkpoint.installer import check_place, install, with_ties
-from kbit.checkpoint.reader import Checkpoint, PackedWeight, checked_threshold, parse
-from kbit.checkpoint.renaming import STATE_KEY_ENDINGS, find_parameters
+from kbit.checkpoint.installer import check_dtypes, check_place, install, with_ties
+from kbit.checkpoint.reader import Checkpoint, PackedWeight, checked_threshold, parse, widened
+from kbit.checkpoint.renaming import STATE_KEY_ENDINGS, Loader, StackRenaming, find_parameters
 from kbit.formats import Format
 from kbit.layouts.header import DTYPES_BY_NAME, VERSION, check_version
 from kbit.layouts.untrusted import CheckpointError
 from kbit.methods import quantize_tensor
-from kbit.ptq.recipe import make_recipe
+from kbit.ptq.plan import make_plan
+from kbit.ptq.recipe import Recipe, make_recipe
 from kbit.tree import dense, layers
 from kbit.tree.checks import is_finite
-from kbit.tree.selection import select
+
+_KINDS = "head", "embeddings", "convolutions"
+
+
+def _as_json(format: Format | None) -> dict[str, Any] | None:
+    if format is None:
+        return None
+    sizes = {"name": format.name, "block_size": format.block_size, "nested": format.nested}
+    return sizes | {"codebook": list(format._table) or None}
+
+
+def _from_json(fields: dict[str, Any] | None) -> Format | None:
+    return Format(**fields) if fields else None
 
 
 @register_quantization_config("kbit")
@@ -40,8 +54,13 @@ class KbitConfig(QuantizationConfigMixin):
         method: str = "search",
         threshold: float | None = None,
         skip: str | Sequence[str] = (),
+        head: Format | str | None = None,
+        embeddings: Format | str | None = None,
+        convolutions: Format | str | None = None,
+        overrides: Mapping[str, Format | str | None] | None = None,
     ) -> None:
-        recipe = make_recipe(format, block_size, nested, method, None, threshold, skip)
+        others = head, embeddings, convolutions, overrides
+        recipe = make_recipe(format, block_size, nested, method, None, threshold, skip, *others)
         if recipe.needs_data or not recipe.format:
             raise ValueError(
                 f"{method} needs the whole float model; load it, and call kbit.quantize"
@@ -52,6 +71,17 @@ class KbitConfig(QuantizationConfigMixin):
         self.format, self.block_size, self.nested = format.name, format.block_size, format.nested
         self.codebook = list(format._table) or None
         self.method, self.skip = method, recipe.skip
+        # As JSON, and in a list of pairs, since keys get sorted and the order of overrides counts.
+        kinds = {kind: _as_json(getattr(recipe, kind)) for kind in _KINDS if getattr(recipe, kind)}
+        pairs = [[pattern, _as_json(format)] for pattern, format in recipe.overrides.items()]
+        vars(self).update(kinds | ({"overrides": pairs} if pairs else {}))
+
+    def _recipe(self) -> Recipe:
+        format = Format(self.format, self.block_size, self.nested, codebook=self.codebook)
+        kinds = [_from_json(vars(self).get(kind)) for kind in _KINDS]
+        overrides = {name: _from_json(own) for name, own in vars(self).get("overrides", ())}
+        options = format, None, None, self.method, None, None, self.skip
+        return make_recipe(*options, kinds[0], kinds[1], kinds[2], overrides)
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -59,7 +89,8 @@ class KbitConfig(QuantizationConfigMixin):
         check_version(config_dict.get("version"))
         config = cls()
         vars(config).update(dict.fromkeys(("format", "block_size", "nested", "method")))
-        vars(config).update({key: config_dict[key] for key in vars(config) if key in config_dict})
+        known = *vars(config), *_KINDS, "overrides"
+        vars(config).update({key: config_dict[key] for key in known if key in config_dict})
         checked_threshold(config.llm_int8_threshold)
         unused = config.update(**kwargs)  # type: ignore[no-untyped-call]
         return (config, unused) if return_unused_kwargs else config
@@ -70,6 +101,11 @@ class KbitConfig(QuantizationConfigMixin):
         config = cls.from_dict({"version": VERSION})
         config._checkpoint = checkpoint
         return config  # type: ignore[no-any-return]
+
+
+def _key(parameter: str) -> str:
+    """A stack of experts is stored as if it were a layer."""
+    return f"{parameter.removesuffix('.weight')}.weight"
 
 
 @register_quantizer("kbit")
@@ -85,19 +121,20 @@ class _Quantizer(HfQuantizer):
 
     def __init__(self, quantization_config: KbitConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
-        self._checkpoint: Checkpoint | None = vars(quantization_config).pop("_checkpoint", None)
         self._is_stored, self.pre_quantized = self.pre_quantized, False
+        self._forget()
+        self._checkpoint: Checkpoint | None = vars(quantization_config).pop("_checkpoint", None)
+
+    def _forget(self) -> None:
+        """What is needed for one load. The model keeps its quantizer afterwards."""
         self._model: Any = None
-        self._keys: dict[str, str] = {}  # of each packed weight, by its float parameter's name
-        self._packed: dict[str, PackedWeight] = {}
+        self._checkpoint = None
+        self._shapes: dict[str, torch.Size] = {}
+        self._formats: dict[str, Format] = {}  # by the name of the float parameter
+        self._packed: dict[str, PackedWeight] = {}  # by its key
 
     def is_serializable(self) -> bool:
         return True
-
-    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
-        if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise ValueError("a model with KbitConfig cannot be offloaded to the CPU or the disk")
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         self._model, self._shapes = model, {k: v.shape for k, v in model.state_dict().items()}
@@ -105,12 +142,14 @@ class _Quantizer(HfQuantizer):
             entries: dict[str, Tensor] = {}
             for path in kwargs.get("checkpoint_files") or ():
                 entries |= files.read_tensors(Path(path))
-            self._checkpoint = parse(entries, self.quantization_config.to_dict())
-            if not self._checkpoint.packed:
-                raise CheckpointError("the configuration says quantized, but no weight is")
+            self._checkpoint = parse(widened(entries), self.quantization_config.to_dict())
+            loader, stored = Loader(model, self._shapes), self._checkpoint.dense
+            check_dtypes(model, {loader.place(key)[0] or key: stored[key] for key in stored})
         elif not self._checkpoint:
-            for names in select(model, self.quantization_config.skip)[0]:
-                self._keys |= {self._parameter(name): f"{names[0]}.weight" for name in names}
+            model.tie_weights(recompute_mapping=False)  # the plan depends on it
+            plan = make_plan(model, self.quantization_config._recipe())
+            for first, names in plan.sharers.items():
+                self._formats |= dict.fromkeys(map(self._parameter, names), plan.formats[first])
 
     def _parameter(self, layer: str) -> str:
         return layer if layer in self._shapes else f"{layer}.weight"
@@ -122,8 +161,8 @@ class _Quantizer(HfQuantizer):
             self._model, self._checkpoint.packed, weight_conversions
         )
         for stored, name in names.items():
-            key = self._keys[name] = f"{name.removesuffix('.weight')}.weight"
-            self._packed[key] = self._checkpoint.packed[stored]
+            self._packed[key := _key(name)] = self._checkpoint.packed[stored]
+            self._formats[name] = self._packed[key].tensor.format
             try:
                 check_place(self._model, key, self._packed[key])
             except CheckpointError as error:  # the loader's own misfits are RuntimeErrors
@@ -133,61 +172,50 @@ class _Quantizer(HfQuantizer):
         return conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return param_name in self._keys
+        return param_name in self._formats
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        if param_name not in self._keys:
-            return param.element_size()
-        stored = self._packed.get(self._keys[param_name])
-        return (stored.tensor.format if stored else self._format()).bits_per_weight / 8
-
-    def _format(self) -> Format:
-        config = self.quantization_config
-        return Format(config.format, config.block_size, config.nested, codebook=config.codebook)
+        format = self._formats.get(param_name)
+        return format.bits_per_weight / 8 if format else param.element_size()
 
     def get_quantize_ops(self) -> Any:
         return self
 
     def convert(self, values: dict[str, Any], model: Any, **kwargs: Any) -> dict[str, Any]:
         """The loader's step for the weights that need quantization."""
-        for name in values.keys() & self._keys.keys():
-            key, config = self._keys[name], self.quantization_config
+        for name in values.keys() & self._formats.keys():
             value = values[name][0] if isinstance(values[name], list) else values[name]
+            key = _key(name)
             if self._checkpoint:
-                tensor = self._packed[key].tensor.to(value.device, copy=True)
-                tensor = dataclasses.replace(tensor, dtype=value.dtype)
+                tensor = dataclasses.replace(self._packed[key].tensor, dtype=value.dtype)
                 self._packed[key] = self._packed[key]._replace(tensor=tensor)
-            elif is_finite(value):
-                rows = layers.weight_of(model, key.removesuffix(".weight"), value)
-                tensor = quantize_tensor(rows, self._format(), method=config.method)
-                self._packed[key] = PackedWeight(tensor, None, config.llm_int8_threshold)
-                check_place(model, key, self._packed[key])
             else:
-                raise CheckpointError(f"{name} has a NaN or an infinity")
+                self._packed[key] = self._quantized(name, value)
             values[name] = value.new_zeros(1).expand(self._shapes[name])
         return values
 
+    def _quantized(self, name: str, value: Tensor) -> PackedWeight:
+        if not is_finite(value):
+            raise CheckpointError(f"{name} has a NaN or an infinity")
+        config, key = self.quantization_config, _key(name)
+        rows = layers.weight_of(self._model, key.removesuffix(".weight"), value)
+        tensor = quantize_tensor(rows, self._formats[name], method=config.method)
+        weight = PackedWeight(tensor, None, config.llm_int8_threshold)
+        check_place(self._model, key, weight)
+        return weight
+
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        for (
-            key,
-            value,
-        ) in model.state_dict().items():  # with a quantizer, older loaders do not check
-            if value.shape != (shape := self._shapes.get(key, value.shape)):
-                raise RuntimeError(
-                    f"{key} has shape {(*value.shape,)}, but the model's is {(*shape,)}"
-                )
+        for key, value in model.state_dict().items():  # older loaders leave this to a quantizer
+            if (found := tuple(value.shape)) != (shape := tuple(self._shapes.get(key, found))):
+                raise RuntimeError(f"{key} has shape {found}, but the model's is {shape}")
         packed = with_ties(model, self._packed)
         for key in packed.keys() - self._packed.keys():
             check_place(model, key, packed[key])
-        install(model, packed, copy=False)
-        self._model, self._checkpoint, self._shapes, self._keys, self._packed = (
-            None,
-            None,
-            {},
-            {},
-            {},
-        )
-        model._weight_conversions = []  # a packed weight cannot be split back to a hub's layout
+        install(model, packed, copy=self._checkpoint is not None)
+        dense.mark(model)
+        used = getattr(model, "_weight_conversions", None) or ()
+        model._weight_conversions = [each for each in used if not isinstance(each, StackRenaming)]
+        self._forget()
         return model
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:

@@ -1,9 +1,11 @@
 """The one reader: a checkpoint's entries as float tensors and checked packed weights."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from kbit.checkpoint import files
@@ -12,10 +14,13 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.activations import DEFAULT_THRESHOLD, Activations
 from kbit.formats.grid import Grid
 from kbit.layouts import quantized_keys, read_tensor, state_keys
+from kbit.layouts.header import check_version
 from kbit.layouts.native import read_input_grid
 from kbit.layouts.untrusted import CheckpointError
 
 THRESHOLD = ".outlier_threshold"  # ends the key of an int8 layer's, if there is no configuration
+_FOREIGN_CODES = ".qweight", ".weight_packed"
+_KNOWN = "kbit reads its own and bitsandbytes'"
 
 
 class PackedWeight(NamedTuple):
@@ -34,12 +39,50 @@ class Checkpoint(NamedTuple):
 
     dense: dict[str, Tensor]
     packed: dict[str, PackedWeight]
+    dtype: torch.dtype | None = None
+    """If it has another checkpoint's tensors as they were: the dtype in which that one loads."""
 
 
 def read_checkpoint(location: Path) -> Checkpoint:
     """Of a file or a folder."""
     config = files.read_json(location / CONFIG) if (location / CONFIG).is_file() else {}
-    return parse(files.read_tensors(location), config.get("quantization_config"))
+    description, entries = description_in(config), files.read_tensors(location)
+    _check_method(description, entries)
+    return parse(widened(entries), description)._replace(dtype=files.read_dtype(location))
+
+
+def description_in(config: dict[str, Any]) -> Any:
+    """A composite model may have it in its language model's settings."""
+    text = config.get("text_config")
+    inner = text.get("quantization_config") if isinstance(text, dict) else None
+    return config.get("quantization_config", inner)
+
+
+def _check_method(description: Any, entries: Mapping[str, Tensor]) -> None:
+    """Another library's codes would pass for ordinary tensors."""
+    if description is None:
+        foreign = (key for key in entries if key.endswith(_FOREIGN_CODES))
+        if key := next(foreign, None):
+            raise CheckpointError(f"{key} holds another library's codes; {_KNOWN}")
+    elif not isinstance(description, dict):
+        raise CheckpointError(f"quantization_config in {CONFIG} is not a JSON object")
+    elif (method := description.get("quant_method")) == "kbit":
+        check_version(description.get("version"))
+    elif not (description.get("load_in_4bit") or description.get("load_in_8bit")):
+        raise CheckpointError(f"this checkpoint is quantized as {method}; {_KNOWN}")
+
+
+def widened(entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Some tools cast a whole file to 16 bits. Its scales are then coarser, but still usable."""
+    narrow = {
+        key: value.float()
+        for key, value in entries.items()
+        if key.endswith(("weight.absmax", "weight.nested_absmax"))
+        and value.dtype in (torch.float16, torch.bfloat16)
+    }
+    if narrow:
+        warnings.warn(f"{min(narrow)} and other scales were cast to 16 bits", stacklevel=2)
+    return {**entries, **narrow}
 
 
 def parse(entries: Mapping[str, Tensor], description: object = None) -> Checkpoint:

@@ -1,21 +1,22 @@
 """The one writer: a model as a file or a folder that holds all that it replaces."""
 
-import json
-import re
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kbit._extras import require
 from kbit.checkpoint import atomic, files
+from kbit.checkpoint.description import describe
+from kbit.checkpoint.diffusion import save_diffusers
 from kbit.checkpoint.files import CONFIG, read_json
 from kbit.checkpoint.reader import THRESHOLD
-from kbit.formats.activations import DEFAULT_THRESHOLD
-from kbit.layouts import bnb_int8, native, quantized_keys, read_tensor
-from kbit.layouts.header import VERSION, dtype_name
-from kbit.layouts.native import INPUT_GRID
+from kbit.layouts import quantized_keys, state_keys
 from kbit.tree import layers
+from kbit.tree.running import temporarily
 
 
 def write_checkpoint(model: nn.Module, target: Path, tokenizer: Any) -> None:
@@ -30,13 +31,20 @@ def write_checkpoint(model: nn.Module, target: Path, tokenizer: Any) -> None:
         with atomic.replacing_file(target) as file:
             files.write_tensors(_with_thresholds(model, state), file)
         return
-    with atomic.replacing_folder(target, outdated=files.WEIGHT_FILES) as folder:
+    outdated = files.DIFFUSERS_FILES if layers.is_diffusers(model) else files.WEIGHT_FILES
+    with atomic.replacing_folder(target, outdated) as folder, files.as_os_error():
         if layers.is_pretrained(model):
-            _save_pretrained(model, state, folder)
+            save_pretrained(model, state, folder)
+        elif layers.is_diffusers(model) and not _has_adapters(model):
+            save_diffusers(inspect.unwrap(type(model).save_pretrained), model, folder)
         else:
             files.write_tensors(_with_thresholds(model, state), folder / files.WEIGHTS)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+
+
+def _has_adapters(model: nn.Module) -> bool:
+    return any(hasattr(module, "base_layer") for module in model.modules())
 
 
 def _check_nothing_is_lost(
@@ -47,13 +55,12 @@ def _check_nothing_is_lost(
     if getattr(model, "_hf_peft_config_loaded", False) and not is_file:
         raise ValueError(f"a transformers folder holds a model or its adapters, not both; {advice}")
     is_wrapper = not layers.is_pretrained(model) and any(map(layers.is_pretrained, model.modules()))
-    has_adapters = any(hasattr(module, "base_layer") for module in model.modules())
-    folder = target.parent if is_file else target
+    has_adapters, folder = _has_adapters(model), target.parent if is_file else target
     replaced = [target] if is_file else folder.glob("*.safetensors")
     if not (is_wrapper or has_adapters) or not (folder / CONFIG).is_file():
         return
     for file in replaced:
-        holds_model = file.is_file() and files.WEIGHT_FILES.fullmatch(file.name)
+        holds_model = file.is_file() and files.DIFFUSERS_FILES.fullmatch(file.name)
         old = files.read_tensors(file) if holds_model else {}
         if lost := [key for key in old if key.endswith("weight") and key not in state]:
             raise FileExistsError(
@@ -71,51 +78,36 @@ def _with_thresholds(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Te
     }
 
 
-def _save_pretrained(model: Any, state: dict[str, Tensor], folder: Path) -> None:
-    keys = quantized_keys(state)
-    description = _describe(model, state, keys) if keys else None
-    # The model's own names: converting back to a hub's layout may split or transpose a weight.
-    model.save_pretrained(folder, state_dict=state, save_original_format=False)
+def save_pretrained(model: Any, state: dict[str, Tensor], folder: Path, **options: Any) -> None:
+    description = describe(model, state)
+    # With kbit's own layers, this comes to `save_transformers`. Others keep the model's own names,
+    # since converting back to the published ones may split or transpose a weight.
+    may_convert = layers.has_packed(model) or not description
+    model.save_pretrained(folder, state_dict=state, save_original_format=may_convert, **options)
     if description:
         config = read_json(folder / CONFIG) | {"quantization_config": description}
-        (folder / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        files.write_json(config, folder / CONFIG)
 
 
-def _describe(model: Any, state: dict[str, Tensor], keys: list[str]) -> dict[str, Any]:
-    """The `quantization_config` from which transformers rebuilds the same layers."""
-    formats = [read_tensor(state, key).format for key in keys]
-    thresholds = set(layers.thresholds(model).values()) or {DEFAULT_THRESHOLD}
-    owners = [model.get_submodule(key.rpartition(".")[0]) for key in keys]
-    foreign = any(f"{key}.{INPUT_GRID}" in state for key in keys) or any(map(native.holds, formats))
-    foreign = foreign or len({format.bits for format in formats}) > 1
-    if len(thresholds) == 1 and (foreign or not all(hasattr(o, "in_features") for o in owners)):
-        return {"quant_method": "kbit", "version": VERSION, "llm_int8_threshold": thresholds.pop()}
-    if len(thresholds) > 1:
-        raise ValueError(
-            "a transformers checkpoint has one outlier threshold; "
-            "save this model to a .safetensors file"
-        )
-    first, is_int8 = formats[0], bnb_int8.holds(formats[0])
-    packed = {key.removesuffix(".weight") for key in keys}
-    dense = [n for n, m in model.named_modules() if layers.is_linear(m) and n not in packed]
-    return {
-        "quant_method": "bitsandbytes",
-        "load_in_4bit": not is_int8,
-        "load_in_8bit": is_int8,
-        "_load_in_4bit": not is_int8,
-        "_load_in_8bit": is_int8,
-        "bnb_4bit_compute_dtype": dtype_name(model.dtype),
-        "bnb_4bit_quant_storage": "uint8" if is_int8 else dtype_name(state[keys[0]].dtype),
-        "bnb_4bit_quant_type": "fp4" if is_int8 else first.name,
-        "bnb_4bit_use_double_quant": first.nested,
-        "llm_int8_enable_fp32_cpu_offload": False,
-        "llm_int8_has_fp16_weight": False,
-        "llm_int8_skip_modules": [_skip_pattern(name, packed) for name in dense],
-        "llm_int8_threshold": float(thresholds.pop()),
-    }
-
-
-def _skip_pattern(name: str, packed: set[str]) -> str:
-    """transformers matches these as prefixes and as suffixes, so anchor an ambiguous one."""
-    ambiguous = any(other.startswith(name) or other.endswith(name) for other in packed)
-    return re.escape(name) + "$" if ambiguous else name
+def save_transformers(save: Callable[..., Any], model: Any, *args: Any, **options: Any) -> Any:
+    """Call transformers' own `save`, with the entries and the description that load again."""
+    given = options.get("state_dict")
+    state = dict(model.state_dict() if given is None else given)
+    description = getattr(model.config, "quantization_config", None)
+    if getattr(description, "format", None) is None:  # a `KbitConfig` stays, as a record
+        description = describe(model, state)
+    for key in model._keys_to_ignore_on_save or ():
+        state.pop(key, None)
+    scales = {key: state_keys(state, key) for key in quantized_keys(state)}
+    held = {key: {name: state.pop(name) for name in names} for key, names in scales.items()}
+    state = require("transformers.modeling_utils").remove_tied_weights_from_state_dict(state, model)
+    for key in held.keys() & state.keys():
+        state |= held[key]
+    is_offloaded = any(tensor.is_meta for tensor in state.values())  # and found by its own name
+    if options.get("save_original_format", True) and not is_offloaded:
+        state = require("kbit.checkpoint.renaming").as_published(model, state)
+    with (
+        temporarily(model, hf_quantizer=None),
+        temporarily(model.config, quantization_config=description),
+    ):
+        return save(model, *args, **options | {"state_dict": state, "save_original_format": False})

@@ -3,15 +3,17 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import torch
 import typer
 
+from kbit._version import __version__
 from kbit.cli.bench import bench
 from kbit.cli.doctor import doctor
 from kbit.cli.generate import generate
 from kbit.cli.inspect import inspect
+from kbit.cli.merge import merge
 from kbit.cli.quantize import quantize
 from kbit.cli.terminal import printable
 from kbit.kernels.interface import BackendUnavailableError
@@ -26,8 +28,23 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (quantize, generate, inspect, bench, doctor):
+for _command in (quantize, merge, generate, inspect, bench, doctor):
     _app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"kbit {__version__}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

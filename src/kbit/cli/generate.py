@@ -20,13 +20,15 @@ def generate(
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
     device: options.DeviceName = None,
     as_json: options.Json = False,
 ) -> None:
     """Generate text with a quantized or float model."""
     target = options.parse_device(device)
     options.quiet_transformers()
-    folder = hub.locate(model)
+    folder = hub.locate(model, revision, subfolder)
     network = load(folder, device=target, dtype=working_dtype(target))
     tokenizer = hub.read_tokenizer(folder)
     if reason := evaluation.why_not_language_model(network, tokenizer):

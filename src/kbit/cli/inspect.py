@@ -4,14 +4,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from kbit.checkpoint import hub
 from kbit.checkpoint.inventory import Item, inventory
 from kbit.cli import options, terminal
 from kbit.ptq.report import format_bytes
 
 
-def inspect(model: options.Model, as_json: options.Json = False) -> None:
+def inspect(
+    model: options.Model,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    as_json: options.Json = False,
+) -> None:
     """List a checkpoint's layers with their formats, bytes and bits per weight."""
-    items, by_format = inventory(model), defaultdict(list)
+    items, by_format = inventory(hub.locate(model, revision, subfolder)), defaultdict(list)
     for item in items:
         by_format[item.format].append(item)
     totals = {format: _sizes(alike) for format, alike in by_format.items()}

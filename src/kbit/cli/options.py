@@ -1,13 +1,16 @@
 """Options that several commands share."""
 
 import logging
+import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
 from kbit._extras import require
+from kbit.checkpoint import atomic
 from kbit.layouts.header import DTYPES_BY_NAME
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hub.")]
@@ -15,8 +18,11 @@ FORMATS = "nf4, fp4, int8, nf3, mxfp4, nvfp4, fp8, int2 to int4, ternary or bina
 FormatName = Annotated[str, typer.Option("--format", help=FORMATS)]
 BlockSize = Annotated[int | None, typer.Option(help="Weights per scale. [default: by format]")]
 Nested = Annotated[bool, typer.Option("--nested", help="Store scales in 8 bits.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
+Subfolder = Annotated[str | None, typer.Option(help="The folder within MODEL that has it.")]
 DeviceName = Annotated[
-    str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if any]")
+    str | None, typer.Option(help="cpu, cuda, cuda:N, mps or xpu. [default: CUDA if there is one]")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -24,10 +30,22 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 def parse_device(name: str | None) -> torch.device:
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    counts = {"cuda": torch.cuda.device_count(), "xpu": torch.xpu.device_count()}
+    counts["mps"] = int(torch.backends.mps.is_available())
+    known = [
+        "cpu",
+        *(f"{kind}:{index}" for kind, count in counts.items() for index in range(count)),
+    ]
     if name not in known and f"{name}:0" not in known:
         raise ValueError(f"there is no device {name!r}; choose from {', '.join(known)}")
     return torch.device(name)
+
+
+def new_folder(output: Path) -> Path:
+    if output.suffix == ".safetensors":
+        raise ValueError("--output names a folder, not a .safetensors file")
+    atomic.check_new_folder(folder := output.expanduser())
+    return folder
 
 
 def parse_dtype(name: str) -> torch.dtype:
@@ -42,5 +60,7 @@ def quiet_transformers() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    # datasets logs an error and then raises it. Its level is set when it is imported.
+    os.environ.setdefault("DATASETS_VERBOSITY", "critical")
     if sys.stderr.isatty():
         require("huggingface_hub.utils").enable_progress_bars()

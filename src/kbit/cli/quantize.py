@@ -1,36 +1,35 @@
 """`kbit quantize`."""
 
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import torch
 import typer
-from rich.progress import Progress
-from torch import Tensor
 
 from kbit.checkpoint import atomic, hub
 from kbit.checkpoint.pretrained import open_float_model
-from kbit.cli import options, plot, terminal
-from kbit.layouts.header import dtype_name
-from kbit.model import Report, load, save, streaming
-from kbit.nn import QuantLinear
-from kbit.ops import which_backend
+from kbit.checkpoint.publishing import publishing
+from kbit.cli import assessment, card, options, plot, terminal
+from kbit.cli.assessment import Figures
+from kbit.layouts.untrusted import CheckpointError
+from kbit.model import Report, streaming
 from kbit.ptq import evaluation
 from kbit.ptq.allocation import check_calibratable
 from kbit.ptq.data import batches_from_text
+from kbit.ptq.plan import Plan, make_plan
 from kbit.ptq.recipe import make_recipe
-from kbit.ptq.report import format_bytes
-from kbit.ptq.text import read_text
-from kbit.tree.running import working_dtype
-from kbit.tree.selection import select
+from kbit.ptq.samples import NoSample, make_sample
+from kbit.ptq.text import as_text, read_passages
 
-_QUESTION, _OPENING = "Why is the sky blue?", "The sky is blue because"
 _OPENING_SIZE = 1000  # characters that mark a text as part of another
+_NOT_OF_THE_RECIPE = "model", "output", "no_eval", "plot_file", "device", "as_json"
 
 
 def quantize(
+    context: typer.Context,
     model: options.Model,
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
+    output: options.Output,
     format_name: Annotated[
         str | None, typer.Option("--format", help=f"{options.FORMATS} [default: nf4]")
     ] = None,
@@ -43,134 +42,170 @@ def quantize(
     nested: options.Nested = False,
     threshold: Annotated[float | None, typer.Option(help="For int8 outliers. [default: 6]")] = None,
     skip: Annotated[list[str] | None, typer.Option(help="A module to leave in float.")] = None,
-    text: Annotated[Path | None, typer.Option(help="Evaluate on this file's text.")] = None,
+    head: Annotated[str | None, typer.Option(help="A format for the output head.")] = None,
+    embeddings: Annotated[str | None, typer.Option(help="A format for the embeddings.")] = None,
+    convolutions: Annotated[str | None, typer.Option(help="A format for the convolutions.")] = None,
+    override: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN=FORMAT", help="A format, or float, for some modules."),
+    ] = None,
+    text: Annotated[
+        Path | None, typer.Option(help="Evaluate on this file, folder or dataset.")
+    ] = None,
+    inputs: Annotated[
+        Path | None, typer.Option(help="Evaluate on these images, recordings or texts.")
+    ] = None,
     no_eval: Annotated[bool, typer.Option("--no-eval", help="Only quantize and save.")] = False,
     plot_file: Annotated[
         Path | None, typer.Option("--plot", help="Draw each layer's error.")
     ] = None,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
     device: options.DeviceName = None,
     as_json: options.Json = False,
 ) -> None:
     """Quantize a Hugging Face model, save it, and compare it with the original."""
+    kinds = head, embeddings, convolutions, _parse_overrides(override or ())
     recipe = make_recipe(
-        format_name, block_size, nested or None, method, bits, threshold, skip or ()
+        format_name, block_size, nested or None, method, bits, threshold, skip or (), *kinds
     )
-    target = options.parse_device(device)
-    if output.suffix == ".safetensors":
-        raise ValueError("--output names a folder, not a .safetensors file")
-    atomic.check_new_folder(output.expanduser())
-    if text and no_eval:
-        raise ValueError("--text is for the evaluation, which --no-eval turns off")
+    target, folder = options.parse_device(device), options.new_folder(output)
+    if text and inputs:
+        raise ValueError("give --text or --inputs, not both")
+    if (given := text or inputs) and no_eval:
+        raise ValueError(
+            f"{'--text' if text else '--inputs'} is for the evaluation, which --no-eval turns off"
+        )
     if calibration and not recipe.needs_data:
         raise ValueError(f"--calibration is for --method gptq and --bits; {method} uses none")
-    content, material = read_text(text), read_text(calibration) if calibration else None
-    if (
-        material
-        and not no_eval
-        and (material[:_OPENING_SIZE] in content or content[:_OPENING_SIZE] in material)
-    ):
-        raise ValueError(
-            "the calibration text overlaps the evaluation text, which would flatter it"
-        )
     if plot_file:
         plot.check(plot_file)
     options.quiet_transformers()
-    source = hub.locate(model)
+    passages = read_passages(text, "test")
+    material = read_passages(calibration) if calibration else None
+
+    # All that can be refused is, before the long work.
+    source = hub.locate(model, revision, subfolder, whole=True)
     network, tokenizer = open_float_model(source), hub.read_tokenizer(source)
-    why_not = "--no-eval" if no_eval else evaluation.why_not_language_model(network, tokenizer)
-    windows = []
-    if not why_not:
-        windows = evaluation.make_windows(tokenizer, content, evaluation.context_length(network))
-    elif text:
-        raise ValueError(f"--text cannot be used: {why_not}")
-    if not (groups := select(network, recipe.skip)[0]):
-        raise ValueError(f"{model} has no layer to quantize")
-    if bits is not None:
-        check_calibratable(network, [names[0] for names in groups], bits)
-    data = batches_from_text(network, tokenizer, material) if material else None
+    windows, sample, why_not = [], None, "--no-eval" if no_eval else None
+    if not no_eval and not evaluation.why_not_language_model(network, True):
+        passages = read_passages(inputs, "test") if inputs else passages
+        if not (why_not := evaluation.why_not_language_model(network, tokenizer)):
+            content = as_text(passages, tokenizer)
+            windows = evaluation.make_windows(
+                tokenizer, content, evaluation.context_length(network)
+            )
+    elif not no_eval:
+        try:
+            sample = make_sample(network, tokenizer, source, given)
+        except NoSample as error:
+            why_not = str(error)
+    if why_not and given:
+        raise ValueError(f"{'--text' if text else '--inputs'} cannot be used: {why_not}")
+    if material and not no_eval:
+        _check_apart(as_text(material, None), as_text(passages, None))
+    if not (plan := make_plan(network, recipe)).sharers:
+        raise ValueError(f"{model} has no layer to quantize{_hint(plan)}")
+    if recipe.needs_data:
+        check_calibratable(network, plan, bits)
+    data = batches_from_text(network, tokenizer, as_text(material, tokenizer)) if material else None
 
     with terminal.progress_bars() as bars:
         task = bars.add_task("Quantizing", total=None)
         report = streaming.quantize_and_release(
             network,
+            recipe,
+            data,
+            target,
             lambda _, done, total: bars.update(task, completed=done, total=total),
-            format=recipe.format,
-            method=method,
-            bits=bits,
-            calibration=data,
-            threshold=threshold,
-            skip=recipe.skip,
-            compute_device=target,
         )
-        task = bars.add_task("Saving", total=1)
-        save(network, output, tokenizer=hub.Preprocessors(source, tokenizer))
+        task, command = bars.add_task("Saving", total=1), _command(context)
+        with publishing(network, source, hub.root_of(source, subfolder), folder) as staged:
+            inherited = card.inherited_card(staged, model, "quantized")
+            (staged / card.README).write_text(_card(inherited, command, report, None), "utf-8")
         bars.advance(task)
         del network
         if plot_file:
             plot.errors_by_layer(report, plot_file)
-        measured = None if why_not else _evaluate(source, output, tokenizer, windows, target, bars)
+        figures = None
+        try:
+            if sample:
+                figures = assessment.by_outputs(source, folder, sample, target, bars)
+            elif windows:
+                size = report.bytes_before
+                figures = assessment.as_language_model(
+                    source, folder, tokenizer, windows, size, target, bars
+                )
+                figures["sample"] = given.name if given else "the built-in text"
+        except CheckpointError:
+            raise
+        except Exception as error:  # a model's own code, on inputs that kbit had to guess
+            why_not = f"the comparison failed with {error!r}"
+            warnings.warn(f"the model is saved, but {why_not}", stacklevel=1)
+    if figures:
+        with atomic.replacing_file(folder / card.README) as file:
+            file.write_text(_card(inherited, command, report, figures), "utf-8")
 
     if as_json:
         places = {"model": model, "output": str(output), "device": str(target)}
-        terminal.show_json(
-            places
-            | vars(report)
-            | {"bits_per_weight": report.bits_per_weight, "evaluation": measured}
-        )
+        results = {"bits_per_weight": report.bits_per_weight, "evaluation": figures}
+        terminal.show_json(places | vars(report) | results)
     else:
-        _show(report, measured)
+        _show(report, figures)
         terminal.show(f"\nNot evaluated: {why_not}" if why_not else "")
         terminal.show(f"Saved to {output}")
 
 
-def _evaluate(
-    source: Path,
-    output: Path,
-    tokenizer: Any,
-    windows: list[Tensor],
-    device: torch.device,
-    bars: Progress,
-) -> dict[str, Any]:
-    """Compare the original with the checkpoint as it comes back from disk."""
-    task = bars.add_task("Evaluating", total=len(windows) + 2)
-    after = load(output, device=device, dtype=working_dtype(device))
-    before = load(source, device=device, dtype=after.dtype)
-    quality = evaluation.compare(before, after, windows, lambda: bars.advance(task))
-    speeds = evaluation.tokens_per_second([before, after], windows[0][:8])
-    bars.advance(task)
-    prompt = _QUESTION if tokenizer.chat_template else _OPENING
-    sample = evaluation.generate(after, evaluation.encode_prompt(tokenizer, prompt), 48)
-    bars.advance(task)
-    layer = next(module for module in after.modules() if isinstance(module, QuantLinear))
-    row = torch.empty(1, layer.in_features, dtype=after.dtype, device=device)
-    return quality._asdict() | {
-        "tokens": sum(map(len, windows)),
-        "dtype": dtype_name(after.dtype),
-        "tokens_per_second_before": speeds[0],
-        "tokens_per_second_after": speeds[1],
-        "backend": str(which_backend(row, layer.quantized_weight)),
-        "prompt": prompt,
-        "completion": tokenizer.decode(sample, skip_special_tokens=True),
-    }
+def _parse_overrides(given: Sequence[str]) -> dict[str, str | None]:
+    overrides: dict[str, str | None] = {}
+    for each in given:
+        pattern, _, name = each.rpartition("=")
+        if not pattern or not name:
+            raise ValueError(f"--override takes PATTERN=FORMAT, not {each!r}")
+        overrides.pop(pattern, None)  # the later one counts as later
+        overrides[pattern] = None if name.lower() in ("none", "float") else name
+    return overrides
 
 
-def _show(report: Report, measured: dict[str, Any] | None) -> None:
+def _check_apart(material: str, content: str) -> None:
+    if material[:_OPENING_SIZE] in content or content[:_OPENING_SIZE] in material:
+        raise ValueError(
+            "the calibration text overlaps the evaluation text, which would flatter it"
+        )
+
+
+def _hint(plan: Plan) -> str:
+    has_convolutions = any("Conv" in layer.reason for layer in plan.skipped)
+    return "; try --convolutions int8" if has_convolutions else ""
+
+
+def _command(context: typer.Context) -> list[object]:
+    """The options that make the result what it is, without the paths of this machine."""
+    words: list[object] = ["kbit", "quantize", card.public_name(context.params["model"])]
+    for option in context.command.params:
+        value = context.params[option.name or ""]
+        if option.name in _NOT_OF_THE_RECIPE or value is None or value is False:
+            continue
+        for each in value if isinstance(value, list | tuple) else [value]:
+            is_path = option.name in ("calibration", "text", "inputs")
+            shown = card.public_name(each) if is_path else each
+            words += [option.opts[0]] if each is True else [option.opts[0], shown]
+    return [*words, "--output", Path(context.params["output"]).expanduser().resolve().name]
+
+
+def _card(inherited: str, command: list[object], report: Report, figures: Figures | None) -> str:
+    rows = assessment.table(report, figures, with_speed=False)
+    sample = figures["sample"] if figures else None
+    return card.with_section(inherited, "Quantization", command, report, rows, sample)
+
+
+def _show(report: Report, figures: Figures | None) -> None:
     terminal.show(f"\n{report}")
-    if measured is None:
+    if figures is None:
         return
-
-    def pair(name: str, digits: int) -> list[str]:
-        return [f"{measured[f'{name}_{side}']:.{digits}f}" for side in ("before", "after")]
-
+    header, *rows = assessment.table(report, figures)
     terminal.show()
-    terminal.show_table(
-        ["", "original", report.format.name if report.format else "mixed"],
-        [
-            ["Size as stored", format_bytes(report.bytes_before), format_bytes(report.bytes_after)],
-            [f"Perplexity ({measured['tokens']} tokens)", *pair("perplexity", 2)],
-            ["KL from original", "0", f"{measured['kl']:.4f}"],
-            [f"Tokens per second ({measured['dtype']})", *pair("tokens_per_second", 1)],
-            ["Backend", "PyTorch", measured["backend"]],
-        ],
-    )
-    terminal.show(f"\n> {measured['prompt']}\n{measured['completion'].strip()}")
+    terminal.show_table(header, rows)
+    terminal.show(f"\nCompared on {figures['sample']}")
+    if "prompt" in figures:
+        terminal.show(f"\n> {figures['prompt']}\n{figures['completion'].strip()}")

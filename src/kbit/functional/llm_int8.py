@@ -33,6 +33,9 @@ class MatmulLtState:
         self.is_training = is_training
         self._outliers: tuple[Tensor, float] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_outliers": None}  # which can be the last input itself
+
     @property
     def CxB(self) -> Tensor | None:
         """An older name for `CB`."""

@@ -14,13 +14,18 @@ from kbit.checkpoint.pretrained import open_float_model
 from kbit.methods import quantize_tensor
 from kbit.methods.stochastic import round_with_generator
 from kbit.nn import QuantLinear
+from kbit.nn.offloading import offloading_hook
+from kbit.nn.stored import StoredWeightLayer
+from kbit.nn.subclasses import has_own_weight, is_subclass
 from kbit.tree import dense, layers
 from kbit.tree.checks import check_model, is_finite
+from kbit.tree.replacing import record_broken_ties
+from kbit.tree.running import temporarily
 
 
 @dataclass(frozen=True)
 class MergeReport:
-    """How the weights changed, measured against the adapters' update, over the quantized layers."""
+    """How the installed layers' weights changed, measured against the adapters' update."""
 
     survived: float
     """The change's component along the update: 1 if all of it is there, 0 if none."""
@@ -31,7 +36,7 @@ class MergeReport:
 
     def __str__(self) -> str:
         return (
-            f"Merged {len(self.layers)} quantized layers: {self.survived:.1%} of the update "
+            f"Merged {len(self.layers)} layers: {self.survived:.1%} of the update "
             f"survived, and other changes are {self.noise:.2%} of the weights"
         )
 
@@ -49,92 +54,153 @@ def merge_lora(
     would undo it. By default the whole model becomes float, which is exact.
 
     Args:
-        model: A `PeftModel`. It is used up.
+        model: A `PeftModel`, which is used up; or a model that adapters were put straight into.
         requantize: Keep each layer in its format. The sum is rounded stochastically, which keeps
             the update on average but adds noise; with `original`, it is quantized afresh.
         original: The float model that was quantized, its folder or its name on the Hub. The update
             is then added to its weights, and not to the decoded ones.
     """
     check_model(model)
-    if not hasattr(model, "peft_config") or not hasattr(model, "merge_and_unload"):
-        raise TypeError(f"expected a PeftModel with LoRA adapters, not {type(model).__name__}")
-    lora: Any = importlib.import_module("peft.tuners.lora")
     wrapper: Any = model
+    if not hasattr(model, "peft_config"):
+        raise TypeError(
+            f"expected a PeftModel or a model with LoRA adapters, not {type(model).__name__}"
+        )
+    lora: Any = importlib.import_module("peft.tuners.lora")
+    if not hasattr(model, "merge_and_unload"):  # the adapters were put straight into the model
+        wrapper = lora.LoraModel.__new__(lora.LoraModel)
+        nn.Module.__init__(wrapper)
+        wrapper.model = model
     base = wrapper.get_base_model() if hasattr(wrapper, "get_base_model") else wrapper.model
     if isinstance(original, str | os.PathLike):
         original = open_float_model(hub.locate(original))
-    adapted = {
-        name: layer
-        for name, layer in base.named_modules()
-        if hasattr(layer, "base_layer") and dense.packed_weight(layer.base_layer)
-    }
+    adapted = _adapted_layers(base, lora, original)
     for name, layer in base.named_modules() if not requantize else ():
         dense.check_reversible(name, layer)
-    for name, layer in adapted.items():
-        _check(name, layer, lora, original)
 
     dtype, generator, sums = dense.float_dtype(base), torch.Generator().manual_seed(0), {}
     for name, layer in adapted.items():
-        packed_layer = layer.base_layer
-        packed = dense.packed_weight(packed_layer)
-        assert packed is not None
-        before = packed.dequantize(torch.float32)
+        old, packed = layer.base_layer, dense.packed_weight(layer.base_layer)
+        before = _values(old)
         update = _merged(layer, before.clone(), lora) - before
-        start = before if original is None else layers.weight_of(original, name).to(before)
-        if not requantize:
-            new = dense.float_twin(packed_layer, (start + update).to(dtype or packed.dtype))
-            after, before = layers.dense_weight(new), start
+        start = before
+        if packed and original is not None:
+            start = layers.weight_of(original, name).to(before)
+        merged = start + update
+        if not packed:  # in a parameter of its own, since the old one may be tied to another layer
+            values = (merged.t() if layers.is_transposed(old) else merged).to(old.weight)
+            old.weight = nn.Parameter(values.contiguous(), old.weight.requires_grad)
+            new = old
+        elif not requantize:
+            new, before = dense.float_twin(old, merged.to(dtype or packed.dtype)), start
         else:
             if original is None:
-                weight = round_with_generator(start + update, packed, generator)
+                weight = round_with_generator(merged, packed, generator)
             else:
-                method = "search" if isinstance(packed_layer, QuantLinear) else "rtn"
-                weight = quantize_tensor(start + update, packed.format, method=method)
-            new, after = packed_layer, weight.dequantize(torch.float32)
-            new._take_weight(weight)
+                method = "search" if isinstance(old, StoredWeightLayer) else "rtn"
+                weight = quantize_tensor(merged, packed.format, method=method)
+            (new := old)._take_weight(weight)
         base.set_submodule(name, new)
-        change = after - before
+        change = _values(base.get_submodule(name)) - before
         pairs = (change, update), (update, update), (change, change), (before, before)
         sums[name] = [float((a * b).sum(dtype=torch.float64)) for a, b in pairs]
-    base = wrapper.merge_and_unload()
+    _unload(wrapper, base)
     if not requantize:
         dense.dequantize(base, dtype)
+    record_broken_ties(base)
     return base, _report(sums)
 
 
-def _check(name: str, layer: Any, lora: Any, original: nn.Module | None) -> None:
+def _adapted_layers(base: nn.Module, lora: Any, original: nn.Module | None) -> dict[str, Any]:
+    """Those to merge here. peft merges other kinds of adapters, if their layer is a float one."""
+    found = {}
+    for name, layer in base.named_modules():
+        if (inner := layer._modules.get("base_layer")) is None:
+            continue
+        if any(map(offloading_hook, layer.modules())):
+            raise ValueError(
+                f"{name} is offloaded; load the model without a device map to merge it"
+            )
+        if dense.packed_weight(inner):
+            if objection := _objection(name, layer, lora):
+                raise objection
+            _check_packed(name, inner, original)
+        elif has_own_weight(inner):
+            raise TypeError(
+                f"{name} is a {type(inner).__module__}.{type(inner).__name__}, which would round "
+                "the merged weight; freeze a QAT model first, and open a bitsandbytes one with "
+                "kbit.load"
+            )
+        elif not layers.is_replaceable(inner) or _objection(name, layer, lora):
+            continue
+        if layers.is_linear(inner) or isinstance(inner, QuantLinear):
+            _check_plain(name, inner)
+        found[name] = layer
+    return found
+
+
+def _objection(name: str, layer: Any, lora: Any) -> Exception | None:
     """All that could stop a merge half way."""
     if not isinstance(layer, lora.LoraLayer) or "adalora" in type(layer).__module__:
-        raise TypeError(f"{name} has an adapter of another kind than LoRA")
+        return TypeError(f"{name} has an adapter of another kind than LoRA")
     variants = {type(variant).__name__ for variant in layer.lora_variant.values()}
-    if others := variants - {"DoraLinearVariant"}:
-        raise TypeError(f"{name} has {min(others)}; only LoRA and DoRA are merged")
+    if others := {variant for variant in variants if not variant.startswith("Dora")}:
+        return TypeError(f"{name} has {min(others)}; only LoRA and DoRA are merged")
     if layer.merged or layer.disable_adapters:
-        raise ValueError(f"the adapters of {name} are merged already, or disabled")
+        return ValueError(f"the adapters of {name} are merged already, or disabled")
     if not all(is_finite(p) for p in layer.parameters() if type(p) is nn.Parameter):
         raise ValueError(f"an adapter of {name} has a NaN or an infinity")
     if any(layer.lora_bias.values()) and layer.base_layer.bias is None:
         raise ValueError(f"an adapter of {name} has a bias, but the layer has none")
-    dense.check_reversible(name, layer.base_layer)
+    if getattr(layer.base_layer, "groups", 1) > 1:
+        raise TypeError(f"{name} is a grouped convolution, whose adapter peft cannot merge")
+    return None
+
+
+def _check_packed(name: str, layer: Any, original: nn.Module | None) -> None:
+    dense.check_reversible(name, layer)
     if original is not None:
         try:
             shape = layers.weight_of(original, name).shape
         except AttributeError:
             raise ValueError(f"the original model has no layer {name}") from None
-        if shape != layer.base_layer._weight_shape():
+        if shape != layer._weight_shape():
             raise ValueError(f"{name} has shape {tuple(shape)} in the original model")
 
 
+def _check_plain(name: str, layer: Any) -> None:
+    """An adapter's output is added after whatever a subclass does to the product."""
+    if is_subclass(layer) and not has_own_weight(layer) and not layers.multiplies_plainly(layer):
+        raise TypeError(f"{name} is a {type(layer).__name__}, which does more than multiply")
+
+
+def _values(layer: nn.Module) -> Tensor:
+    packed = dense.packed_weight(layer)
+    return packed.dequantize(torch.float32) if packed else layers.dense_weight(layer).float()
+
+
 def _merged(layer: Any, weight: Tensor, lora: Any) -> Tensor:
-    """peft's own arithmetic, on a float32 stand-in for the packed layer."""
+    """peft's own arithmetic, on a float32 stand-in for the layer."""
     stand_in = nn.Linear(1, 1, device="meta")
-    stand_in.weight, stand_in.bias = nn.Parameter(weight), layer.base_layer.bias
-    layer.__class__, layer.base_layer, layer.fan_in_fan_out = lora.Linear, stand_in, False
-    for adapter in layer.lora_A, layer.lora_B:
+    stand_in.weight, stand_in.bias = nn.Parameter(weight), getattr(layer.base_layer, "bias", None)
+    vars(stand_in)["groups"] = 1
+    if not isinstance(layer, lora.Embedding) and weight.dim() == 2:
+        layer.__class__, layer.fan_in_fan_out = lora.Linear, False
+    layer.base_layer = stand_in
+    for adapter in layer.lora_A, layer.lora_B, layer.lora_embedding_A, layer.lora_embedding_B:
         adapter.float()
     layer.merge()
     layer.base_layer = None
     return stand_in.weight
+
+
+def _unload(wrapper: Any, base: Any) -> None:
+    """Merge and remove whatever else peft has put into the model."""
+    # peft would look for broken ties by addresses, which lazy weights have not.
+    settings = base.config if layers.is_pretrained(base) else wrapper
+    with temporarily(settings, tie_word_embeddings=False):
+        wrapper.merge_and_unload()
+    vars(base).pop("_hf_peft_config_loaded", None)
 
 
 def _report(sums: dict[str, list[float]]) -> MergeReport:

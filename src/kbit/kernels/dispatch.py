@@ -55,6 +55,9 @@ plans: dict[Hashable, Any] = {}
 """Planned kernels by call signature. They depend on the choice of backend, which clears them."""
 
 _forced = os.environ.get("KBIT_BACKEND") or None
+# Blocks of `use_backend` in several threads can end in any order.
+_open_blocks: dict[object, str | None] = {None: _forced}
+_switching = threading.Lock()
 _statuses: dict[str, Status] = {}
 _warned: set[str] = set()
 _loading = threading.RLock()
@@ -90,15 +93,22 @@ def use_backend(name: str) -> Iterator[None]:
     `name` is `"cuda"`, `"triton"`, `"cpu"` or `"reference"`. A tensor on a device that it cannot
     use raises. An operation that it does not have goes to the next backend for that device.
     """
-    global _forced
     _require(name)
-    previous, _forced = _forced, name
-    plans.clear()
+    with _switching:
+        _open_blocks[block := object()] = name
+        _force_newest()
     try:
         yield
     finally:
-        _forced = previous
-        plans.clear()
+        with _switching:
+            del _open_blocks[block]
+            _force_newest()
+
+
+def _force_newest() -> None:
+    global _forced
+    _forced = [*_open_blocks.values()][-1]
+    plans.clear()
 
 
 def _require(name: str) -> Backend:
@@ -182,10 +192,14 @@ def rounding_backend(x: Tensor, grid: Grid) -> Backend:
     return _serving("fake_quantize", x.device)[0] if usable else _require("reference")
 
 
+def search_backend(levels: Levels, size: int, device: torch.device) -> tuple[str, Backend]:
+    offering = candidates("best_scales", device, "int8")
+    return next((name, each) for name, each in offering if each.can_search(levels, size))
+
+
 def best_scales(search: Search) -> Tensor:
-    return _first(
-        each.best_scales(search) for each in _serving("best_scales", search.blocks.device)
-    )
+    blocks = search.blocks
+    return search_backend(search.levels, blocks.shape[1], blocks.device)[1].best_scales(search)
 
 
 def update(rule: Rule, batch: Batch) -> None:

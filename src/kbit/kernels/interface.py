@@ -156,8 +156,10 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """The gradients of `x`, with `mask` zero where it is clipped, and of the scales' logs."""
 
-    def best_scales(self, search: Search) -> Tensor | None:
-        """None leaves it to the next backend."""
+    def can_search(self, levels: Levels, size: int) -> bool:
+        """Whether `best_scales` takes blocks of this size."""
+
+    def best_scales(self, search: Search) -> Tensor: ...
 
     def update(self, rule: Rule, batch: Batch) -> None:
         """Step the parameters and their state in place. A backend with it has `measure` too."""

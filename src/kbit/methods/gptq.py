@@ -52,6 +52,7 @@ class Gptq:
         nearest = [round_to_nearest(w, format) for w, format in zip(weights, formats, strict=True)]
         limits = [self.error(tensor, w) for tensor, w in zip(nearest, weights, strict=True)]
         results, pending = list(nearest), list(range(len(weights)))
+        # Undoing the drift of earlier layers can cost more than it gains; then less is undone.
         for share in (0,) if self.drift is None else (_DRIFT_SHARE, _DRIFT_SHARE / 3, 0):
             for format in dict.fromkeys(formats[i] for i in pending):
                 alike = [i for i in pending if formats[i] == format]

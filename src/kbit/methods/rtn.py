@@ -28,7 +28,7 @@ def round_to_nearest(
     if format._table:
         codebook = torch.tensor(format._table, dtype=torch.float32, device="cpu")
     options = format.name, format.block_size, format.nested
-    parts = torch.ops.kbit.quantize(values.detach(), *options, codebook)
+    parts = torch.ops.kbit.quantize(values.detach(), *options, codebook)  # `_quantize`, below
     named = dict(zip(part_names(format), parts, strict=True))
     return QuantizedTensor(format, values.shape, values.dtype, **named)
 

@@ -67,7 +67,10 @@ def _guess_importance(weight: Tensor) -> Tensor | None:
 def with_searched_scales(
     tensor: QuantizedTensor, values: Tensor, importance: Tensor | None
 ) -> QuantizedTensor:
-    """Its codes are stale. `importance` weighs the errors along the last dimension."""
+    """With new scales, for which the codes have yet to be chosen.
+
+    `importance` weighs the errors along the last dimension.
+    """
     parts, levels = tensor.format._parts, levels_of(tensor.format, tensor.device)
     best = functools.partial(_best, values, importance, levels, block_length(tensor), tensor.zeros)
     if parts.scales.signed:  # the others are too coarse for a refit to survive

@@ -1,7 +1,7 @@
 """Quantize a model in place."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +12,16 @@ from kbit.formats import Format
 from kbit.ptq.allocation import allocate_bits, check_calibratable
 from kbit.ptq.data import calibration_batches
 from kbit.ptq.driver import quantized_weights
-from kbit.ptq.recipe import make_recipe
+from kbit.ptq.plan import make_plan
+from kbit.ptq.recipe import Recipe, make_recipe
 from kbit.ptq.report import Report, backend_of, describe_layer
 from kbit.tree.checks import check_model
+from kbit.tree.dense import mark
 from kbit.tree.layers import is_linear, weight_of
 from kbit.tree.memory import model_bytes
 from kbit.tree.replacing import replace
 from kbit.tree.running import evaluating
-from kbit.tree.selection import SkippedLayer, select
+from kbit.tree.selection import SkippedLayer
 
 Progress = Callable[[str, int, int], None]
 
@@ -35,13 +37,17 @@ def quantize(
     calibration: Iterable[Any] | None = None,
     threshold: float | None = None,
     skip: str | Sequence[str] = (),
+    head: Format | str | None = None,
+    embeddings: Format | str | None = None,
+    convolutions: Format | str | None = None,
+    overrides: Mapping[str, Format | str | None] | None = None,
     compute_device: Device = None,
     progress: Progress | None = None,
 ) -> Report:
     """Replace the model's linear layers and stacked experts by packed ones, in place and in turn.
 
-    Layers that share a weight share its codes. A weight that is tied to something else, such as an
-    embedding, stays float, as does the output head of a transformers model. The report lists them.
+    Embeddings, convolutions and the output head of a transformers model stay float unless they are
+    given a format. Layers that share a weight share its codes. The report lists what was left.
 
     Args:
         model: Any module that contains `nn.Linear` or GPT-2's `Conv1D` layers.
@@ -58,20 +64,38 @@ def quantize(
             point. The default is 6, and 0 turns that off.
         skip: Modules to leave alone, with all inside them. A pattern matches any run of a name's
             dotted components and may have wildcards: `"mlp"`, `"layers.0"`, `"*_proj"`.
+        head: A format for the output head. If it is tied to an embedding, that shares the codes.
+        embeddings: A format for the embeddings, and for a head that is tied to one.
+        convolutions: A format for the convolutions. `"int8"` has a scale per output channel.
+        overrides: From patterns, as in `skip`, to a format, or to None for float. Later entries
+            win. One that names a head, an embedding or a convolution itself has it quantized.
         compute_device: Where to do the work. Each result goes back to where its weight was.
         progress: Called after each layer with its name, the number done and the total.
     """
-    recipe = make_recipe(format, block_size, nested, method, bits, threshold, skip)
+    recipe = make_recipe(
+        *(format, block_size, nested, method, bits, threshold, skip),
+        *(head, embeddings, convolutions, overrides),
+    )
     if calibration is not None and not recipe.needs_data:
         raise ValueError(f"calibration data are for gptq and for bits; {method} uses none")
     check_model(model)
     if isinstance(model, nn.Linear) or is_linear(model):
         raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_linear")
+    return follow_recipe(model, recipe, calibration, compute_device, progress)
 
-    # Select. Layers that share a weight go by the first of their names.
-    groups, skipped = select(model, recipe.skip)
-    sharers, bytes_before = {names[0]: names for names in groups}, model_bytes(model)
-    steps, total = itertools.count(1), len(sharers) * (1 if recipe.format else 2)
+
+def follow_recipe(
+    model: nn.Module,
+    recipe: Recipe,
+    calibration: Iterable[Any] | None,
+    device: Device,
+    progress: Progress | None,
+) -> Report:
+    # Select.
+    plan, bytes_before = make_plan(model, recipe), model_bytes(model)
+    sharers, formats, skipped = plan
+    # A layer whose format is still open takes two steps: it is weighed, and then quantized.
+    steps, total = itertools.count(1), len(sharers) + len(plan.undecided)
 
     def advance(name: str) -> None:
         if progress:
@@ -79,17 +103,19 @@ def quantize(
 
     with evaluating(model):
         # Calibrate, if the method or the choice of formats needs it.
-        formats, data = dict.fromkeys(sharers, recipe.format) if recipe.format else {}, []
+        data = []
         if recipe.needs_data and sharers:
-            check_calibratable(model, [*sharers], bits)
-            compute_device = torch.device(compute_device or weight_of(model, groups[0][0]).device)
-            data = calibration_batches(model, calibration, compute_device)
-            if bits is not None:
-                formats = allocate_bits(model, [*sharers], bits, data, compute_device, advance)
+            check_calibratable(model, plan, recipe.bits)
+            home = weight_of(model, next(iter(sharers))).device
+            device = home if device is None else torch.device(device)
+            data = calibration_batches(model, calibration, device)
+            if recipe.bits is not None and plan.undecided:
+                formats |= allocate_bits(model, plan.undecided, recipe.bits, data, device, advance)
 
         # Quantize and install, a layer at a time.
         done, backends = {}, set()
-        for name, weight, used in quantized_weights(model, formats, method, data, compute_device):
+        formats = {name: formats[name] for name in sharers}
+        for name, weight, used in quantized_weights(model, formats, recipe.method, data, device):
             dense = weight_of(model, name).detach()
             if weight is None:
                 skipped.append(SkippedLayer(name, "it has a NaN or an infinity", dense.nbytes))
@@ -99,8 +125,9 @@ def quantize(
                 replace(model, sharers[name], weight.to(dense.device), recipe.activations)
             del dense
             advance(name)
+    mark(model)
 
     # Report.
     quantized = tuple(done[name] for name in sharers if name in done)
     backend, sizes = " and ".join(sorted(backends)) or "no", (bytes_before, model_bytes(model))
-    return Report(recipe.format, method, backend, quantized, tuple(skipped), *sizes)
+    return Report(recipe.format, recipe.method, backend, quantized, tuple(skipped), *sizes)

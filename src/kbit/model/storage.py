@@ -10,6 +10,7 @@ from torch.types import Device
 
 from kbit._torch import uncompiled
 from kbit.checkpoint import files, hub
+from kbit.checkpoint.diffusion import CLASS_NAME, load_diffusers
 from kbit.checkpoint.files import CONFIG
 from kbit.checkpoint.installer import load_into
 from kbit.checkpoint.pretrained import load_pretrained
@@ -18,12 +19,13 @@ from kbit.checkpoint.writer import write_checkpoint
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.layouts.untrusted import CheckpointError
 from kbit.tree.checks import check_model
+from kbit.tree.dense import mark
 
 
 def save(model: nn.Module, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
     """Save a model as safetensors. If this is interrupted, what was at `path` is still there.
 
-    A transformers model becomes an ordinary bitsandbytes checkpoint.
+    A transformers model becomes an ordinary bitsandbytes checkpoint, if that library can run it.
 
     Args:
         model: Any module, quantized or not.
@@ -44,15 +46,20 @@ def load(
     *,
     device: Device = None,
     dtype: torch.dtype | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> Any:
     """Load a checkpoint of kbit or bitsandbytes. Nothing is unpickled, and no remote code runs.
 
     Args:
         path: A folder, a `.safetensors` file or the name of a model on the Hugging Face Hub.
         model: The module to load into: float, quantized or on the meta device. Its layers are
-            replaced where the checkpoint's are quantized. A transformers checkpoint needs none.
+            replaced where the checkpoint's are quantized. A folder of transformers or diffusers
+            needs none.
         device: Where to put the model. By default it stays where it is, or on the CPU.
         dtype: The dtype for all that is not quantized. By default, the model's or checkpoint's.
+        revision: A branch, tag or commit of a model on the Hub.
+        subfolder: The folder within `path` that has the model, such as a pipeline's `"unet"`.
 
     Raises:
         CheckpointError: The checkpoint is damaged or does not fit. `model` is then unchanged.
@@ -61,12 +68,15 @@ def load(
         raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    location = hub.locate(path)
+    location = hub.locate(path, revision, subfolder)
     checkpoint = read_checkpoint(location)
     if model is not None:
         load_into(uncompiled(model), checkpoint)
+        mark(model)
         return model.to(device, dtype)
     if not (location / CONFIG).is_file():
         raise CheckpointError(f"{path} has no {CONFIG}; pass the module: kbit.load(path, model)")
+    if CLASS_NAME in (config := files.read_json(location / CONFIG)):
+        return load_diffusers(location, config, checkpoint, dtype).to(device)
     checkpoint = checkpoint._replace(dense=files.private_copies(checkpoint.dense))
     return load_pretrained(location, checkpoint, dtype).to(device)

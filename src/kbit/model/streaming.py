@@ -1,46 +1,81 @@
-"""Quantize a checkpoint on disk without ever holding its float weights in memory."""
+"""Quantize or run a checkpoint on disk, without ever holding its float weights in memory."""
 
-import ctypes
-import mmap
 import operator
-import sys
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from kbit.formats.blocks import ceil_div
-from kbit.model.quantization import Progress, quantize
+from kbit.checkpoint.pretrained import load_pretrained
+from kbit.checkpoint.reader import read_checkpoint
+from kbit.model.pages import MappedFiles, trim_heap
+from kbit.model.quantization import Progress, follow_recipe
 from kbit.nn.base import PackedLayer
+from kbit.nn.lazy_weight import LazyWeight, Shortcuts
+from kbit.ptq.recipe import Recipe
 from kbit.ptq.report import Report
 from kbit.tree import experts, layers
 
+_STREAMED_FROM, _VALUES_AT_ONCE = 2**18, 2**22
 
-def quantize_and_release(model: Any, progress: Progress, **options: Any) -> Report:
+
+def quantize_and_release(
+    model: Any, recipe: Recipe, data: Iterable[Any] | None, device: torch.device, progress: Progress
+) -> Report:
     """`quantize` for a model from `open_float_model`, whose float weights nobody else holds."""
-    weights = {name: m.weight for name, m in model.named_modules() if layers.is_linear(m)}
+    weights = {name: m.weight for name, m in model.named_modules() if layers.is_replaceable(m)}
     weights |= experts.all_stacks(model)
+    mapped = MappedFiles()
 
     def release(name: str, done: int, total: int) -> None:
         if isinstance(operator.attrgetter(name)(model), PackedLayer):
-            _discard_pages(weights.pop(name))
-        _trim_heap()
+            mapped.release(weights.pop(name))
+        trim_heap()
         progress(name, done, total)
 
-    return quantize(model, progress=release, **options)
+    return follow_recipe(model, recipe, data, device, release)
 
 
-def _trim_heap() -> None:
-    """glibc keeps a layer's freed temporaries, and the codes that lie among them split them up."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+def open_mapped(folder: Path) -> Any:
+    """The model on the CPU and in its own dtype. Its float weights are read as they are used."""
+    return load_pretrained(folder, read_checkpoint(folder), None)
 
 
-def _discard_pages(tensor: Tensor) -> None:
-    """All tensors of a file share one mapping, so freeing one does not give its pages back."""
-    if sys.platform == "linux" and tensor.is_contiguous():
-        start = ceil_div(tensor.data_ptr(), mmap.PAGESIZE) * mmap.PAGESIZE
-        length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        if length > 0:
-            ctypes.CDLL(None).madvise(
-                ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED
-            )
+def open_streamed(folder: Path, device: torch.device, dtype: torch.dtype | None) -> Any:
+    """For inference. Each large float weight stays on disk, and is fetched anew for each use."""
+    model = open_mapped(folder)
+    mapped, large = MappedFiles(), {}
+    for module in model.modules():
+        for name in ["weight"] if layers.is_replaceable(module) else experts.stacks_of(module):
+            if (weight := module._parameters[name]).numel() >= _STREAMED_FROM:
+                large[module, name], module._parameters[name] = weight.detach(), None
+    model.to(device, dtype)
+    for (module, name), weight in large.items():
+        module._parameters[name] = _streamed(weight, mapped, device, dtype or weight.dtype)
+    return model
+
+
+def _streamed(stored: Tensor, mapped: MappedFiles, device: torch.device, dtype: torch.dtype) -> Any:
+    def fetch(rows: Tensor) -> Tensor:
+        values = rows.to(device, dtype, copy=True)
+        mapped.release(rows)
+        return values
+
+    def multiply(x: Tensor, bias: Tensor | None) -> Tensor:
+        y = x.new_empty(*x.shape[:-1], len(stored))
+        step = max(_VALUES_AT_ONCE // stored.shape[1], 1)
+        for start in range(0, len(stored), step):
+            own = slice(start, start + step)
+            y[..., own] = nn.functional.linear(x, fetch(stored[own]))
+        return y if bias is None else y.add_(bias)
+
+    def look_up(ids: Tensor) -> Tensor:
+        rows = stored[ids.cpu()].to(device, dtype)
+        mapped.release(stored)
+        return rows
+
+    like = torch.empty_like(stored, dtype=dtype, device="meta")
+    shortcuts = Shortcuts(multiply, look_up) if stored.dim() == 2 else None
+    return LazyWeight(lambda: fetch(stored), like, device, shortcuts)

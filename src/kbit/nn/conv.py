@@ -8,6 +8,7 @@ from kbit._torch import convolve
 from kbit.formats import Format, QuantizedTensor
 from kbit.methods import quantize_tensor
 from kbit.nn.stored import InputRoundingLayer
+from kbit.nn.subclasses import take_after
 from kbit.ops.codec import dequantize_parts
 from kbit.ops.rounding import on_grid
 
@@ -22,9 +23,10 @@ class _QuantConv(InputRoundingLayer):
     """It takes its float twin's arguments, and decodes its weight for a moment in each call."""
 
     _twin: ClassVar[Any]
+    transposed = False
 
     def __init__(self, *args: Any, format: Format | str = "nf4", **kwargs: Any) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         conv = self._twin(*args, **kwargs)
         self._set_up(conv, quantize_tensor(conv.weight, format))
 
@@ -42,6 +44,7 @@ class _QuantConv(InputRoundingLayer):
         layer = cls.__new__(cls)
         nn.Module.__init__(layer)
         layer._set_up(conv, weight)
+        take_after(layer, conv)
         return layer.train(conv.training)
 
     def _set_up(self, conv: nn.Module, weight: QuantizedTensor) -> None:
@@ -59,13 +62,13 @@ class _QuantConv(InputRoundingLayer):
         return ", ".join([*(f"{n}={getattr(self, n)}" for n in SETTINGS[:7]), self._formats()])
 
 
-class QuantConv1d(_QuantConv):
+class QuantConv1d(_QuantConv, nn.Conv1d):  # type: ignore[misc]
     """`nn.Conv1d` with a frozen weight in `format`."""
 
     _twin = nn.Conv1d
 
 
-class QuantConv2d(_QuantConv):
+class QuantConv2d(_QuantConv, nn.Conv2d):  # type: ignore[misc]
     """`nn.Conv2d` with a frozen weight in `format`.
 
     >>> import torch
@@ -76,7 +79,7 @@ class QuantConv2d(_QuantConv):
     _twin = nn.Conv2d
 
 
-class QuantConv3d(_QuantConv):
+class QuantConv3d(_QuantConv, nn.Conv3d):  # type: ignore[misc]
     """`nn.Conv3d` with a frozen weight in `format`."""
 
     _twin = nn.Conv3d

@@ -7,10 +7,11 @@ from torch.types import Device
 from kbit.formats import Format, QuantizedTensor
 from kbit.methods import quantize_tensor
 from kbit.nn.stored import StoredWeightLayer
+from kbit.nn.subclasses import take_after
 from kbit.ops.embedding import embedding_on_parts
 
 
-class QuantEmbedding(StoredWeightLayer):
+class QuantEmbedding(StoredWeightLayer, nn.Embedding):  # type: ignore[misc]
     """`nn.Embedding` with a frozen, quantized weight, of which it decodes only the rows asked for.
 
     Its output has the dtype that was quantized, and follows casts of the module.
@@ -18,6 +19,9 @@ class QuantEmbedding(StoredWeightLayer):
     >>> QuantEmbedding(100, 64, "int8").half()(torch.tensor([3, 7])).dtype
     torch.float16
     """
+
+    padding_idx = max_norm = None
+    norm_type, scale_grad_by_freq, sparse = 2.0, False, False
 
     def __init__(
         self,
@@ -27,7 +31,7 @@ class QuantEmbedding(StoredWeightLayer):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         dense = torch.randn(num_embeddings, embedding_dim, device=device, dtype=dtype)
         self._set_up(quantize_tensor(dense, format))
 
@@ -35,12 +39,12 @@ class QuantEmbedding(StoredWeightLayer):
     def from_embedding(
         cls, embedding: nn.Embedding, format: Format | str = "nf4"
     ) -> "QuantEmbedding":
-        """Quantize `embedding`'s weight."""
+        """Quantize `embedding`'s weight. A subclass keeps its own `forward`."""
         if embedding.max_norm is not None:
             raise ValueError("max_norm rewrites the weight, which a quantized embedding cannot do")
-        return cls.from_quantized(quantize_tensor(embedding.weight, format)).train(
-            embedding.training
-        )
+        layer = cls.from_quantized(quantize_tensor(embedding.weight, format))
+        take_after(layer, embedding)
+        return layer.train(embedding.training)
 
     @classmethod
     def from_quantized(cls, weight: QuantizedTensor) -> "QuantEmbedding":

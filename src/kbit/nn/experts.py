@@ -4,35 +4,16 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kbit._torch import tree_map_only
 from kbit.formats import QuantizedTensor
 from kbit.formats.format import with_plain_scales
 from kbit.formats.tensor import TensorSpec, block_length, block_scales
-from kbit.nn.lazy_weight import LazyWeight
+from kbit.nn.lazy_weight import LazyWeight, Shortcuts
 from kbit.nn.stored import StoredWeightLayer
 from kbit.ops.codec import dequantize_parts
 from kbit.ops.matmul import linear_on_parts
-
-_MATMULS = torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__
-
-
-class _ExpertWeight(LazyWeight):
-    """One expert's matrix. Multiplying an input by it does not decode it."""
-
-    _multiply: Any
-    _transposed: bool
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        is_product = func is nn.functional.linear or func in _MATMULS
-        if is_product and len(args) > 1 and kwargs.keys() <= {"bias"}:
-            x, weight, *bias = args
-            if isinstance(weight, cls) and weight._transposed == (func in _MATMULS):
-                return weight._multiply(x, bias[0] if bias else kwargs.get("bias"))
-        return super().__torch_function__(func, types, args, kwargs)
 
 
 class QuantExperts(StoredWeightLayer):
@@ -68,11 +49,8 @@ class QuantExperts(StoredWeightLayer):
             return dense.t() if self.transposed else dense
 
         like = _meta_matrix(*spec.shape, self._dtype, self.transposed)
-        expert: Any = _ExpertWeight(decode, like, parts[0].device)
-        expert._transposed = self.transposed
-        expert._multiply = lambda x, bias: linear_on_parts(x, spec, parts, bias)
-        weight: Tensor = expert
-        return weight
+        known = Shortcuts(lambda x, bias: linear_on_parts(x, spec, parts, bias))
+        return LazyWeight(decode, like, parts[0].device, known._replace(transposed=self.transposed))
 
     def _slice(self, expert: int) -> tuple[TensorSpec, list[Tensor]] | None:
         """None unless each expert has whole bytes and blocks."""

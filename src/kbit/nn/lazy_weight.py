@@ -1,10 +1,10 @@
 """A stand-in for the dense weight, for code that reaches past a layer's `forward`."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kbit._torch import (
     is_mutating,
@@ -15,6 +15,16 @@ from kbit._torch import (
 
 READ_ONLY = "a quantized layer's weight is read-only; load a state dict, or use kbit.merge_lora"
 _MAY_COPY = (torch.ops.aten.to.dtype, torch.ops.aten.to.device, torch.ops.aten.to.dtype_layout)
+_MATMULS = torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__
+_TRANSPOSES = Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__  # type: ignore[attr-defined]
+
+
+class Shortcuts(NamedTuple):
+    """How to use a matrix of shape (out, in) without decoding all of it."""
+
+    multiply: Callable[[Tensor, Tensor | None], Tensor]
+    look_up: Callable[[Tensor], Tensor] | None = None
+    transposed: bool = False
 
 
 class LazyWeight(Tensor):
@@ -25,23 +35,30 @@ class LazyWeight(Tensor):
 
     _decode: Callable[[], Tensor]
     _like: Tensor
+    _shortcuts: Shortcuts | None
     _is_hf_initialized = True  # or transformers would fill it with random numbers
 
     @staticmethod
     def __new__(
-        cls, decode: Callable[[], Tensor], like: Tensor, device: torch.device
+        cls,
+        decode: Callable[[], Tensor],
+        like: Tensor,
+        device: torch.device,
+        shortcuts: Shortcuts | None = None,
     ) -> "LazyWeight":
         """`like` is a meta tensor with the shape, strides and dtype of what `decode` returns."""
         self = make_wrapper_subclass(
             cls, like.shape, like.stride(), dtype=like.dtype, device=device
         )
-        self._decode, self._like = decode, like
+        self._decode, self._like, self._shortcuts = decode, like, shortcuts
         return self
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if (product := _by_shortcut(func, args, kwargs or {})) is not None:
+            return product
         name = getattr(func, "__name__", "")
         is_write = name == "__setitem__" or (name == "__set__" and args[1] is not False)
         if is_write and isinstance(args[0], LazyWeight):  # `requires_grad = False` is no change
@@ -49,7 +66,10 @@ class LazyWeight(Tensor):
         if name in ("numpy", "tolist", "__array__", "__repr__", "__deepcopy__", "__reduce_ex__"):
             args = args[0]._decode(), *args[1:]  # these read memory, with no operator
         with without_subclass_functions():
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+        if func in _TRANSPOSES and (known := args[0]._shortcuts):
+            result._shortcuts = known._replace(transposed=not known.transposed)
+        return result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -66,3 +86,16 @@ class LazyWeight(Tensor):
             raise RuntimeError(READ_ONLY)
         args, kwargs = tree_map_only(LazyWeight, lambda lazy: lazy._decode(), (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _by_shortcut(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    known: Shortcuts | None = getattr(args[1], "_shortcuts", None) if len(args) > 1 else None
+    if known is None or isinstance(x := args[0], LazyWeight):
+        return None
+    if func is nn.functional.embedding:
+        is_plain = not known.transposed and kwargs.get("max_norm") is None
+        return known.look_up(x) if known.look_up and is_plain else None
+    is_product = func in _MATMULS if known.transposed else func is nn.functional.linear
+    if is_product and kwargs.keys() <= {"bias"}:
+        return known.multiply(x, args[2] if len(args) > 2 else kwargs.get("bias"))
+    return None

@@ -9,6 +9,7 @@ from kbit.formats.activations import DEFAULT_THRESHOLD
 from kbit.methods import quantize_tensor
 from kbit.nn.base import parameter_of
 from kbit.nn.stored import InputRoundingLayer
+from kbit.nn.subclasses import take_after
 from kbit.ops.int8 import check_threshold
 from kbit.ops.int8_linear import frozen_int8_linear
 from kbit.ops.matmul import linear_on_parts
@@ -53,9 +54,11 @@ class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc]
         *,
         threshold: float = DEFAULT_THRESHOLD,
     ) -> "QuantLinear":
-        """Quantize `linear`'s weight and share its bias."""
+        """Quantize `linear`'s weight and share its bias. A subclass keeps its own `forward`."""
         weight = quantize_tensor(linear.weight, format)
-        return cls.from_quantized(weight, linear.bias, threshold=threshold).train(linear.training)
+        layer = cls.from_quantized(weight, linear.bias, threshold=threshold)
+        take_after(layer, linear)
+        return layer.train(linear.training)
 
     @classmethod
     def from_quantized(

@@ -26,8 +26,11 @@ from kbit.layouts.native import write_input_grid
 from kbit.layouts.untrusted import CheckpointError
 from kbit.methods import quantize_tensor
 from kbit.nn.base import PackedLayer, overwrite
-from kbit.nn.lazy_weight import READ_ONLY, LazyWeight
+from kbit.nn.lazy_weight import READ_ONLY, LazyWeight, Shortcuts
+from kbit.nn.offloading import OffloadedParts, offloading_hook
 from kbit.ops.codec import dequantize_parts
+from kbit.ops.embedding import embedding_on_parts
+from kbit.ops.matmul import linear_on_parts
 
 
 class StoredWeightLayer(PackedLayer):
@@ -44,26 +47,43 @@ class StoredWeightLayer(PackedLayer):
     @property
     def quantized_weight(self) -> QuantizedTensor:
         """A view of the stored weight."""
-        return assemble(self._spec, [*map(reveal, self._parts())], self._dtype)
+        return assemble(self._spec, self._fetched_parts(), self._dtype)
 
     @property
     def weight(self) -> Tensor:
         """The dense weight, read-only. It is decoded for each use and never kept."""
         if torch.compiler.is_compiling():
             return dequantize_parts(self._parts(), *self._spec, self._dtype)
-        spec, parts, dtype = self._spec, self._parts(), self._dtype
-        like = torch.empty(spec.shape, dtype=dtype, device="meta")
-        device = parts[0].device
-        lazy = LazyWeight(
-            lambda: assemble(spec, [*map(reveal, parts)], dtype).dequantize(), like, device
+        spec, parts, dtype = self._spec, self._fetched_parts(), self._dtype
+        shortcuts = Shortcuts(
+            lambda x, bias: linear_on_parts(x, spec, parts, bias),
+            lambda ids: embedding_on_parts(ids, parts, *spec, dtype),
         )
-        vars(lazy)["_owner"] = self
+        lazy = LazyWeight(
+            lambda: assemble(spec, parts, dtype).dequantize(),
+            torch.empty(spec.shape, dtype=dtype, device="meta"),
+            parts[0].device,
+            shortcuts if len(spec.shape) == 2 else None,
+        )
+        # transformers ties weights by `get_parameter`, which goes by the second mark.
+        vars(lazy).update(_codes=self._parameters["codes"], _is_param=True)
         return lazy
 
-    @weight.setter
-    def weight(self, value: Tensor) -> None:
-        if getattr(value, "_owner", None) is not self:  # peft assigns a layer its own
-            raise RuntimeError(READ_ONLY)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":  # peft assigns a layer its own, and transformers ties again
+            if getattr(value, "_codes", None) is not self._parameters["codes"]:
+                raise RuntimeError(READ_ONLY)
+            return
+        super().__setattr__(name, value)
+        if name == "_hf_hook" and (hook := offloading_hook(self)):
+            hook.weights_map = OffloadedParts(hook.weights_map, self._spec.format)
+
+    def _fetched_parts(self) -> list[Tensor]:
+        """Also outside `forward`, where an offloaded layer has none."""
+        parts = self._parts()
+        if parts[0].is_meta and (hook := offloading_hook(self)):
+            return [hook.weights_map[name].to(hook.execution_device) for name in self._part_names]
+        return [*map(reveal, parts)]
 
     def _parts(self) -> list[Tensor]:
         parameters: dict[str, Any] = self._parameters  # nn.Module's attribute lookup is slow

@@ -14,6 +14,8 @@ from kbit.formats import Format
 from kbit.formats.tensor import part_specs
 from kbit.methods import quantize_tensor
 from kbit.ptq.data import sample_tokens
+from kbit.ptq.padding import Padding
+from kbit.ptq.plan import Plan
 from kbit.tree import experts, layers
 from kbit.tree.checks import is_finite
 from kbit.tree.running import call, moved, working_copy, working_dtype
@@ -44,13 +46,13 @@ def _budget(shapes: Sequence[Sequence[int]], bits: float) -> float:
     return bits * count / 8
 
 
-def check_calibratable(model: nn.Module, names: Sequence[str], bits: float | None) -> None:
+def check_calibratable(model: nn.Module, plan: Plan, bits: float | None) -> None:
     """Raises now what would otherwise come after long work."""
-    for name in names:
+    for name in plan.sharers:
         if not is_finite(layers.weight_of(model, name)):
             raise ValueError(f"{name} has a NaN or an infinity, so nothing can be calibrated")
     if bits is not None:
-        _budget([layers.weight_of(model, name).shape for name in names], bits)
+        _budget([layers.weight_of(model, name).shape for name in plan.undecided], bits)
 
 
 def allocate_bits(
@@ -103,7 +105,7 @@ def _sensitivities(
     with torch.enable_grad():
         for batch in data[:_MOST_BATCHES]:
             batch = moved(batch, device, working_dtype(device))
-            _probe(call(copy, batch), generator).backward()
+            _probe(call(copy, batch), Padding(batch), generator).backward()
     for name, (rows, _) in sums.items():
         if not rows.isfinite().all():
             raise ValueError(f"the calibration data give {name} a gradient that is not finite")
@@ -115,15 +117,17 @@ def _sensitivities(
     }
 
 
-def _probe(output: Any, generator: torch.Generator) -> Tensor:
+def _probe(output: Any, padding: Padding, generator: torch.Generator) -> Tensor:
     """A random loss whose squared gradient measures KL for logits, or else squared error."""
     logits = getattr(output, "logits", None)
     if logits is not None and logits.shape[-1] > 1:
+        logits = padding.without(logits, is_output=True)
         drawn = sample_tokens(logits.detach(), generator).view(-1)
         return nn.functional.cross_entropy(logits.flatten(0, -2).float(), drawn, reduction="sum")
     values = list(output.values()) if isinstance(output, Mapping) else output
     for leaf in tree_leaves(values):
         if isinstance(leaf, Tensor) and leaf.requires_grad:
+            leaf = padding.without(leaf, is_output=True)
             return (leaf * torch.randn(leaf.shape, generator=generator, device=leaf.device)).sum()
     raise ValueError("the model's output has no gradient, so its layers cannot be weighed")
 

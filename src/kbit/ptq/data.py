@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kbit._torch import tree_leaves
 from kbit.ptq import evaluation
 from kbit.tree import layers
-from kbit.tree.running import listed, working_copy
+from kbit.tree.running import listed, moved, working_copy
 
 _SEQUENCES, _LENGTH, _BATCH = 48, 192, 4
 _RUN_UP = 8  # tokens that are dropped. A first token has huge activations, so it has to vary.
@@ -23,13 +23,23 @@ def calibration_batches(model: Any, given: Iterable[Any] | None, device: torch.d
             raise ValueError("there are no calibration batches")
         if any(t.isnan().any() for t in tree_leaves(data) if isinstance(t, Tensor)):
             raise ValueError("the calibration data have a NaN")
-        return data
+        return [_in_dtype_of(model, batch) for batch in data]
     if not layers.is_pretrained(model) or evaluation.why_not_language_model(model, True):
         raise ValueError(
             f"{type(model).__name__} is no causal language model, which could sample its own text; "
             "give calibration data"
         )
     return _self_written(model, device)
+
+
+def _in_dtype_of(model: nn.Module, batch: Any) -> Any:
+    """Data are mostly float32, which a model that is wholly in another dtype would refuse."""
+    dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+    if len(dtypes) > 1 or torch.is_autocast_enabled(next(model.parameters()).device.type):
+        return batch
+    given = {t.dtype for t in tree_leaves(moved(batch, None, None)) if isinstance(t, Tensor)}
+    # One that has the model's dtype was made for it, and any other dtype in it is meant.
+    return batch if dtypes & given else moved(batch, None, dtypes.pop())
 
 
 def _length(model: Any) -> int:
@@ -65,18 +75,23 @@ def batches_from_text(model: Any, tokenizer: Any, text: str) -> list[Any]:
     """Windows from the start of the text."""
     if tokenizer is None or model.main_input_name != "input_ids":
         raise ValueError("calibrating on a text needs a model that takes text, and its tokenizer")
-    ids = tokenizer(text[: 100 * _MOST_TOKENS], add_special_tokens=False, verbose=False).input_ids
+    ids = evaluation.first_tokens(tokenizer, text, _MOST_TOKENS)
     if len(ids) < _FEWEST_TOKENS:
         raise ValueError(
             f"the calibration text is too short: {len(ids)} tokens of {_FEWEST_TOKENS}"
         )
-    # An encoder expects its marks around each window.
+    batches = marked_windows(model, tokenizer, ids).split(_BATCH)
+    if model.config.is_encoder_decoder:
+        return [{"input_ids": batch, "decoder_input_ids": batch} for batch in batches]
+    return list(batches)
+
+
+def marked_windows(model: Any, tokenizer: Any, ids: list[int]) -> Tensor:
+    """Rows of equal length, each between the special tokens that an encoder expects."""
     marked, bare = (tokenizer("a", add_special_tokens=add).input_ids for add in (True, False))
     at = marked.index(bare[0])
     head, tail = marked[:at], marked[at + len(bare) :]
     size = min(_length(model) - len(head) - len(tail), len(ids))
-    starts = range(0, min(len(ids), _MOST_TOKENS) - size + 1, size)
-    batches = torch.tensor([head + ids[i : i + size] + tail for i in starts]).split(_BATCH)
-    if model.config.is_encoder_decoder:
-        return [{"input_ids": batch, "decoder_input_ids": batch} for batch in batches]
-    return list(batches)
+    return torch.tensor(
+        [head + ids[i : i + size] + tail for i in range(0, len(ids) - size + 1, size)]
+    )

@@ -1,4 +1,4 @@
-"""Quantize a model's layers in order, each for the inputs that the quantized model gives it.
+"""Quantize a model's layers in order; with a calibrated method, each for the inputs it then gets.
 
 A model is mostly a chain of blocks, each of which takes the output of the one before. One block is
 worked on at a time, from saved inputs, so neither memory nor time per block grows with the depth.
@@ -7,7 +7,7 @@ Layers outside any chain are observed in runs of the whole model.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,8 @@ from torch.types import Device
 from kbit._torch import version_of
 from kbit.formats import Format, QuantizedTensor
 from kbit.methods import CALIBRATED, DATA_FREE, FALLBACK, Observer
-from kbit.tree import experts, layers
+from kbit.ptq.padding import Padding
+from kbit.tree import layers
 from kbit.tree.checks import is_finite
 from kbit.tree.running import call, moved, working_copy, working_dtype
 
@@ -38,6 +39,39 @@ class _Finished(Exception):
     """Nothing more needs to run."""
 
 
+class _Stage:
+    """Layers that are observed in the same runs, and then quantized together.
+
+    Those with one input, such as attention's three projections, share the method's observer.
+    """
+
+    def __init__(self, method: str, device: torch.device, formats: dict[str, Format]) -> None:
+        self._method, self._device, self._formats = CALIBRATED[method], device, formats
+        self._observers: dict[tuple[str, ...], Observer] = {}
+
+    def add(self, seen: _Seen, in_float: _Seen | None, padding: Padding) -> None:
+        for names in map(tuple, _by_input(seen)):
+            given, twins = seen[names[0]], (in_float or {}).get(names[0], [])
+            if names not in self._observers:
+                self._observers[names] = self._method(given[0].shape[-1], self._device)
+            # Rows that a router chose need not be the same ones in the float model.
+            is_routed = "expert" in names[0]
+            paired = not is_routed and [x.shape for x in given] == [x.shape for x in twins]
+            for index, x in enumerate(given):
+                twin = padding.without(twins[index], names[0]) if paired else None
+                self._observers[names].add(padding.without(x, names[0]), twin)
+
+    def quantize(self, dense: dict[str, Tensor]) -> _Results:
+        for sharers in sorted(self._observers, key=lambda key: -self._observers[key].rows):
+            observer = self._observers.pop(sharers)
+            if names := [name for name in sharers if name in self._formats]:
+                weights = [dense.pop(name).detach().to(self._device) for name in names]
+                found = observer.quantize(weights, [self._formats[name] for name in names])
+                for name, weight in zip(names, found, strict=False):  # none, if of no use
+                    del self._formats[name]
+                    yield name, weight
+
+
 def quantized_weights(
     model: nn.Module,
     formats: Mapping[str, Format],
@@ -51,8 +85,9 @@ def quantized_weights(
     """
     left = dict(formats)
     if method in CALIBRATED and left:
-        where = torch.device(device or "cpu")
-        observable = {name: own for name, own in left.items() if not experts.is_stack(model, name)}
+        where = torch.device("cpu" if device is None else device)
+        linear = {name for name, layer in model.named_modules() if layers.is_linear(layer)}
+        observable = {name: format for name, format in left.items() if name in linear}
         for name, weight in _calibrated(model, observable, data, where, method):
             del left[name]
             yield name, weight, method
@@ -69,26 +104,32 @@ def _calibrated(
     device: torch.device,
     method: str,
 ) -> _Results:
-    """Those of the `waiting` layers that the data reach."""
-    for prefix, holder in list(model.named_modules()):
-        inside = f"{prefix}.".lstrip(".")
-        is_list = isinstance(holder, nn.ModuleList | nn.Sequential) and len(holder) > 1
-        if is_list and any(name.startswith(inside) for name in waiting):
-            blocks = {inside + name: block for name, block in holder.named_children()}
+    """Those of the `waiting` layers that the data reach. Each is taken from there in its turn."""
+    new_stage, paddings = functools.partial(_Stage, method, device), [*map(Padding, data)]
+    lists = {
+        f"{name}.".lstrip("."): module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 1
+    }
+    for prefix, holder in lists.items():
+        if any(name.startswith(prefix) for name in waiting):
+            blocks = {prefix + name: block for name, block in holder.named_children()}
             if traced := _trace_chain(model, list(blocks.values()), data):
-                yield from _along_chain(blocks, *traced, waiting, device, method)
-    while waiting:
-        stage, size = {}, 0
+                yield from _along_chain(blocks, *traced, paddings, waiting, new_stage, device)
+    while waiting:  # outside any chain: as many as fit in memory, from runs of the whole model
+        formats, size = {}, 0
         while waiting and size < _MOST_BYTES:
             name = next(iter(waiting))
-            stage[name] = waiting.pop(name)
+            formats[name] = waiting.pop(name)
             size += 4 * layers.weight_of(model, name).shape[1] ** 2
-        observer = _Stage(method, device, stage)
-        for batch in data:
-            with _watching(model, stage) as seen:
+        stage, watched = new_stage(formats), {name: model.get_submodule(name) for name in formats}
+        for batch, padding in zip(data, paddings, strict=True):
+            with _watching(watched) as seen:
                 _run(model, batch)
-            observer.add(seen, None)
-        yield from observer.quantize(lambda name: layers.weight_of(model, name))
+            stage.add(seen, None, padding)
+        yield from stage.quantize(
+            {name: layers.dense_weight(watched.pop(name)) for name in formats}
+        )
 
 
 def _run(model: Any, batch: Any) -> None:
@@ -113,7 +154,7 @@ def _trace_chain(
     last: Any = None
     turn, is_chain, is_plain, skipping = 0, True, True, False
 
-    def spy(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def spy(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         nonlocal last, turn, is_chain, is_plain
         x = args[0] if args else None
         is_chain = isinstance(x, Tensor) and index == turn
@@ -154,44 +195,52 @@ def _along_chain(
     blocks: dict[str, nn.Module],
     firsts: list[Tensor],
     calls: list[list[_Call]],
+    paddings: list[Padding],
     waiting: dict[str, Format],
+    new_stage: Callable[[dict[str, Format]], _Stage],
     device: torch.device,
-    method: str,
 ) -> _Results:
-    """There are two streams of activations: the float model's, and the quantized one's."""
+    """Two streams pass through the blocks: one as they were, and one as they are quantized."""
     dtype = working_dtype(device)
     exact = moved(firsts, device, dtype)
-    rounded, differ = list(exact), False
+    rounded, streams_differ = list(exact), False
     for (prefix, original), arguments in zip(blocks.items(), calls, strict=True):
-        block = nn.ModuleDict({"block": working_copy(original, device)})
-        names = {
-            "block" + name.removeprefix(prefix): name
-            for name in waiting
-            if f"{name}.".startswith(f"{prefix}.")
+        block = working_copy(original, device)
+        formats = {
+            name: waiting.pop(name) for name in [*waiting] if f"{name}.".startswith(f"{prefix}.")
         }
-        formats = {own: waiting.pop(name) for own, name in names.items()}
+        # The layers of the working copy, by their names in the model.
+        watched = {
+            name: layer for name, layer in block.named_modules(prefix=prefix) if name in formats
+        }
+        weights = {
+            n: layers.dense_weight(m)
+            for n, m in original.named_modules(prefix=prefix)
+            if n in formats
+        }
         run = [functools.partial(_output, block, call, device) for call in arguments]
-        holder, in_float = nn.ModuleDict({"block": original}), []
+
+        in_float = []
         for index, x in enumerate(exact):
-            with _watching(block, formats) as seen:
+            with _watching(watched) as seen:
                 exact[index] = run[index](x)
             in_float.append(seen)
-        for stage in _stages(in_float):
-            observer = _Stage(method, device, {own: formats[own] for own in stage})
+
+        for names in _stages(in_float):
+            stage = new_stage({name: formats[name] for name in names})
             for index, x in enumerate(rounded):
-                with _watching(
-                    block, stage, stop_at=stage[-1] if _once(in_float[index], stage) else None
-                ) as seen:
+                stop_at = names[-1] if _once(in_float[index], names) else None
+                with _watching({name: watched[name] for name in names}, stop_at) as seen:
                     run[index](x)
-                observer.add(seen, in_float[index] if differ else None)
-            for own, weight in observer.quantize(functools.partial(layers.weight_of, holder)):
-                dense = weight.dequantize().to(dtype or weight.dtype)
-                layer = block.get_submodule(own)
+                stage.add(seen, in_float[index] if streams_differ else None, paddings[index])
+            for name, weight in stage.quantize({name: weights.pop(name) for name in names}):
+                layer, dense = watched[name], weight.dequantize().to(dtype or weight.dtype)
                 layer.weight = nn.Parameter(
                     dense.T if layers.is_transposed(layer) else dense, False
                 )
-                differ = True
-                yield names[own], weight
+                streams_differ = True
+                yield name, weight
+
         rounded = [each(x) for each, x in zip(run, rounded, strict=True)]
         arguments.clear()
 
@@ -216,13 +265,13 @@ def _by_input(seen: _Seen) -> list[list[str]]:
     return list(sharers.values())
 
 
-def _output(block: nn.ModuleDict, call: _Call, device: torch.device, x: Tensor) -> Any:
+def _output(block: nn.Module, call: _Call, device: torch.device, x: Tensor) -> Any:
     args, kwargs = moved(tuple(call), device, working_dtype(device))
-    return _hidden(block["block"](x.clone(), *args, **kwargs))
+    return _hidden(block(x.clone(), *args, **kwargs))
 
 
 @contextlib.contextmanager
-def _watching(root: nn.Module, names: Iterable[str], stop_at: str | None = None) -> Iterator[_Seen]:
+def _watching(watched: Mapping[str, nn.Module], stop_at: str | None = None) -> Iterator[_Seen]:
     """What each named layer is given. Layers with one input get the same copy of it."""
     seen: _Seen = {}
     copies: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # an input may be overwritten
@@ -236,36 +285,7 @@ def _watching(root: nn.Module, names: Iterable[str], stop_at: str | None = None)
             raise _Finished
 
     with contextlib.ExitStack() as hooks, contextlib.suppress(_Finished):
-        for name in names:
-            layer, hook = root.get_submodule(name), functools.partial(note, name)
+        for name, layer in watched.items():
+            hook = functools.partial(note, name)
             hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
         yield seen
-
-
-class _Stage:
-    """Hands the inputs of some layers to a method. Layers with one input share an observer."""
-
-    def __init__(self, method: str, device: torch.device, formats: dict[str, Format]) -> None:
-        self._method, self._device, self._formats = CALIBRATED[method], device, formats
-        self._observers: dict[tuple[str, ...], Observer] = {}
-
-    def add(self, seen: _Seen, in_float: _Seen | None) -> None:
-        for names in map(tuple, _by_input(seen)):
-            given, twins = seen[names[0]], (in_float or {}).get(names[0], [])
-            if names not in self._observers:
-                self._observers[names] = self._method(given[0].shape[-1], self._device)
-            # Rows that a router chose need not be the same ones in the float model.
-            is_routed = "expert" in names[0]
-            paired = not is_routed and [x.shape for x in given] == [x.shape for x in twins]
-            for index, x in enumerate(given):
-                self._observers[names].add(x, twins[index] if paired else None)
-
-    def quantize(self, weight_of: Callable[[str], Tensor]) -> _Results:
-        for sharers in sorted(self._observers, key=lambda key: -self._observers[key].rows):
-            observer = self._observers.pop(sharers)
-            if names := [name for name in sharers if name in self._formats]:
-                weights = [weight_of(name).detach().to(self._device) for name in names]
-                found = observer.quantize(weights, [self._formats[name] for name in names])
-                for name, weight in zip(names, found, strict=False):
-                    del self._formats[name]
-                    yield name, weight

@@ -11,6 +11,8 @@ from torch import Tensor
 WINDOW = 512
 MAX_TOKENS = 4096
 _TIMED_TOKENS = 32
+_SPARE_TOKENS = 256  # the last few depend on where the text was cut
+_ROWS_AT_ONCE = 32  # of logits, which with a large vocabulary outweigh a small model
 
 
 class Quality(NamedTuple):
@@ -32,13 +34,22 @@ def context_length(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
+def first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
+    """A tokenizer takes hundreds of bytes per character, so it gets little more than it needs."""
+    size = 4 * count
+    while True:
+        ids: list[int] = tokenizer(text[:size], add_special_tokens=False, verbose=False).input_ids
+        if size >= len(text) or len(ids) > count + _SPARE_TOKENS:
+            return ids[:count]
+        size *= 2
+
+
 def make_windows(tokenizer: Any, text: str, context: int | None) -> list[Tensor]:
     """The text's first tokens, cut into windows that are scored independently."""
-    # No token is anywhere near 100 characters on average, and the file may be huge.
-    ids = tokenizer(text[: 100 * MAX_TOKENS], add_special_tokens=False, verbose=False).input_ids
+    ids = first_tokens(tokenizer, text, MAX_TOKENS)
     if len(ids) < 2:
         raise ValueError("the text is too short to evaluate on: it needs at least 2 tokens")
-    windows = torch.tensor(ids[:MAX_TOKENS]).split(min(WINDOW, context or WINDOW))
+    windows = torch.tensor(ids).split(min(WINDOW, context or WINDOW))
     return [window for window in windows if len(window) > 1]
 
 
@@ -46,13 +57,22 @@ def make_windows(tokenizer: Any, text: str, context: int | None) -> list[Tensor]
 def compare(before: Any, after: Any, windows: list[Tensor], advance: Callable[[], None]) -> Quality:
     totals = torch.zeros(3, dtype=torch.float64)
     for window in windows:
-        p, q = (log_probabilities(model, window) for model in (before, after))
-        targets = window[1:, None].to(p.device)
-        losses = [-log_p.gather(1, targets).sum() for log_p in (p, q)]
-        totals += torch.stack([*losses, divergence(p, q)]).cpu()
+        totals += _sums(_logits(before, window), _logits(after, window), window[1:, None])
         advance()
     means = totals / sum(len(window) - 1 for window in windows)
     return Quality(means[0].exp().item(), means[1].exp().item(), means[2].item())
+
+
+def _sums(before: Tensor, after: Tensor, targets: Tensor) -> Tensor:
+    """Of the two models' losses, and of the divergence."""
+    totals = torch.zeros(3, dtype=torch.float64)
+    for *logits, wanted in zip(
+        *(t.split(_ROWS_AT_ONCE) for t in (before, after, targets)), strict=True
+    ):
+        p, q = (rows.float().log_softmax(-1) for rows in logits)
+        losses = [-log_p.gather(1, wanted.to(p.device)).sum() for log_p in (p, q)]
+        totals += torch.stack([*losses, divergence(p, q)]).cpu()
+    return totals
 
 
 def divergence(p: Tensor, q: Tensor) -> Tensor:
@@ -60,21 +80,23 @@ def divergence(p: Tensor, q: Tensor) -> Tensor:
     return (p - q).mul_(p.exp()).masked_fill_(p.isneginf(), 0).sum()
 
 
-def log_probabilities(model: Any, window: Tensor) -> Tensor:
+def _logits(model: Any, window: Tensor) -> Tensor:
     logits: Tensor = model(window[None].to(model.device), use_cache=False).logits
-    return logits[0, :-1].float().log_softmax(-1)
+    return logits[0, :-1]
 
 
-def tokens_per_second(models: list[Any], prompt: Tensor) -> list[float]:
-    """Greedy generation at batch size 1. The models take turns, so that noise hits all alike."""
-    count = min(_TIMED_TOKENS, (context_length(models[0]) or WINDOW) - len(prompt))
-    seconds: list[list[float]] = [[] for _ in models]
+def log_probabilities(model: Any, window: Tensor) -> Tensor:
+    return _logits(model, window).float().log_softmax(-1)
+
+
+def tokens_per_second(model: Any, prompt: Tensor) -> float:
+    """Greedy generation at batch size 1."""
+    count, seconds = min(_TIMED_TOKENS, (context_length(model) or WINDOW) - len(prompt)), []
     for tokens in (min(2, count), count, count, count):  # the first round compiles kernels
-        for model, times in zip(models, seconds, strict=True):
-            start = time.perf_counter()
-            generate(model, prompt, tokens, min_new_tokens=tokens)
-            times.append(time.perf_counter() - start)
-    return [count / statistics.median(times[1:]) for times in seconds]
+        start = time.perf_counter()
+        generate(model, prompt, tokens, min_new_tokens=tokens)
+        seconds.append(time.perf_counter() - start)
+    return count / statistics.median(seconds[1:])
 
 
 def encode_prompt(tokenizer: Any, prompt: str, chat: bool = True) -> Tensor:

@@ -1,7 +1,7 @@
 """`Recipe`: the checked options of a quantization, by whichever route it was asked for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kbit.formats import Format
@@ -19,6 +19,10 @@ class Recipe(NamedTuple):
     method: str
     activations: Activations
     skip: list[str]
+    head: Format | None
+    embeddings: Format | None
+    convolutions: Format | None
+    overrides: dict[str, Format | None]
 
     @property
     def needs_data(self) -> bool:
@@ -33,19 +37,36 @@ def make_recipe(
     bits: float | None,
     threshold: float | None,
     skip: str | Sequence[str],
+    head: Format | str | None = None,
+    embeddings: Format | str | None = None,
+    convolutions: Format | str | None = None,
+    overrides: Mapping[str, Format | str | None] | None = None,
 ) -> Recipe:
     """From `kbit.quantize`'s arguments."""
     chosen = None
     if bits is None:
-        chosen = as_format("nf4" if format is None else format, block_size, nested)
-        layout_for(chosen)
+        chosen = _storable(as_format("nf4" if format is None else format, block_size, nested))
     elif format is not None or block_size is not None or nested:
         raise ValueError("bits chooses the formats, so give no format, block size or nesting")
     elif isinstance(bits, bool) or not isinstance(bits, int | float) or not 0 < bits < math.inf:
         raise ValueError(f"bits must be a positive number, not {bits!r}")
     check_method(method)
-    if threshold is not None and chosen and chosen._parts.activations != "token":
+    if not isinstance(overrides := overrides or {}, Mapping) or {*map(type, overrides)} - {str}:
+        raise TypeError(
+            f"overrides maps name patterns to formats or None, and is not {overrides!r}"
+        )
+    head, embeddings, convolutions = map(_storable, (head, embeddings, convolutions))
+    named = {pattern: _storable(own) for pattern, own in overrides.items()}
+    used = filter(None, (chosen, head, *named.values()))
+    if threshold is not None and chosen and all(f._parts.activations != "token" for f in used):
         raise ValueError(f"an outlier threshold is for int8, not for {chosen.name}")
     activations = WEIGHT_ONLY if threshold is None else Activations(threshold=threshold)
     check_threshold(activations.threshold)
-    return Recipe(chosen, bits, method, activations, [skip] if isinstance(skip, str) else [*skip])
+    skip = [skip] if isinstance(skip, str) else [*skip]
+    return Recipe(chosen, bits, method, activations, skip, head, embeddings, convolutions, named)
+
+
+def _storable(format: Format | str | None) -> Format | None:
+    if format is not None:
+        layout_for(format := as_format(format))  # raises if there is none
+    return format

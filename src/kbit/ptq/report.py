@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from kbit.formats import Format, QuantizedTensor
+from kbit.formats.levels import levels_of
+from kbit.formats.tensor import block_length
 from kbit.kernels import dispatch
 from kbit.kernels.interface import kind_of
 from kbit.methods.search import squared_error
@@ -20,7 +22,7 @@ class QuantizedLayer:
     """A weight that was quantized. One that several layers share is listed once."""
 
     name: str
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     bytes_before: int
     bytes_after: int
     format: Format
@@ -56,13 +58,20 @@ class Report:
             f"({self.method}, {self.backend} backend): "
             f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         ]
-        if self.format is None:
-            counts = Counter(layer.format for layer in self.quantized)
-            for format in sorted(counts, key=lambda format: format.bits_per_weight):
-                lines.append(f"{counts[format]} in {format}")
+        counts = Counter(map(_format_name, self.quantized))
+        if self.format is None or counts.keys() - {str(self.format)}:
+            by_size = sorted(self.quantized, key=lambda layer: layer.format.bits_per_weight)
+            lines += [
+                f"{counts[name]} in {name}" for name in dict.fromkeys(map(_format_name, by_size))
+            ]
         if unseen := [layer.name for layer in self.quantized if layer.method != self.method]:
             lines.append(f"By search, for want of usable inputs: {some_names(unseen)}")
         return "\n".join(lines + skipped_lines(self.skipped))
+
+
+def _format_name(layer: QuantizedLayer) -> str:
+    is_per_channel = len(layer.shape) > 2 and layer.format.block_size == math.prod(layer.shape[1:])
+    return f"{layer.format.name}, a scale per channel" if is_per_channel else str(layer.format)
 
 
 def some_names(names: Sequence[str]) -> str:
@@ -92,14 +101,15 @@ def describe_layer(
         values, wide = dense.to(weight.device), torch.promote_types(dense.dtype, torch.float32)
         norm = torch.linalg.vector_norm(values, dtype=wide)
         error = float((squared_error(weight, values).sqrt() / norm).nan_to_num(0))
-    sizes = (weight.shape[0], weight.shape[1]), dense.nbytes, weight.nbytes
+    sizes = tuple(weight.shape), dense.nbytes, weight.nbytes
     return QuantizedLayer(name, *sizes, weight.format, method, error)
 
 
 def backend_of(weight: QuantizedTensor, method: str) -> str:
     """The one that did most of the method's work."""
     if method != "rtn":
-        return dispatch.pick("best_scales", weight.device, "int8")[0]
+        levels = levels_of(weight.format, weight.device)
+        return dispatch.search_backend(levels, block_length(weight), weight.device)[0]
     if not weight.format._parts.codes.absmax:
         return "reference"
     operation = "quantize" if weight.format.codebook else "quantize_rows"

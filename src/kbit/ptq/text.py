@@ -1,51 +1,164 @@
-"""Read the text that a model is evaluated on, however it was saved."""
+"""Read the start of a text: from a file, a folder or a dataset on the Hub."""
 
 import codecs
-import json
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+from kbit._extras import require
+from kbit.ptq.records import Passage, passages_of, render
 
-
-def read_text(path: Path | None = None) -> str:
-    """A text or JSON Lines file, or else the built-in sample, with its whitespace collapsed."""
-    if path is None:
-        text = resources.files("kbit.ptq").joinpath("sample.txt").read_text("utf-8")
-    else:
-        text = _decode(path.read_bytes(), path)
-        if path.suffix.lower() in (".jsonl", ".ndjson"):
-            text = _text_fields(text, path)
-    if not text.strip():
-        raise ValueError(f"{path} has no text")
-    return " ".join(text.split())
+MOST_CHARACTERS = 2**21
+_MOST_BYTES, _MOST_JSON_BYTES = 2**23, 2**26  # a JSON list cannot be read in part
+_COMPRESSED = ".gz", ".bz2", ".xz", ".zst", ".zip"
+_BINARY, _TABLES = (".parquet", ".arrow"), (".csv", ".tsv")
+_RECORDS = ".jsonl", ".ndjson", ".json", *_TABLES, *_BINARY
+_BOOKKEEPING = re.compile(r"(\..*|state\.json|dataset_(infos?|dict)\.json|Thumbs\.db|desktop\.ini)")
+_DATASET = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:]*))?(?::([^:]+))?")
+# Ordinary ASCII can look like these, and control characters like binary data.
+_UNLIKELY = "utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr"
+_NO_CONTROLS = bytes.maketrans(bytes(range(1, 32)), b" " * 31)
 
 
-def _decode(data: bytes, path: Path) -> str:
-    marked = [encoding for mark, encoding in _MARKS if data.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.removesuffix("\x1a")  # the end-of-file mark of DOS
-    raise ValueError(f"{path} is not text in UTF-8, Windows-1252 or UTF-16 with a byte-order mark")
+def read_text(source: Path | None = None) -> str:
+    """By default, the built-in sample."""
+    return as_text(read_passages(source), None)
 
 
-def _text_fields(text: str, path: Path) -> str:
-    fields = []
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if line.strip():
-            try:
-                fields.append(json.loads(line)["text"] + " ")
-            except (ValueError, KeyError, TypeError):
-                message = f'{path}, line {number}: expected a JSON object with a "text" string'
-                raise ValueError(message) from None
-    return "".join(fields)
+def as_text(passages: Iterable[Passage], tokenizer: Any) -> str:
+    """With whitespace collapsed, so that it does not matter how lines end or are wrapped."""
+    return " ".join(word for each in passages for word in render(each, tokenizer).split())
+
+
+def read_passages(source: Path | None, split: str = "train") -> list[Passage]:
+    """Until they have `MOST_CHARACTERS`. `split` is the default one of a dataset."""
+    if source is None:
+        return [resources.files("kbit.ptq").joinpath("sample.txt").read_text("utf-8")]
+    found, room = [], MOST_CHARACTERS
+    for passage in _all_passages(source.expanduser(), split):
+        found.append(passage[:room] if isinstance(passage, str) else passage)
+        if (room := room - len(render(passage, None).strip())) <= 0:
+            break
+    if room == MOST_CHARACTERS:
+        raise ValueError(f"{source} has no text")
+    return found
+
+
+def files_in(path: Path) -> list[Path]:
+    """The file itself, or those of a folder in the order of their names."""
+    if not path.is_dir():
+        return [path]
+    inside = (file for file in sorted(path.rglob("*")) if file.is_file())
+    return [f for f in inside if not any(map(_BOOKKEEPING.fullmatch, f.relative_to(path).parts))]
+
+
+def _all_passages(source: Path, split: str) -> Iterator[Passage]:
+    named = _DATASET.fullmatch(source.as_posix())
+    if named and not (
+        source.exists() or source.parent.exists() or _kind(source) in (".txt", *_RECORDS)
+    ):
+        yield from passages_of(_hub_records(named[1], named[2], named[3], split), source)
+        return
+    files = files_in(source)
+    # Beside data files, a folder's other files are its documentation.
+    for file in [file for file in files if _kind(file) in _RECORDS] or files:
+        if _kind(file) in _RECORDS:
+            yield from passages_of(_file_records(file), file)
+        else:
+            yield decode(_head(file, _MOST_BYTES)[0], file)
+
+
+def _kind(file: Path) -> str:
+    return (file.with_suffix("") if file.suffix.lower() in _COMPRESSED else file).suffix.lower()
+
+
+def _head(file: Path, limit: int) -> tuple[bytes, bool]:
+    """The first bytes, decompressed, and whether they are all."""
+    compression = require("fsspec.utils").infer_compression(file.name.lower())
+    with file.open("rb") as raw, _naming(file):
+        data = require("fsspec.compression").compr[compression](raw, mode="rb").read(limit + 1)
+    return data[:limit], len(data) <= limit
+
+
+def decode(data: bytes, file: Path) -> str:
+    """A character that the end cuts through is dropped."""
+    sample = data.translate(_NO_CONTROLS)
+    options = {"max_bytes": len(data) + 1, "prefer_superset": True, "exclude_encodings": _UNLIKELY}
+    found = require("chardet").detect(sample, **options)
+    if not (encoding := found["encoding"]):
+        raise ValueError(f"{file} is not text")
+    # UTF-8 with a stray byte comes out as some code page, with next to no confidence.
+    if found["confidence"] < 0.03 and codecs.lookup(encoding).name != "cp1252":
+        raise ValueError(f"{file} is damaged, or its encoding is unclear; save it as UTF-8")
+    with _naming(file):
+        return codecs.getincrementaldecoder(encoding)().decode(data).removesuffix("\x1a")
+
+
+def _file_records(file: Path) -> Iterator[dict[str, Any]]:
+    kind, datasets = _kind(file), require("datasets")
+    with tempfile.TemporaryDirectory() as folder:
+        # Under a plain name, since datasets takes one for a pattern or a URL.
+        plain, options = Path(folder, "data" + kind), {"cache_dir": folder}
+        if kind in _BINARY:
+            plain.symlink_to(file.resolve(strict=True))
+        else:
+            text = _whole_records(file, kind)
+            plain.write_text(text, "utf-8")
+            if not text.strip():
+                return
+        with _naming(file):
+            if kind == ".arrow":
+                yield from datasets.IterableDataset.from_file(str(plain))
+            elif kind == ".parquet":
+                yield from datasets.IterableDataset.from_parquet(str(plain), **options)
+            elif kind in _TABLES:
+                header = text.lstrip().partition("\n")[0]
+                table = {
+                    "sep": max(",;\t|", key=header.count),
+                    "na_filter": False,
+                    "index_col": False,
+                }
+                yield from datasets.IterableDataset.from_csv(str(plain), **options, **table)
+            else:
+                yield from datasets.IterableDataset.from_json(str(plain), **options)
+
+
+def _whole_records(file: Path, kind: str) -> str:
+    """The start of a file, up to the end of a record."""
+    data, is_whole = _head(file, _MOST_JSON_BYTES if kind == ".json" else _MOST_BYTES)
+    text = re.sub("\r\n?", "\n", decode(data, file))
+    if is_whole:
+        return text
+    if kind == ".json" and not re.match(r"\s*\{.*\}\s*\n", text):
+        raise ValueError(
+            f"{file} is one JSON value of over {_MOST_JSON_BYTES >> 20} MiB; save it as JSON Lines"
+        )
+    text = text[: text.rfind("\n", 0, _MOST_BYTES) + 1]
+    return text + '"' * (kind in _TABLES and text.count('"') % 2)
+
+
+def _hub_records(
+    name: str, config: str | None, split: str | None, usual: str
+) -> Iterator[dict[str, Any]]:
+    with _naming(f"{name} is no file here, and the dataset"):
+        splits = require("datasets").load_dataset(name, config or None, streaming=True)
+        chosen = split or next(
+            (s for s in (usual, "validation") if s in splits), next(iter(splits))
+        )
+        if chosen not in splits:
+            raise ValueError(f"it has no split {chosen}, but {', '.join(splits)}")
+        yield from splits[chosen]
+
+
+@contextlib.contextmanager
+def _naming(source: object) -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        raise
+    except Exception as error:  # each decompressor and parser has errors of its own
+        raise ValueError(f"{source} cannot be read: {error}") from None

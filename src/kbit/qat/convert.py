@@ -14,10 +14,11 @@ from kbit.qat.scheme import Scheme, bits_of, for_activations, for_weights
 from kbit.qat.weights import WeightQuantizer
 from kbit.tree import layers
 from kbit.tree.checks import check_model, is_finite
+from kbit.tree.dense import mark
 from kbit.tree.memory import model_bytes
 from kbit.tree.patterns import matches
 from kbit.tree.replacing import replace
-from kbit.tree.selection import SkippedLayer, select
+from kbit.tree.selection import SkippedLayer, check_override, select
 
 Override = Scheme | str | Mapping[str, Scheme | str | None] | None
 _FORWARDS = {kind.forward for kind in (*TWINS.values(), TransposedLinear)}
@@ -61,7 +62,8 @@ def prepare(
         name for p, schemes in changes.items() if schemes.get("weights") for name in covered[p]
     }
     groups, skipped = select(model, [], _unsuited, asked.__contains__)
-    _check_patterns(changes, covered, groups, skipped)
+    for pattern, schemes in changes.items():
+        check_override(pattern, covered[pattern], any(schemes.values()), groups, skipped)
 
     bytes_before, planned = model_bytes(model), []
     for names in groups:
@@ -102,22 +104,6 @@ def _covered(model: nn.Module, pattern: str) -> set[str]:
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     anchored = any(matches(name, pattern, anchored=True) for name in names)
     return {name for name in names if matches(name, pattern, anchored)}
-
-
-def _check_patterns(
-    changes: dict[str, dict[str, Scheme | None]],
-    covered: dict[str, set[str]],
-    groups: list[list[str]],
-    skipped: list[SkippedLayer],
-) -> None:
-    for pattern, schemes in changes.items():
-        if any(map(covered[pattern].intersection, groups)):
-            continue
-        left = [layer for layer in skipped if layer.name in covered[pattern]]
-        if not left:
-            raise ValueError(f"the override {pattern!r} matches no layer with a weight")
-        if any(schemes.values()):
-            raise ValueError(f"{left[0].name} has an override, but stays float: {left[0].reason}")
 
 
 def _choose(name: str, choice: _Choice, overrides: list[dict[str, Scheme | None]]) -> _Choice:
@@ -188,6 +174,7 @@ def freeze(model: nn.Module) -> QatReport:
 
     for key, aliases in sharers.items():
         replace(model, aliases, packed[key])
+    mark(model)
     described = {}
     for name, grid in grids.items():
         frozen: Any = model.get_submodule(name)

@@ -46,6 +46,14 @@ def float_dtype(model: nn.Module) -> torch.dtype | None:
     return getattr(max(floats, key=Tensor.numel, default=None), "dtype", None)
 
 
+def follow_dtype(model: nn.Module) -> None:
+    """Have packed layers decode to the one dtype of the float parameters, if those have changed."""
+    dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}
+    for layer in model.modules() if len(dtypes) == 1 else ():
+        if isinstance(layer, StoredWeightLayer):
+            (layer._dtype,) = dtypes
+
+
 def float_twin(layer: Any, values: Tensor) -> nn.Module:
     """The layer that was quantized, with `values` in the shape of the packed weight."""
     twin: Any
@@ -92,6 +100,15 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
         for name in names.pop(layer):
             put(model, name, stack if twin is None else twin)
     unmark(model)
+
+
+def mark(model: nn.Module) -> None:
+    """Set the flags by which peft and `Trainer` know a model with a frozen, quantized base."""
+    for part in filter(layers.is_pretrained, model.modules()):
+        packed = [module for module in part.modules() if isinstance(module, StoredWeightLayer)]
+        if bits := min((layer._spec.format.bits for layer in packed), default=None):
+            vars(part).setdefault("quantization_method", "kbit")
+            vars(part)[f"is_loaded_in_{8 if bits > 4 else 4}bit"] = True
 
 
 def unmark(model: nn.Module) -> None:

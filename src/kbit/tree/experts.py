@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from kbit.formats import QuantizedTensor
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.nn import QuantExperts
+from kbit.nn.offloading import take_hook
 
 
 def stacks_of(module: nn.Module) -> list[str]:
@@ -55,6 +56,7 @@ def _is_transposed(holder: nn.Module) -> bool:
 def replace(model: nn.Module, name: str, weight: QuantizedTensor) -> None:
     holder, own = _holder(model, name)
     packed = QuantExperts(weight, len(holder.get_parameter(own)), _is_transposed(holder))
+    take_hook(packed, holder)
     delattr(holder, own)
     holder.add_module(own, packed.train(holder.training))
     # transformers' other implementations would decode all experts, and not just those in use.

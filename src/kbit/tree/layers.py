@@ -1,15 +1,19 @@
 """Recognise dense layers, and find their weights."""
 
+import copy
 import sys
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from kbit.nn import QuantLinear
-from kbit.nn.base import parameter_of
+from kbit.nn.base import PackedLayer, parameter_of
 from kbit.nn.bnb.linear8bit import Linear8bitLt
 from kbit.nn.conv import CONVOLUTIONS
+from kbit.nn.stored import StoredWeightLayer
+from kbit.nn.subclasses import has_own_weight
 from kbit.tree import experts
 
 
@@ -21,6 +25,15 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 def is_pretrained(model: nn.Module) -> bool:
     """Whether this is a model of the transformers library."""
     return _is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_diffusers(model: nn.Module) -> bool:
+    return _is_instance(model, "diffusers.models.modeling_utils", "ModelMixin")
+
+
+def has_packed(model: nn.Module) -> bool:
+    """Whether any of its layers is one of kbit's own, and not one named as in bitsandbytes."""
+    return any(isinstance(module, StoredWeightLayer) for module in model.modules())
 
 
 class TransposedWeight(nn.Module):
@@ -46,14 +59,43 @@ def is_linear(layer: nn.Module) -> bool:
 
 
 def is_plain_linear(layer: nn.Module) -> bool:
-    """A subclass may compute anything, so only the two classes themselves can be replaced."""
+    """One of the two classes themselves. A subclass may compute anything."""
     return is_linear(layer) and type(layer).__base__ is nn.Module
 
 
-def is_replaceable(layer: nn.Module) -> bool:
-    is_embedding = type(layer) is nn.Embedding and layer.max_norm is None
-    is_convolution = any(type(layer) is kind._twin for kind in CONVOLUTIONS)
-    return is_plain_linear(layer) or is_embedding or is_convolution
+def is_embedding(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Embedding) and not isinstance(layer, PackedLayer)
+
+
+def is_convolution(layer: nn.Module) -> bool:
+    kinds = tuple(kind._twin for kind in CONVOLUTIONS)
+    return isinstance(layer, kinds) and not isinstance(layer, PackedLayer)
+
+
+def is_replaceable(layer: Any) -> bool:
+    """Whether a packed layer can take its place."""
+    is_table = is_embedding(layer) and layer.max_norm is None
+    has_kind = is_linear(layer) or is_table or is_convolution(layer)
+    return (
+        has_kind
+        and type(layer._parameters.get("weight")) is nn.Parameter
+        and not has_own_weight(layer)
+    )
+
+
+def multiplies_plainly(layer: nn.Module) -> bool:
+    """Whether a subclass of `nn.Linear`, such as Falcon's, gives the plain product in a trial."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias = torch.randn(3, 4, 4, generator=generator, device="cpu", dtype=torch.float32)
+    trial, own = copy.copy(layer), None if layer.bias is None else bias[0]
+    trial.__class__ = kind = getattr(layer, "_float_class", type(layer))
+    vars(trial).update(_parameters=layer._parameters | {"weight": weight, "bias": own})
+    try:
+        with torch.no_grad():
+            product = kind.forward(trial, x)
+            return torch.allclose(product, nn.functional.linear(x, weight, own), atol=1e-5)
+    except Exception:  # someone's own code, which may want other shapes or arguments
+        return False
 
 
 def dense_weight(layer: Any) -> Tensor:

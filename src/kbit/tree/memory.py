@@ -1,8 +1,12 @@
 """The memory that a model holds, and which tensors share theirs."""
 
+import math
+
 from torch import Tensor, nn
 
 from kbit.functional.quant_state import state_parts
+from kbit.nn import QuantEmbedding
+from kbit.nn.stored import StoredWeightLayer
 
 
 def model_bytes(model: nn.Module, recurse: bool = True) -> int:
@@ -14,6 +18,21 @@ def model_bytes(model: nn.Module, recurse: bool = True) -> int:
         elif (scales := getattr(parameter, "SCB", None)) is not None:
             tensors.append(scales)
     return sum({memory_key(t): t.nbytes for t in tensors if not nn.parameter.is_lazy(t)}.values())
+
+
+def packed_surplus(model: nn.Module, embeddings: bool = True) -> int:
+    """How many more weights the packed layers stand for than their parameters have elements."""
+    packed = {
+        id(layer._parts()[0]): layer
+        for layer in model.modules()
+        if isinstance(layer, StoredWeightLayer)
+    }
+    tables = {id(m._parts()[0]) for m in model.modules() if isinstance(m, QuantEmbedding)}
+    return sum(
+        math.prod(layer._spec.shape) * (embeddings or key not in tables)
+        - sum(part.numel() for part in layer._parts())
+        for key, layer in packed.items()
+    )
 
 
 def memory_key(tensor: Tensor) -> object:

@@ -38,7 +38,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = modes.get(name, modes[""])
 
 
-def moved(value: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
+def moved(value: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
     """All tensors within `value` on `device`, and the floating-point ones in `dtype`."""
     value = dict(value) if isinstance(value, Mapping) else value
     return tree_map_only(
@@ -59,3 +59,16 @@ def working_copy(module: nn.Module, device: torch.device) -> Any:
         if type(tensor) in (Tensor, nn.Parameter):
             memo[id(tensor)] = value if type(tensor) is Tensor else nn.Parameter(value, False)
     return copy.deepcopy(module, memo).eval()
+
+
+@contextlib.contextmanager
+def temporarily(holder: object, **attributes: Any) -> Iterator[None]:
+    own = vars(holder)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)

@@ -1,20 +1,22 @@
 """Decide which layers of a model to quantize, and give the reason for each one left out."""
 
+import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from kbit.formats.tensor import FLOAT_TYPES
-from kbit.nn.base import PackedLayer
+from kbit.nn.base import PackedLayer, parameter_of
 from kbit.tree import experts, layers
 from kbit.tree.memory import memory_key, model_bytes
 from kbit.tree.patterns import matches
 
 # Layers whose weight a transformers model uses directly, in ways that a packed one cannot serve.
 _USED_DIRECTLY = {"": ("dt_proj",), "rwkv": ("attention.output", "feed_forward.value")}
+_KEEP_LISTS = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
 _HEAD = "it is the output head"
 
 Objection = Callable[[nn.Module], str | None]
@@ -29,59 +31,53 @@ class SkippedLayer:
     nbytes: int
 
 
-def _not_linear(layer: nn.Module) -> str | None:
-    kind = type(layer).__name__
-    if not layers.is_linear(layer):
-        return f"{kind} is not a linear layer"
-    if not layers.is_plain_linear(layer):
-        return f"{kind} is a subclass, which may use its weight in other ways"
-    return None
-
-
 def select(
     model: nn.Module,
     skip: Sequence[str],
-    unsuited: Objection = _not_linear,
+    unsuited: Objection,
     wanted: Callable[[str], bool] = lambda name: False,
+    packing: bool = False,
 ) -> tuple[list[list[str]], list[SkippedLayer]]:
     """The names of the layers to quantize, grouped by the weight they share, and the rest.
 
-    An output head is among them only if it is `wanted` by name.
+    An output head is among them only if it is `wanted` by name. Stacks of experts, and weights that
+    a transformers model ties, are among them only for `packing`, and not for training.
     """
     names = layers.module_names(model)
     for pattern in skip:
         if not any(matches(name, pattern) for aliases in names.values() for name in aliases):
             raise ValueError(f"skip pattern {pattern!r} matches no module of the model")
     pretrained = [module for module in names if layers.is_pretrained(module)]
-    protected = {layer: why for part in pretrained for layer, why in _protected(part).items()}
-    protected = {m: why for m, why in protected.items() if why != _HEAD or not wanted(names[m][0])}
+    protected = {
+        layer: why
+        for part in names
+        if packing or layers.is_pretrained(part)
+        for layer, why in _protected(part).items()
+        if why != _HEAD or not wanted(names[layer][0])
+    }
     reasons = {
         module: _reason(module, aliases, skip, unsuited) or protected.get(module)
         for module, aliases in names.items()
         if isinstance(module, PackedLayer) or layers.is_linear(module) or _matrices(module)
     }
+    owners, groups = sharers_of(reasons), []
 
-    owners = defaultdict(list)
-    for module in reasons:
-        for matrix in _matrices(module):
-            owners[memory_key(matrix)].append(module)
-    groups = []
-    for module in list(reasons) if unsuited is _not_linear else ():
+    for module in list(reasons) if packing else ():
         stacks = experts.stacks_of(module)
         own = [owners[memory_key(module.get_parameter(stack))] for stack in stacks]
         free = not _exclusion(module, names[module], skip) and module not in protected
         if stacks and free and all(sharers == [module] for sharers in own):
             groups += [[f"{names[module][0]}.{stack}".lstrip(".")] for stack in stacks]
             del reasons[module]
-    for sharers in owners.values():
+
+    for key, sharers in owners.items():
         if not (sharers := [module for module in sharers if module in reasons]):
             continue
-        # transformers re-ties weights by name after loading, which packed ones would not survive.
-        can_share = len(sharers) == 1 or (
-            not pretrained and len(set(map(layers.is_transposed, sharers))) == 1
-        )
+        alike = len(set(map(layers.is_transposed, sharers))) == 1
+        can_share = len(sharers) == 1 or (alike and (packing or not pretrained))
         if can_share and not any(reasons[module] for module in sharers):
-            groups.append([name for module in sharers for name in names[module]])
+            if all(memory_key(parameter_of(module, "weight")) == key for module in sharers):
+                groups.append([name for module in sharers for name in names[module]])
             continue
         for module in sharers:
             other = next((m for m in sharers if m is not module), module)
@@ -93,6 +89,31 @@ def select(
         if reason
     ]
     return groups, skipped
+
+
+def sharers_of(modules: Iterable[nn.Module]) -> dict[object, list[nn.Module]]:
+    """For each matrix, the modules that have it as a parameter."""
+    owners = defaultdict(list)
+    for module in modules:
+        for matrix in _matrices(module):
+            owners[memory_key(matrix)].append(module)
+    return owners
+
+
+def check_override(
+    pattern: str,
+    covered: Collection[str],
+    quantizes: bool,
+    groups: list[list[str]],
+    skipped: list[SkippedLayer],
+) -> None:
+    """Raise if an override, which covers the modules of these names, can have no effect."""
+    if any(name in covered for names in groups for name in names):
+        return
+    if not (left := [layer for layer in skipped if layer.name in covered]):
+        raise ValueError(f"the override {pattern!r} matches no layer with a weight")
+    if quantizes:
+        raise ValueError(f"{left[0].name} has an override, but stays float: {left[0].reason}")
 
 
 def _matrices(module: nn.Module) -> list[nn.Parameter]:
@@ -113,7 +134,7 @@ def _exclusion(module: nn.Module, names: list[str], skip: Sequence[str]) -> str 
 def _reason(module: Any, names: list[str], skip: Sequence[str], unsuited: Objection) -> str | None:
     if objection := _exclusion(module, names, skip) or unsuited(module):
         return objection
-    if "forward" in vars(module):
+    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
         return "its forward method has been replaced"
     if type(module.weight) is not nn.Parameter:
         return "its weight is not a plain parameter"
@@ -123,20 +144,30 @@ def _reason(module: Any, names: list[str], skip: Sequence[str], unsuited: Object
 
 
 def _protected(model: Any) -> dict[nn.Module, str]:
-    """The layers of a transformers model that stay float, each with the reason."""
-    protected = {}
-    keep = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
-    direct = _USED_DIRECTLY[""] + _USED_DIRECTLY.get(model.config.model_type or "?", ())
-    for name, module in model.named_modules():
-        if any(matches(name, pattern) for pattern in keep):
-            protected[module] = "the model asks to keep it in float32"
-        if any(matches(name, pattern) for pattern in direct):
-            protected[module] = "the model uses its weight directly"
-    head = model.get_output_embeddings()
-    if head is None and model.base_model is not model:
-        body = set(model.base_model.modules())
-        head = next((m for m in reversed(list(model.modules())) if layers.is_linear(m)), None)
-        head = None if head in body else head
-    if head is not None:
+    """The layers that a model's class wants in float, each with the reason."""
+    own = (inspect.getattr_static(model, name, None) for name in _KEEP_LISTS)  # not a wrapper's
+    kept = [name for each in own for name in ([each] if isinstance(each, str) else each or ())]
+    why = dict.fromkeys(kept, "the model asks to keep it in float32")
+    if layers.is_pretrained(model):
+        direct = _USED_DIRECTLY[""] + _USED_DIRECTLY.get(model.config.model_type or "?", ())
+        why |= dict.fromkeys(direct, "the model uses its weight directly")
+    protected = {
+        module: reason
+        for pattern, reason in why.items()
+        for name, module in model.named_modules()
+        if matches(name, pattern)
+    }
+    if layers.is_pretrained(model) and (head := head_of(model)) is not None:
         protected |= dict.fromkeys(head.modules(), _HEAD)
     return protected
+
+
+def head_of(model: Any) -> nn.Module | None:
+    """The layer that gives a model's logits. In other models than transformers', the last one."""
+    last = next((m for m in reversed(list(model.modules())) if layers.is_linear(m)), None)
+    if not layers.is_pretrained(model):
+        return last
+    head: nn.Module | None = model.get_output_embeddings()
+    if head is None and last not in set(model.base_model.modules()):
+        return last
+    return head

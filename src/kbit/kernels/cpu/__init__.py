@@ -194,11 +194,13 @@ def _round(x: Tensor, how: Rounding, *others: Tensor | None) -> None:
     _check(_best()[1].round_to_grid(args + _grid_args(grid)))
 
 
-def best_scales(search: Search) -> Tensor | None:
+def can_search(levels: Levels, size: int) -> bool:
+    return not size % 8 and (levels.whole or len(levels.values) <= 16)
+
+
+def best_scales(search: Search) -> Tensor:
     blocks, weights, levels, candidates, zeros, refit = search
     count, size = blocks.shape
-    if size % 8 or not (levels.whole or len(levels.values) <= 16):
-        return None
     out = blocks.new_empty(count)
     addresses = _addresses(
         blocks, weights, levels.values, levels.boundaries, candidates, zeros, out

@@ -9,7 +9,7 @@ from kbit.kernels.reference.codec import plan_dequantize, quantize
 from kbit.kernels.reference.int8 import int8_matmul, quantize_rows
 from kbit.kernels.reference.int8_activations import plan_int8_activations
 from kbit.kernels.reference.rounding import fake_quantize, fake_quantize_backward
-from kbit.kernels.reference.search import best_scales
+from kbit.kernels.reference.search import best_scales, can_search
 from kbit.kernels.reference.update import measure, update
 
 OFFERS = {

@@ -6,6 +6,10 @@ from torch import Tensor
 from kbit.kernels.interface import Search
 
 
+def can_search(levels: Levels, size: int) -> bool:
+    return True
+
+
 def best_scales(search: Search) -> Tensor:
     blocks, weights, levels, candidates, zeros, refit = search
     best, least = candidates[0], torch.full_like(candidates[0], torch.inf)

@@ -12,7 +12,7 @@ from kbit.kernels.triton.launcher import INTERPRETED
 from kbit.kernels.triton.linear import plan_linear
 from kbit.kernels.triton.nesting import nest
 from kbit.kernels.triton.rounding import fake_quantize, fake_quantize_backward
-from kbit.kernels.triton.search import best_scales
+from kbit.kernels.triton.search import best_scales, can_search
 from kbit.kernels.triton.update import measure, update
 
 OFFERS = {

@@ -61,11 +61,13 @@ def search_kernel(
     tl.store(out + block, best, exists)
 
 
-def best_scales(search: Search) -> Tensor | None:
+def can_search(levels: Levels, size: int) -> bool:
+    return size <= _LONGEST_BLOCK and (levels.whole or len(levels.values) <= 16)
+
+
+def best_scales(search: Search) -> Tensor:
     blocks, weights, levels, candidates, zeros, refit = search
     count, size = blocks.shape
-    if size > _LONGEST_BLOCK or not (levels.whole or len(levels.values) <= 16):
-        return None
     out, padded = blocks.new_empty(count), 1 << (size - 1).bit_length()
     launch(
         search_kernel,

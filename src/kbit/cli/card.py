@@ -1,0 +1,66 @@
+"""The model card of a folder that a command writes: the source's own, and what was done to it."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from kbit._extras import require
+from kbit._version import __version__
+from kbit.cli.terminal import printable
+from kbit.ptq.text import decode
+
+README = "README.md"
+
+
+def public_name(source: object) -> str:
+    """A name on the Hub as it is, and of a path only the end, since the rest is private."""
+    path = Path(str(source)).expanduser()
+    return path.resolve().name if path.exists() else str(source)
+
+
+def inherited_card(folder: Path, base: str, relation: str) -> str:
+    """The card in `folder`, if any. If `base` is on the Hub, the metadata say how this relates."""
+    file = folder / README
+    text = decode(file.read_bytes(), file) if file.is_file() else ""
+    if Path(base).expanduser().exists():
+        return text
+    try:
+        card = require("huggingface_hub").ModelCard(
+            text or "---\n{}\n---\n", ignore_metadata_errors=True
+        )
+    except (ValueError, require("yaml").YAMLError):  # its author's, and best left as it is
+        return text
+    card.data.base_model, card.data.base_model_relation = base, relation
+    card.data.eval_results = None  # they are the original's
+    return str(card)
+
+
+def with_section(
+    card: str,
+    title: str,
+    command: Sequence[object],
+    report: object,
+    rows: Sequence[Sequence[str]] = (),
+    sample: str | None = None,
+) -> str:
+    parts = [card.rstrip("\n")] if card.strip() else []
+    parts += [f"## {title}", f"This folder was made with kbit {__version__}, by this command:"]
+    parts += [_fenced(shlex.join(map(str, command)), "sh"), _fenced(str(report))]
+    if rows:
+        header, *body = rows
+        parts.append(
+            "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
+        )
+    if sample:
+        parts += ["It was compared with the original on:", _fenced(sample)]
+    loading = (
+        "Open it with `kbit.load`, or after `import kbit` with `from_pretrained` or a pipeline."
+    )
+    return "\n\n".join([*parts, loading]) + "\n"
+
+
+def _fenced(text: str, language: str = "text") -> str:
+    """Whatever a user has named a file or a layer stays text."""
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    return f"{fence}{language}\n{printable(text)}\n{fence}"

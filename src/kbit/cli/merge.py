@@ -1,0 +1,87 @@
+"""`kbit merge`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kbit._extras import require
+from kbit.checkpoint import atomic, files, hub
+from kbit.checkpoint.publishing import carry_files
+from kbit.checkpoint.writer import save_pretrained
+from kbit.cli import card, options, terminal
+from kbit.integrations.lora import merge_lora
+from kbit.layouts.untrusted import CheckpointError
+from kbit.model import load
+
+_SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def merge(
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[MODEL] ADAPTER",
+            help="Folders, or names on the Hub. MODEL is by default the one that ADAPTER names.",
+        ),
+    ],
+    output: options.Output,
+    requantize: Annotated[
+        bool, typer.Option("--requantize", help="Keep each layer's format, and do not go to float.")
+    ] = False,
+    original: Annotated[
+        str | None, typer.Option(help="The float model that was quantized, to add the update to.")
+    ] = None,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    device: options.DeviceName = "cpu",
+    as_json: options.Json = False,
+) -> None:
+    """Merge a LoRA adapter into its quantized or float model, and save that."""
+    if len(sources) > 2:
+        raise ValueError(f"expected a model and an adapter, not {len(sources)} names")
+    target, folder = options.parse_device(device), options.new_folder(output)
+    options.quiet_transformers()
+    peft, adapter = require("peft"), hub.locate(sources[-1])
+    for name in _SETTINGS, _WEIGHTS:  # without its safetensors, peft would unpickle a file
+        if not (adapter / name).is_file():
+            raise CheckpointError(f"{sources[-1]} has no {name}, so kbit cannot read the adapter")
+    named = files.read_json(adapter / _SETTINGS).get("base_model_name_or_path")
+    model = sources[0] if len(sources) == 2 else named
+    if not isinstance(model, str) or not model:
+        raise ValueError(f"{sources[-1]} does not name its model; give that first")
+    source = hub.locate(model, revision, subfolder, whole=True)
+    try:
+        base = load(source, device=target)
+        adapted = peft.PeftModel.from_pretrained(base, adapter, torch_device=str(target))
+        _check_all_used(adapted, adapter)
+        merged, report = merge_lora(adapted, requantize=requantize, original=original)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"{sources[-1]} cannot be merged into {model}: {error}") from None
+
+    command = ["kbit", "merge", *map(card.public_name, (model, sources[-1]))]
+    command += ["--requantize"] if requantize else []
+    command += ["--original", card.public_name(original)] if original else []
+    command += ["--output", folder.resolve().name]
+    with atomic.replacing_folder(folder, outdated=None) as staged, files.as_os_error():
+        save_pretrained(merged, merged.state_dict(), staged, max_shard_size=files.SHARD_BYTES)
+        if tokenizer := hub.read_tokenizer(adapter):  # training may have changed its chat template
+            tokenizer.save_pretrained(staged)
+        carry_files(source, hub.root_of(source, subfolder), staged)
+        inherited = card.inherited_card(staged, model, "finetune")
+        text = card.with_section(inherited, "Merged adapter", command, report)
+        (staged / card.README).write_text(text, "utf-8")
+    if as_json:
+        places = {"model": model, "adapter": sources[-1], "output": str(output)}
+        terminal.show_json(places | vars(report))
+    else:
+        terminal.show(f"{report}\nSaved to {output}")
+
+
+def _check_all_used(model: Any, adapter: Path) -> None:
+    """peft drops what it has no place for, such as another task's head, and only warns of gaps."""
+    own = require("peft").get_peft_model_state_dict(model, save_embedding_layers=False).keys()
+    stored = files.read_tensors(adapter / _WEIGHTS).keys()
+    for key in sorted(own ^ stored):
+        if key in own or ("base_layer" not in key and key not in model.state_dict()):
+            raise TypeError(f"{key} is not in the {'adapter' if key in own else 'model'}")

@@ -1,0 +1,76 @@
+"""Have peft count packed layers, train copies of them, and start adapters from their weights."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from kbit.integrations.patching import around
+from kbit.methods import quantize_tensor
+from kbit.nn import QuantLinear
+from kbit.tree import dense
+from kbit.tree.layers import has_packed
+from kbit.tree.memory import packed_surplus
+
+_Method = Callable[..., Any]
+_LORA = "peft.tuners.lora.layer"
+
+
+@around("peft.peft_model", "PeftModel.get_nb_trainable_parameters")
+@around("peft.mixed_model", "PeftMixedModel.get_nb_trainable_parameters")
+def _count(original: _Method, model: nn.Module) -> tuple[int, int]:
+    trainable, total = original(model)
+    return trainable, total + packed_surplus(model)
+
+
+@around("peft.tuners.tuners_utils", "BaseTuner.inject_adapter")
+def _inject(original: _Method, tuner: Any, model: nn.Module, *args: Any, **options: Any) -> Any:
+    """`prepare_model_for_kbit_training` casts parameters one by one, which no layer can notice."""
+    dense.follow_dtype(model)
+    return original(tuner, model, *args, **options)
+
+
+@around("peft.utils.other", "ModulesToSaveWrapper.update")
+def _copy_in_float(
+    original: _Method, wrapper: Any, adapter_name: str, *args: Any, **options: Any
+) -> Any:
+    is_new = adapter_name not in wrapper.modules_to_save and options.get("tied_module") is None
+    if is_new and any(map(dense.packed_weight, wrapper.original_module.modules())):
+        dense.dequantize(trained := copy.deepcopy(wrapper.original_module))
+        wrapper.modules_to_save[adapter_name] = trained
+    return original(wrapper, adapter_name, *args, **options)
+
+
+@around(_LORA, "LoraLayer.olora_init")
+@around(_LORA, "LoraLayer.pissa_init")
+def _start_from_weight(original: _Method, layer: Any, *args: Any, **options: Any) -> None:
+    """These move a part of the weight into the adapter. What remains is quantized again."""
+    if not isinstance(packed := layer.base_layer, QuantLinear):
+        original(layer, *args, **options)
+        return
+    weight, stand_in = packed.quantized_weight, nn.Linear(1, 1, device="meta")
+    stand_in.weight = nn.Parameter(weight.dequantize(torch.float32), requires_grad=False)
+    layer.base_layer = stand_in
+    try:
+        original(layer, *args, **options)
+    finally:
+        layer.base_layer = packed
+    packed._take_weight(quantize_tensor(stand_in.weight, packed.format, method="search"))
+
+
+@around(_LORA, "LoraLayer.loftq_init")
+def _start_from_error(
+    original: _Method, layer: Any, adapter_name: str, *args: Any, **options: Any
+) -> None:
+    if not has_packed(layer.base_layer):
+        original(layer, adapter_name, *args, **options)
+        return
+    warnings.warn(
+        "LoftQ starts an adapter as the error of quantizing. Quantized weights have none, so it "
+        "starts at zero; apply LoftQ to the float model, and quantize afterwards",
+        stacklevel=2,
+    )
+    layer.reset_lora_parameters(adapter_name, True)

@@ -1,0 +1,34 @@
+"""Give memory back to Linux at once. Elsewhere, that is left to the system."""
+
+import ctypes
+import mmap
+import sys
+from pathlib import Path
+
+from torch import Tensor
+
+from kbit.formats.blocks import ceil_div
+
+
+def trim_heap() -> None:
+    """glibc keeps a layer's freed temporaries, and the codes that lie among them split them up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+class MappedFiles:
+    """Where files are mapped now. A page there is read again if needed; any other would be lost."""
+
+    def __init__(self) -> None:
+        maps = Path("/proc/self/maps")
+        lines = [line.split() for line in maps.read_bytes().splitlines()] if maps.exists() else []
+        spans = (fields[0].split(b"-") for fields in lines if fields[4] != b"0")  # an inode
+        self._spans = [(int(start, 16), int(end, 16)) for start, end in spans]
+
+    def release(self, tensor: Tensor) -> None:
+        """All tensors of a file share one mapping, so freeing one does not give its pages back."""
+        start = ceil_div(tensor.data_ptr(), mmap.PAGESIZE) * mmap.PAGESIZE
+        end = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        if tensor.is_contiguous() and any(low <= start < end <= high for low, high in self._spans):
+            length = ctypes.c_size_t(end - start)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_DONTNEED)
