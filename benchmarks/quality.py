@@ -20,9 +20,10 @@ import kbit
 from kbit import Format
 from kbit.ptq import evaluation
 from kbit.ptq.data import calibration_batches
+from kbit.ptq.plan import make_plan
+from kbit.ptq.recipe import make_recipe
 from kbit.ptq.text import read_text
 from kbit.tree import layers
-from kbit.tree.selection import select
 
 FORMATS = {
     "nf3 nested": Format("nf3", nested=True),
@@ -39,7 +40,7 @@ MIXED = 3.5, 4.5
 
 def by_bitsandbytes(model: nn.Module, format: Format) -> None:
     """Its own rounding, decoded into the float layers."""
-    for name, *_ in select(model, ())[0]:
+    for name in make_plan(model, make_recipe(None, None, None, "rtn", None, None, ())).sharers:
         weight = layers.weight_of(model, name).data
         options = {"quant_type": format.name, "compress_statistics": format.nested}
         weight.copy_(peer.dequantize_4bit(*peer.quantize_4bit(weight.contiguous(), **options)))

@@ -83,10 +83,6 @@ def test_refusals(tmp_path):
     with pytest.raises(TypeError, match="bits"):
         kbit.KbitConfig(bits=4)
     model = tiny_model()
-    copy.deepcopy(model).save_pretrained(tmp_path / "float")
-    offload = {"model": 0, "lm_head": "cpu"}
-    with pytest.raises(ValueError, match="offloaded"):
-        read(tmp_path / "float", quantization_config=kbit.KbitConfig(), device_map=offload)
     kbit.quantize(model, "int4")
     kbit.save(model, tmp_path / "packed")
     with pytest.raises(RuntimeError):

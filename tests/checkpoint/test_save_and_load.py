@@ -161,7 +161,7 @@ def test_module_that_does_not_fit_is_unchanged(tmp_path):
     [
         (lambda e: e.pop(UP + ".absmax"), UP + ".absmax is missing"),
         (lambda e: e.update({UP + ".absmax": torch.ones(3)}), UP + ".absmax has 3 elements"),
-        (lambda e: [e.pop(k) for k in list(e) if k.startswith(UP + ".")], UP + " has shape"),
+        (lambda e: [e.pop(k) for k in list(e) if k.startswith(UP + ".")], UP + " is torch.uint8"),
         (lambda e: [e.pop(k) for k in list(e) if k.startswith(UP)], UP + " is missing"),
         (lambda e: e.pop("model.norm.weight"), "model.norm.weight is missing"),
     ],

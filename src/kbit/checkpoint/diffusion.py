@@ -37,7 +37,7 @@ def load_diffusers(
     """Its float weights are never allocated where the checkpoint has packed ones."""
     diffusers, name = require("diffusers"), config[CLASS_NAME]
     kind: Any = getattr(diffusers, name, None) if isinstance(name, str) else None
-    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+    if diffusers.ModelMixin not in getattr(kind, "__mro__", ()):
         raise CheckpointError(
             f"{folder / CONFIG} names {name!r:.80}, which is no model of diffusers"
         )

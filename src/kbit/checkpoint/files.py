@@ -8,11 +8,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kbit._extras import require
-from kbit.layouts.header import DTYPES_BY_NAME, dtype_name
 from kbit.layouts.untrusted import CheckpointError
 from kbit.tree.memory import memory_key
 
@@ -27,13 +25,11 @@ SHARD_BYTES = 4 * 10**9
 
 # safetensors stores no shared tensors, so further names of one are listed in its metadata.
 _ALIASES = "kbit.aliases"
-# Tensors that were copied from another checkpoint have its dtypes. This is the one to load them in.
-_DTYPE = "kbit.dtype"
 # An index names every tensor, and so has the limit that safetensors sets for a header.
 _MAX_JSON_BYTES, _MAX_INDEX_BYTES = 10**7, 10**8
 
 
-def write_tensors(entries: Mapping[str, Any], file: Path, dtype: torch.dtype | None = None) -> None:
+def write_tensors(entries: Mapping[str, Any], file: Path) -> None:
     from safetensors.torch import save_file
 
     first_names: dict[object, str] = {}
@@ -48,12 +44,13 @@ def write_tensors(entries: Mapping[str, Any], file: Path, dtype: torch.dtype | N
         if tensor.data_ptr() < end:  # safetensors refuses tensors that overlap
             unique[name] = tensor.clone()
         end = max(end, tensor.data_ptr() + tensor.nbytes)
-    metadata = {"format": "pt", _ALIASES: json.dumps(aliases)}
+    # Metadata are written in a random order, so with one entry alone a model has one checksum.
+    metadata = {"format": "pt"} | ({_ALIASES: json.dumps(aliases)} if aliases else {})
     with as_os_error():
-        save_file(unique, file, metadata | ({_DTYPE: dtype_name(dtype)} if dtype else {}))
+        save_file(unique, file, metadata)
 
 
-def write_shards(entries: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
+def write_shards(entries: Mapping[str, Tensor], folder: Path) -> None:
     """In files of about `SHARD_BYTES` at most, with an index if there are several."""
     split = require("huggingface_hub").split_state_dict_into_shards_factory(
         entries,
@@ -62,7 +59,7 @@ def write_shards(entries: Mapping[str, Tensor], folder: Path, dtype: torch.dtype
         max_shard_size=SHARD_BYTES,
     )
     for name, keys in split.filename_to_tensors.items():
-        write_tensors({key: entries[key] for key in keys}, folder / name, dtype)
+        write_tensors({key: entries[key] for key in keys}, folder / name)
     if split.is_sharded:
         write_json(
             {"metadata": split.metadata, "weight_map": split.tensor_to_filename}, folder / INDEX
@@ -126,16 +123,6 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     for name in homes.keys() - entries.keys():
         raise CheckpointError(f"{name} is missing from {path / homes[name]}")
     return entries
-
-
-def read_dtype(path: Path) -> torch.dtype | None:
-    """The one that `write_shards` was given, if it wrote these files."""
-    import safetensors
-
-    for file in weight_files(path)[0][:1]:
-        with safetensors.safe_open(file, "pt") as opened:
-            return DTYPES_BY_NAME.get((opened.metadata() or {}).get(_DTYPE, ""))
-    return None
 
 
 def check_in_folder(name: object, lister: Path) -> None:

@@ -1,5 +1,6 @@
 """The one installer: check that packed weights fit a model, and put them in its layers."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -62,7 +63,8 @@ def install(model: nn.Module, packed: Mapping[str, PackedWeight], copy: bool) ->
 
     Layers share codes only if they shared their weight, and the checkpoint has the same for both.
     """
-    sharers, tied = defaultdict(list), defaultdict(list)
+    sharers = defaultdict(list)
+    tied: dict[int, list[str]] = defaultdict(list)
     for key, weight in packed.items():
         (others := tied[id(_held(model, key))]).append(key)
         sharers[next(k for k in others if _are_equal(packed[k].tensor, weight.tensor))].append(key)
@@ -90,9 +92,10 @@ def _held(model: nn.Module, key: str) -> Tensor:
 
 def with_ties(model: nn.Module, stored: Mapping[str, _Value]) -> dict[str, _Value]:
     """transformers stores a tied weight under one of its names. This adds the others."""
-    found = {
-        n: stored[key] for names in _ties(model) for key in names if key in stored for n in names
-    }
+    found = {}
+    for names in _ties(model):
+        keys = [re.sub(r"\.codes$", ".weight", name) for name in names]
+        found |= {other: stored[key] for key in keys if key in stored for other in keys}
     return found | dict(stored)
 
 
@@ -105,8 +108,9 @@ def _ties(model: nn.Module) -> list[list[str]]:
 
 def load_into(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Fill a module that the user built, or leave it unchanged if anything does not fit."""
-    ties, packed = _ties(model), checkpoint.packed
-    dense = {k: v for k, v in with_ties(model, checkpoint.dense).items() if k not in packed}
+    ties, stored = _ties(model), checkpoint.dense
+    packed = {k: v for k, v in with_ties(model, checkpoint.packed).items() if k not in stored}
+    dense = {k: v for k, v in with_ties(model, stored).items() if k not in packed}
     _check_fit(model, dense, packed)
     on_meta = any(parameter.is_meta for parameter in model.parameters())
     sharers = install(model, packed, copy=True)

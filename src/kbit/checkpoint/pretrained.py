@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +14,11 @@ from kbit._extras import require
 from kbit.checkpoint import configuration
 from kbit.checkpoint.files import read_json
 from kbit.checkpoint.installer import check_dtypes
-from kbit.checkpoint.reader import Checkpoint, read_checkpoint
+from kbit.checkpoint.reader import Checkpoint, parse, read_checkpoint
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.layouts.untrusted import CheckpointError, printable
 from kbit.tree.dense import mark, unmark
+from kbit.tree.experts import all_stacks
 
 # transformers patches global functions while it loads. Two loads would leave them patched.
 _LOADING = threading.Lock()
@@ -30,14 +31,38 @@ def open_float_model(folder: Path) -> Any:
     return load_pretrained(folder, checkpoint, None)
 
 
-def load_pretrained(folder: Path, checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
-    """Packed weights take the same way as in `from_pretrained`, and never become dense."""
+def in_own_names(model: Any, folder: Path, checkpoint: Checkpoint) -> Checkpoint:
+    """A folder has the names that a model was published with, which its class may not have."""
+    dense, packed, is_copy = checkpoint
+    keys = {*model.state_dict(), *(f"{name}.weight" for name in all_stacks(model))}
+    loader = require("kbit.checkpoint.renaming").Loader(model, keys)
+    places = {key: (key, False) if key in keys else loader.place(key) for key in (*dense, *packed)}
+    if any(is_rearranged for _, is_rearranged in places.values()):
+        thresholds = (weight.threshold for weight in packed.values())
+        description = {"llm_int8_threshold": each for each in thresholds if each is not None}
+        return parse(load_pretrained(folder, checkpoint, None, model).state_dict(), description)
+    names = {key: name or key for key, (name, _) in places.items()}
+    # The copy of a published checkpoint has the spare tensors of that one.
+    used = {names[key]: value for key, value in dense.items() if places[key][0] or not is_copy}
+    return Checkpoint(used, {names[key]: weight for key, weight in packed.items()})
+
+
+def load_pretrained(
+    folder: Path, checkpoint: Checkpoint, dtype: torch.dtype | None, like: Any = None
+) -> Any:
+    """Packed weights take the same way as in `from_pretrained`, and never become dense.
+
+    The class and configuration are the folder's, or those of the model `like`.
+    """
     dense, packed, copied_in = checkpoint
     for key in (*dense, *packed):  # transformers would log it as it is
         if printable(key) != key:
             raise CheckpointError(f"{key} is in {folder}, but not in the model")
     with _LOADING:
-        model_class, config = configuration.read_config(folder)
+        if like is None:
+            model_class, config = configuration.read_config(folder)
+        else:
+            model_class, config = type(like), copy.deepcopy(like.config)
         for each in config, config.get_text_config(decoder=True):
             vars(each).pop("quantization_config", None)  # or it would call on bitsandbytes
         outline = configuration.outline(
@@ -104,5 +129,5 @@ def _stored_dtype(checkpoint: Checkpoint, configured: object) -> torch.dtype:
     largest = max(floats, key=Tensor.numel, default=torch.empty(0, dtype=torch.float32))
     is_mostly_packed = any(w.tensor.numel() > largest.numel() for w in checkpoint.packed.values())
     if is_mostly_packed and configured in {tensor.dtype for tensor in floats}:
-        return cast(torch.dtype, configured)
+        return configured
     return largest.dtype

@@ -12,6 +12,8 @@ from kbit._extras import require
 from kbit.checkpoint import atomic, files, hub
 from kbit.checkpoint.description import describe
 from kbit.checkpoint.files import CONFIG
+from kbit.checkpoint.reader import SOURCE_DTYPE
+from kbit.layouts.header import dtype_name
 
 
 @contextlib.contextmanager
@@ -23,9 +25,10 @@ def publishing(model: Any, source: Path, root: Path, target: Path) -> Iterator[P
     with atomic.replacing_folder(target, outdated=None) as folder:
         config = files.read_json(source / CONFIG)
         description = describe(model, model.state_dict())
+        description = description and description | {SOURCE_DTYPE: dtype_name(model.dtype)}
         files.write_json(config | {"quantization_config": description}, folder / CONFIG)
         entries = require("kbit.checkpoint.renaming").like_source(model, files.read_tensors(source))
-        files.write_shards(entries, folder, model.dtype)
+        files.write_shards(entries, folder)
         carry_files(source, root, folder)
         yield folder
 

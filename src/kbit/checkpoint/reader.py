@@ -14,11 +14,12 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.activations import DEFAULT_THRESHOLD, Activations
 from kbit.formats.grid import Grid
 from kbit.layouts import quantized_keys, read_tensor, state_keys
-from kbit.layouts.header import check_version
+from kbit.layouts.header import DTYPES_BY_NAME, check_version
 from kbit.layouts.native import read_input_grid
 from kbit.layouts.untrusted import CheckpointError
 
 THRESHOLD = ".outlier_threshold"  # ends the key of an int8 layer's, if there is no configuration
+SOURCE_DTYPE = "kbit_source_dtype"  # in a description: see `Checkpoint.dtype`
 _FOREIGN_CODES = ".qweight", ".weight_packed"
 _KNOWN = "kbit reads its own and bitsandbytes'"
 
@@ -48,7 +49,8 @@ def read_checkpoint(location: Path) -> Checkpoint:
     config = files.read_json(location / CONFIG) if (location / CONFIG).is_file() else {}
     description, entries = description_in(config), files.read_tensors(location)
     _check_method(description, entries)
-    return parse(widened(entries), description)._replace(dtype=files.read_dtype(location))
+    dtype = DTYPES_BY_NAME.get(str((description or {}).get(SOURCE_DTYPE)))
+    return parse(widened(entries), description)._replace(dtype=dtype)
 
 
 def description_in(config: dict[str, Any]) -> Any:

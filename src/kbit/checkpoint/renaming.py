@@ -54,7 +54,7 @@ class Loader:
     """Where transformers' loader puts a stored tensor, in a model with these `keys`."""
 
     def __init__(self, model: Any, keys: Iterable[str]) -> None:
-        conversions = get_model_conversion_mapping(model)
+        conversions: list[Any] = get_model_conversion_mapping(model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self._converters = [each for each in conversions if not isinstance(each, WeightRenaming)]
         self._prefix, self._keys = model.base_model_prefix, dict.fromkeys(keys, True)

@@ -88,13 +88,15 @@ def quantize(
     source = hub.locate(model, revision, subfolder, whole=True)
     network, tokenizer = open_float_model(source), hub.read_tokenizer(source)
     windows, sample, why_not = [], None, "--no-eval" if no_eval else None
-    if not no_eval and not evaluation.why_not_language_model(network, True):
-        passages = read_passages(inputs, "test") if inputs else passages
+    is_causal = not evaluation.why_not_language_model(network, True)
+    if inputs and is_causal:
+        passages = read_passages(inputs, "test")
+    if material and not no_eval:
+        _check_apart(as_text(material, None), as_text(passages, None))
+    if is_causal and not no_eval:
         if not (why_not := evaluation.why_not_language_model(network, tokenizer)):
-            content = as_text(passages, tokenizer)
-            windows = evaluation.make_windows(
-                tokenizer, content, evaluation.context_length(network)
-            )
+            content, length = as_text(passages, tokenizer), evaluation.context_length(network)
+            windows = evaluation.make_windows(tokenizer, content, length)
     elif not no_eval:
         try:
             sample = make_sample(network, tokenizer, source, given)
@@ -102,8 +104,6 @@ def quantize(
             why_not = str(error)
     if why_not and given:
         raise ValueError(f"{'--text' if text else '--inputs'} cannot be used: {why_not}")
-    if material and not no_eval:
-        _check_apart(as_text(material, None), as_text(passages, None))
     if not (plan := make_plan(network, recipe)).sharers:
         raise ValueError(f"{model} has no layer to quantize{_hint(plan)}")
     if recipe.needs_data:

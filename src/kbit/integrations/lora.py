@@ -181,7 +181,7 @@ def _values(layer: nn.Module) -> Tensor:
 
 def _merged(layer: Any, weight: Tensor, lora: Any) -> Tensor:
     """peft's own arithmetic, on a float32 stand-in for the layer."""
-    stand_in = nn.Linear(1, 1, device="meta")
+    stand_in: Any = nn.Linear(1, 1, device="meta")
     stand_in.weight, stand_in.bias = nn.Parameter(weight), getattr(layer.base_layer, "bias", None)
     vars(stand_in)["groups"] = 1
     if not isinstance(layer, lora.Embedding) and weight.dim() == 2:
@@ -191,7 +191,8 @@ def _merged(layer: Any, weight: Tensor, lora: Any) -> Tensor:
         adapter.float()
     layer.merge()
     layer.base_layer = None
-    return stand_in.weight
+    merged: Tensor = stand_in.weight
+    return merged
 
 
 def _unload(wrapper: Any, base: Any) -> None:

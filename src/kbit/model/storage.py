@@ -13,13 +13,14 @@ from kbit.checkpoint import files, hub
 from kbit.checkpoint.diffusion import CLASS_NAME, load_diffusers
 from kbit.checkpoint.files import CONFIG
 from kbit.checkpoint.installer import load_into
-from kbit.checkpoint.pretrained import load_pretrained
+from kbit.checkpoint.pretrained import in_own_names, load_pretrained
 from kbit.checkpoint.reader import read_checkpoint
 from kbit.checkpoint.writer import write_checkpoint
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.layouts.untrusted import CheckpointError
 from kbit.tree.checks import check_model
 from kbit.tree.dense import mark
+from kbit.tree.layers import is_pretrained
 
 
 def save(model: nn.Module, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
@@ -71,7 +72,9 @@ def load(
     location = hub.locate(path, revision, subfolder)
     checkpoint = read_checkpoint(location)
     if model is not None:
-        load_into(uncompiled(model), checkpoint)
+        if is_pretrained(own := uncompiled(model)) and (location / CONFIG).is_file():
+            checkpoint = in_own_names(own, location, checkpoint)
+        load_into(own, checkpoint)
         mark(model)
         return model.to(device, dtype)
     if not (location / CONFIG).is_file():

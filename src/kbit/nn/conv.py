@@ -62,13 +62,13 @@ class _QuantConv(InputRoundingLayer):
         return ", ".join([*(f"{n}={getattr(self, n)}" for n in SETTINGS[:7]), self._formats()])
 
 
-class QuantConv1d(_QuantConv, nn.Conv1d):  # type: ignore[misc]
+class QuantConv1d(_QuantConv, nn.Conv1d):  # type: ignore[misc, override]
     """`nn.Conv1d` with a frozen weight in `format`."""
 
     _twin = nn.Conv1d
 
 
-class QuantConv2d(_QuantConv, nn.Conv2d):  # type: ignore[misc]
+class QuantConv2d(_QuantConv, nn.Conv2d):  # type: ignore[misc, override]
     """`nn.Conv2d` with a frozen weight in `format`.
 
     >>> import torch
@@ -79,7 +79,7 @@ class QuantConv2d(_QuantConv, nn.Conv2d):  # type: ignore[misc]
     _twin = nn.Conv2d
 
 
-class QuantConv3d(_QuantConv, nn.Conv3d):  # type: ignore[misc]
+class QuantConv3d(_QuantConv, nn.Conv3d):  # type: ignore[misc, override]
     """`nn.Conv3d` with a frozen weight in `format`."""
 
     _twin = nn.Conv3d

@@ -11,7 +11,7 @@ from kbit.nn.subclasses import take_after
 from kbit.ops.embedding import embedding_on_parts
 
 
-class QuantEmbedding(StoredWeightLayer, nn.Embedding):  # type: ignore[misc]
+class QuantEmbedding(StoredWeightLayer, nn.Embedding):  # type: ignore[override]
     """`nn.Embedding` with a frozen, quantized weight, of which it decodes only the rows asked for.
 
     Its output has the dtype that was quantized, and follows casts of the module.

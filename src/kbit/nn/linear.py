@@ -16,7 +16,7 @@ from kbit.ops.matmul import linear_on_parts
 from kbit.ops.rounding import on_grid
 
 
-class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc]
+class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc, override]
     """`nn.Linear` with a frozen, quantized weight. It computes in its input's dtype.
 
     The constructor quantizes `nn.Linear`'s random start; `from_linear` takes a trained layer. The

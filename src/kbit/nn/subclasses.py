@@ -29,14 +29,14 @@ def has_own_weight(layer: nn.Module) -> bool:
     return any(kind.__module__.startswith(_OWN_WEIGHT) for kind in type(layer).__mro__)
 
 
-def take_after(new: nn.Module, old: nn.Module) -> None:
+def take_after(new: Any, old: Any) -> None:
     """Give a packed layer what its float one adds to PyTorch's class, or the other way round."""
     if has_own_weight(old):
         return
     if float_class := getattr(old, "_float_class", None):
         new.__class__ = float_class
     elif is_subclass(old) and not hasattr(old, "_spec"):
-        new.__class__ = _packed_subclass(type(old), type(new))
+        new.__class__ = _packed_subclass(old.__class__, new.__class__)
     for group in "__dict__", "_parameters", "_buffers", "_modules":
         own, others = getattr(new, group), getattr(old, group)
         own.update({k: v for k, v in others.items() if k not in own and k not in _NOT_CARRIED})

@@ -38,7 +38,7 @@ def _text_fields(record: Mapping[str, Any], source: object) -> list[str]:
         if names.keys() >= set(fields):
             return [names[field] for field in fields]
     raise ValueError(
-        f'{source} has no field named "text" or "messages", but {str([*record]):.200}; '
+        f'{source} has no field named "text" or "messages", but {[*record]!s:.200}; '
         "rename the one that has the text"
     )
 

@@ -95,8 +95,8 @@ def _images(model: Any, folder: Path, inputs: Path | None) -> Sample:
     if processor is None:
         config = getattr(model.config, "vision_config", model.config)
         size, channels = getattr(config, "image_size", 224), getattr(config, "num_channels", 3)
-        size = (size, size) if isinstance(size, int) else size
-        drawn = (_discs(channels, *size, generator) for _ in range(_BUILT_IN))
+        height, width = (size, size) if isinstance(size, int) else size[-2:]
+        drawn = (_discs(channels, height, width, generator) for _ in range(_BUILT_IN))
         return Sample(name, [{"pixel_values": 2 * each[None] - 1} for each in drawn])
     drawn = (_discs(3, 256, 256, generator).mul(255).byte() for _ in range(_BUILT_IN))
     pictures = (image.fromarray(each.permute(1, 2, 0).numpy()) for each in drawn)

@@ -89,7 +89,8 @@ def decode(data: bytes, file: Path) -> str:
     sample = data.translate(_NO_CONTROLS)
     options = {"max_bytes": len(data) + 1, "prefer_superset": True, "exclude_encodings": _UNLIKELY}
     found = require("chardet").detect(sample, **options)
-    if not (encoding := found["encoding"]):
+    encoding: str | None = found["encoding"]
+    if not encoding:
         raise ValueError(f"{file} is not text")
     # UTF-8 with a stray byte comes out as some code page, with next to no confidence.
     if found["confidence"] < 0.03 and codecs.lookup(encoding).name != "cp1252":

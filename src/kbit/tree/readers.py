@@ -22,7 +22,8 @@ def read_directly(model: nn.Module) -> set[str]:
     for prefix, module in model.named_modules():
         if getattr(module, "slow_but_exact", None) is False:  # BLOOM reads them only if this is set
             continue
-        if read := _attributes_read(type(module)):
+        kind: type = type(module)
+        if read := _attributes_read(kind):
             for name, layer in module.named_modules():
                 own = name.rpartition(".")[2]
                 is_read = own in read or (_ANY in read and name.count(".") <= own.isdigit())

@@ -83,6 +83,7 @@ def record_broken_ties(model: nn.Module) -> None:
         own = part.get_submodule(layer)._parameters
         return own.get(name, own.get("codes"))
 
+    part: Any
     for part in filter(is_pretrained, model.modules()):
         ties: dict[str, str] = getattr(part, "all_tied_weights_keys", {})
         broken = [key for key, source in ties.items() if held(part, key) is not held(part, source)]

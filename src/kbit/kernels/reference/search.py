@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from kbit.formats.levels import Levels
 from kbit.kernels.interface import Search
 
 

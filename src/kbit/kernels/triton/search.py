@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kbit.formats.blocks import ceil_div
+from kbit.formats.levels import Levels
 from kbit.kernels.interface import Search
 from kbit.kernels.triton.launcher import launch
 
