@@ -1,11 +1,13 @@
 """Build any architecture of transformers in a tiny size, with inputs that it accepts."""
 
 import contextlib
+import copy
 import inspect
 import re
 
 import torch
 import transformers
+from support import relative_error
 from torch.utils._pytree import tree_leaves
 from transformers.models.auto import modeling_auto
 
@@ -51,7 +53,6 @@ _OWN = {
     "lfm2_moe": _HYBRID,
     "mamba2": {"num_heads": 8},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 1},
     "zamba2": {"layers_block_type": ["hybrid", "mamba"], "attention_hidden_size": 128},
 }
 
@@ -77,7 +78,8 @@ def tiny_architecture(name):
             try:
                 kind = getattr(transformers, kinds if isinstance(kinds, str) else kinds[0])
                 model = _built(kind, _shrunk(transformers.CONFIG_MAPPING[name](), keep))
-                return model, _accepted_inputs(model)
+                _check_steady(model, inputs := _accepted_inputs(model))
+                return model, inputs
             except Exception as error:
                 problems.append(f"{type(error).__name__}: {error}"[:300])
     raise TooOdd(problems[0])
@@ -98,9 +100,9 @@ def _shrunk(config, keep):
             settings[name] = _FILLINGS[name]
         elif re.search("token_(id|index)$", name) and type(value) is int and "vocab" not in keep:
             settings[name] = value if value < 320 else 300 + len(settings) % 20
-        elif name == "depths" and value:
-            settings[name] = [1] * len(value)
-        elif name in ("hidden_sizes", "conv_dim") and value:
+        elif name in ("depths", "num_heads") and isinstance(value, list | tuple):
+            settings[name] = [1 if name == "depths" else 2] * len(value)
+        elif name in ("hidden_sizes", "conv_dim", "embed_dim") and isinstance(value, list | tuple):
             settings[name] = [min(each, 32 + 32 * index) for index, each in enumerate(value)]
     depth = getattr(config, "num_hidden_layers", None)
     for name, value in given.items() if any(re.search("layers?$", k) for k in settings) else ():
@@ -129,6 +131,16 @@ def _built(kind, config):
         if parameter.is_floating_point() and parameter.dim() == 2 and not parameter.any():
             parameter.data.normal_(std=0.05)
     return model
+
+
+def _check_steady(model, inputs):
+    """A deep random model may blow rounding errors up, which would look like a mistake."""
+    twin = copy.deepcopy(model)
+    for parameter in twin.parameters():
+        if parameter.is_floating_point():
+            parameter.data *= 1 + 1e-6 * torch.randn_like(parameter)
+    if relative_error(outputs(twin, inputs), outputs(model, inputs)) > 2e-4:
+        raise ValueError("it is chaotic")
 
 
 def _accepted_inputs(model):
@@ -190,7 +202,7 @@ def outputs(model, inputs):
     with torch.no_grad():
         results = [model(**{name: value for name, value in inputs.items() if name != _IMAGE})]
         results += [model.get_image_features(**inputs[_IMAGE])] if _IMAGE in inputs else []
-    return torch.cat([part for result in results for part in _vectors(result)[:2]])
+    return torch.cat([part for result in results for part in _vectors(result)[:4]])
 
 
 def _vectors(result):

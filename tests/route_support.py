@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import io
 import operator
+import sys
 from unittest import mock
 
 import pytest
@@ -20,6 +22,16 @@ from kbit.tree.layers import has_packed
 # A packed matmul sums in another order. A wrong layer is off by a tenth or more.
 TOLERANCE = 1e-3
 EVERYTHING = {"head": "int8", "embeddings": "int8", "convolutions": "int8", "threshold": 0.0}
+
+
+# These differ in how they hold, tie, name and use their weights.
+SAMPLE = "bit", "bloom", "diffusion_gemma", "falcon", "gpt2", "hunyuan_vl", "jetmoe", "llama4_text"
+SAMPLE += "mamba", "marian", "nomic_bert", "olmo", "t5", "wavlm"
+
+
+def swept(names):
+    """As test parameters, of which `make test` runs the sample."""
+    return [pytest.param(n, marks=[] if n in SAMPLE else pytest.mark.thorough) for n in names]
 
 
 def with_decoded_weights(original, quantized):
@@ -45,7 +57,6 @@ def opened(name, folder):
         built.save_pretrained(folder)
         model, info = type(built).from_pretrained(folder, output_loading_info=True)
         error = relative_error(outputs(model, inputs), outputs(built, inputs))
-        copy.deepcopy(model)
     except Exception as error:
         raise TooOdd(f"in float, it does not come back from a save: {error}") from None
     if error > 1e-5 or info["missing_keys"]:
@@ -64,12 +75,25 @@ def by_bitsandbytes(kind, folder):
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False  # it would compute in bfloat16
+            if layer.in_features % layer.weight.blocksize:
+                layer.forward = functools.partial(_decoded_flat, layer)
     return model
 
 
-def routes(original, folder, **options):
+def _decoded_flat(layer, x):
+    """With AVX-512, bitsandbytes 0.50 misreads a matrix whose blocks cross its rows."""
+    state = copy.copy(layer.weight.quant_state)
+    state.shape = torch.Size([1, -(-state.shape.numel() // state.blocksize) * state.blocksize])
+    codes = torch.nn.functional.pad(layer.weight.data.flatten(), (0, state.blocksize))
+    codes = codes[: state.shape[1] // 2, None]
+    values = sys.modules["bitsandbytes.functional"].dequantize_4bit(codes, state).flatten()
+    weight = values[: layer.out_features * layer.in_features].view(layer.out_features, -1)
+    return torch.nn.functional.linear(x, weight, layer.bias)
+
+
+def routes(original, source, **options):
     """For each route, its name and a function that gives the model. They depend on their order."""
-    kind, source, held = type(original), folder / "float", {}
+    kind, folder, held = type(original), source.with_name("quantized"), {}
 
     def in_place():
         kbit.quantize(model := copy.deepcopy(original), "nf4", method="rtn", **options)
@@ -119,6 +143,24 @@ def routes(original, folder, **options):
         return  # the command refuses to do nothing
     yield "command, kbit.load", by_command
     yield "command, from_pretrained", lambda: by_bitsandbytes(kind, folder / "command")
+
+
+def aliased_routes(original, source):
+    """As `routes`, in a process where kbit answers as bitsandbytes."""
+    kind, folder, held = type(original), source.with_name("quantized"), {}
+
+    def while_loading():
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        held["model"] = kind.from_pretrained(source, quantization_config=config)
+        return held["model"]
+
+    def saved():
+        held["model"].save_pretrained(folder)
+        return kind.from_pretrained(folder)
+
+    yield "BitsAndBytesConfig", while_loading
+    yield "save_pretrained, from_pretrained", saved
+    yield "save_pretrained, kbit.load", lambda: kbit.load(folder)
 
 
 def mismatches(original, inputs, found):

@@ -3,29 +3,10 @@ import shutil
 
 import pytest
 import torch
-from support import run_python, save_tiny_model, tiny_model
+from support import run_python, tiny_model
 
 import kbit
 from kbit.bench import suite
-from kbit.cli import main
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("source"))
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stopped:
-            main([str(argument) for argument in arguments])
-        out, err = capsys.readouterr()
-        assert stopped.value.code == status, err
-        return err if status else out
-
-    return run
 
 
 def test_quantize_then_generate(run, source, tmp_path, device):

@@ -88,3 +88,45 @@ def test_refusals_change_nothing():
     model.base_model.model.model.layers[1].mlp.up_proj.lora_A.default.weight.data[0] = torch.nan
     with pytest.raises(ValueError, match="NaN"):
         kbit.merge_lora(model)
+
+
+def as_if_trained(model):
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(std=0.05) if "lora_" in name else None
+    return model.eval()
+
+
+@pytest.mark.parametrize("head", [None, "int8"])
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_merging_into_one_side_of_a_tie_unties_it(tmp_path, head, target):
+    kbit.quantize(model := tiny_model(), head=head)
+    model = as_if_trained(peft.get_peft_model(model, peft.LoraConfig(target_modules=[target])))
+    want = logits(model)
+    kbit.merge_lora(model)[0].save_pretrained(tmp_path)
+    assert_close(logits(kbit.load(tmp_path)), want, 1e-5)
+
+
+@pytest.mark.parametrize("inject", [lambda c, m: m.add_adapter(c), peft.inject_adapter_in_model])
+def test_merging_without_a_wrapper(tmp_path, inject):
+    kbit.quantize(model := tiny_model())
+    inject(peft.LoraConfig(target_modules=["q_proj"]), model)
+    want = logits(as_if_trained(model))
+    kbit.merge_lora(model)[0].save_pretrained(tmp_path)
+    assert_close(logits(kbit.load(tmp_path)), want, 1e-5)
+
+
+def test_merging_into_a_convolution():
+    model, x = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3)), torch.randn(1, 8, 5, 5)
+    kbit.quantize(model, convolutions="int8")
+    model = as_if_trained(peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"])))
+    want = model(x)
+    assert_close(kbit.merge_lora(model)[0](x), want, 1e-5)
+
+
+def test_a_layer_that_would_round_the_sum_is_refused():
+    kbit.qat.prepare(model := tiny_model(), "int4")
+    model = as_if_trained(peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])))
+    want = logits(model)
+    with pytest.raises(TypeError, match="freeze a QAT model first"):
+        kbit.merge_lora(model)
+    assert_equal(logits(model), want)

@@ -55,15 +55,24 @@ def _suits_bitsandbytes(model: Any, state: dict[str, Tensor], keys: list[str]) -
     names = [key.rpartition(".")[0] for key in keys]
     owners = [*map(model.get_submodule, names)]
     converts = require("transformers.quantizers.quantizers_utils").should_convert_module
+    # For bitsandbytes, transformers builds some stacks of experts as a layer for each.
+    rebuilt = require("transformers.quantizers.base").MODULES_TO_PATCH_FOR_QUANTIZATION
     return (
         not any(map(native.holds, formats))
+        and rebuilt.keys().isdisjoint(type(module).__name__ for module in model.modules())
         and len({format.bits for format in formats}) == 1
         and not any(f"{key}.{INPUT_GRID}" in state for key in keys)
         and all(isinstance(o, nn.Linear) and not hasattr(o, "_float_class") for o in owners)
         and len({memory_key(state[key]) for key in keys}) == len(keys)
         and all(converts(name, list(model._keep_in_fp32_modules or ())) for name in names)
-        and read_directly(model).isdisjoint(names)
+        and unfit_for_bitsandbytes(model).isdisjoint(names)
     )
+
+
+def unfit_for_bitsandbytes(model: nn.Module) -> set[str]:
+    """The layers that break as its kind. transformers takes "weight" in a name for the tensor."""
+    linear = (name for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
+    return read_directly(model) | {name for name in linear if "weight" in name}
 
 
 def _skip_pattern(name: str, packed: set[str]) -> str:

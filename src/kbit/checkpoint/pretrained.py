@@ -34,17 +34,20 @@ def open_float_model(folder: Path) -> Any:
 def in_own_names(model: Any, folder: Path, checkpoint: Checkpoint) -> Checkpoint:
     """A folder has the names that a model was published with, which its class may not have."""
     dense, packed, is_copy = checkpoint
-    keys = {*model.state_dict(), *(f"{name}.weight" for name in all_stacks(model))}
-    loader = require("kbit.checkpoint.renaming").Loader(model, keys)
-    places = {key: (key, False) if key in keys else loader.place(key) for key in (*dense, *packed)}
+    state, stored = model.state_dict(), [*dense, *packed]
+    keys = {*state, *(f"{name}.weight" for name in all_stacks(model))}
+    loader = require("kbit.checkpoint.renaming").Loader(model, keys, stored)
+    places = {key: (key, False) if key in keys else loader.place(key) for key in stored}
     if any(is_rearranged for _, is_rearranged in places.values()):
-        thresholds = (weight.threshold for weight in packed.values())
-        description = {"llm_int8_threshold": each for each in thresholds if each is not None}
+        threshold = next((weight.threshold for weight in packed.values()), None)
+        description = None if threshold is None else {"llm_int8_threshold": threshold}
         return parse(load_pretrained(folder, checkpoint, None, model).state_dict(), description)
     names = {key: name or key for key, (name, _) in places.items()}
     # The copy of a published checkpoint has the spare tensors of that one.
     used = {names[key]: value for key, value in dense.items() if places[key][0] or not is_copy}
-    return Checkpoint(used, {names[key]: weight for key, weight in packed.items()})
+    unsaved = {key: state[key] for key in model._keys_to_ignore_on_save or () if key in state}
+    computed = {key: value for key, value in unsaved.items() if not value.is_meta}
+    return Checkpoint(computed | used, {names[key]: weight for key, weight in packed.items()})
 
 
 def load_pretrained(
@@ -68,7 +71,8 @@ def load_pretrained(
         outline = configuration.outline(
             lambda: model_class(copy.deepcopy(config)), checkpoint, folder
         )
-        loader = require("kbit.checkpoint.renaming").Loader(outline, outline.state_dict())
+        stored = [*dense, *packed]
+        loader = require("kbit.checkpoint.renaming").Loader(outline, outline.state_dict(), stored)
         places = {key: loader.place(key) for key in dense}
         own = {name: dense[key] for key, (name, changed) in places.items() if name and not changed}
         check_dtypes(outline, own)
@@ -128,6 +132,6 @@ def _stored_dtype(checkpoint: Checkpoint, configured: object) -> torch.dtype:
     floats = [tensor for tensor in checkpoint.dense.values() if tensor.dtype in FLOAT_TYPES]
     largest = max(floats, key=Tensor.numel, default=torch.empty(0, dtype=torch.float32))
     is_mostly_packed = any(w.tensor.numel() > largest.numel() for w in checkpoint.packed.values())
-    if is_mostly_packed and configured in {tensor.dtype for tensor in floats}:
+    if is_mostly_packed and configured in ({tensor.dtype for tensor in floats} or FLOAT_TYPES):
         return configured
     return largest.dtype

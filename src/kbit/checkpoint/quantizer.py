@@ -1,7 +1,8 @@
 """kbit as a quantization method of transformers. Importing this registers it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from kbit.layouts.untrusted import CheckpointError
 from kbit.methods import quantize_tensor
 from kbit.ptq.plan import make_plan
 from kbit.ptq.recipe import Recipe, make_recipe
-from kbit.tree import dense, layers
+from kbit.tree import dense, experts, layers
 from kbit.tree.checks import is_finite
+from kbit.tree.running import temporarily
 
 _KINDS = "head", "embeddings", "convolutions"
 
@@ -103,9 +105,16 @@ class KbitConfig(QuantizationConfigMixin):
         return config  # type: ignore[no-any-return]
 
 
-def _key(parameter: str) -> str:
-    """A stack of experts is stored as if it were a layer."""
-    return f"{parameter.removesuffix('.weight')}.weight"
+@contextlib.contextmanager
+def _tied(model: Any) -> Iterator[None]:
+    """The loader ties weights only when it has read them, but the plan depends on the ties."""
+    with contextlib.ExitStack() as ties:
+        for target, source in model.all_tied_weights_keys.items():
+            layer, _, name = target.rpartition(".")
+            owner = model.get_submodule(layer)
+            shared = owner._parameters | {name: model.get_parameter_or_buffer(source)}
+            ties.enter_context(temporarily(owner, _parameters=shared))
+        yield
 
 
 @register_quantizer("kbit")
@@ -143,25 +152,27 @@ class _Quantizer(HfQuantizer):
             for path in kwargs.get("checkpoint_files") or ():
                 entries |= files.read_tensors(Path(path))
             self._checkpoint = parse(widened(entries), self.quantization_config.to_dict())
-            loader, stored = Loader(model, self._shapes), self._checkpoint.dense
+            loader, stored = Loader(model, self._shapes, entries), self._checkpoint.dense
             check_dtypes(model, {loader.place(key)[0] or key: stored[key] for key in stored})
         elif not self._checkpoint:
-            model.tie_weights(recompute_mapping=False)  # the plan depends on it
-            plan = make_plan(model, self.quantization_config._recipe())
+            with _tied(model):
+                plan = make_plan(model, self.quantization_config._recipe())
             for first, names in plan.sharers.items():
                 self._formats |= dict.fromkeys(map(self._parameter, names), plan.formats[first])
 
     def _parameter(self, layer: str) -> str:
         return layer if layer in self._shapes else f"{layer}.weight"
 
+    def _key(self, parameter: str) -> str:
+        """A stack of experts is stored as if it were a layer."""
+        return f"{parameter}.weight" if experts.is_stack(self._model, parameter) else parameter
+
     def update_weight_conversions(self, weight_conversions: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._checkpoint:
             return weight_conversions
-        names, conversions = find_parameters(
-            self._model, self._checkpoint.packed, weight_conversions
-        )
+        names, conversions = find_parameters(self._model, self._checkpoint, weight_conversions)
         for stored, name in names.items():
-            self._packed[key := _key(name)] = self._checkpoint.packed[stored]
+            self._packed[key := self._key(name)] = self._checkpoint.packed[stored]
             self._formats[name] = self._packed[key].tensor.format
             try:
                 check_place(self._model, key, self._packed[key])
@@ -185,7 +196,7 @@ class _Quantizer(HfQuantizer):
         """The loader's step for the weights that need quantization."""
         for name in values.keys() & self._formats.keys():
             value = values[name][0] if isinstance(values[name], list) else values[name]
-            key = _key(name)
+            key = self._key(name)
             if self._checkpoint:
                 tensor = dataclasses.replace(self._packed[key].tensor, dtype=value.dtype)
                 self._packed[key] = self._packed[key]._replace(tensor=tensor)
@@ -197,7 +208,7 @@ class _Quantizer(HfQuantizer):
     def _quantized(self, name: str, value: Tensor) -> PackedWeight:
         if not is_finite(value):
             raise CheckpointError(f"{name} has a NaN or an infinity")
-        config, key = self.quantization_config, _key(name)
+        config, key = self.quantization_config, self._key(name)
         rows = layers.weight_of(self._model, key.removesuffix(".weight"), value)
         tensor = quantize_tensor(rows, self._formats[name], method=config.method)
         weight = PackedWeight(tensor, None, config.llm_int8_threshold)

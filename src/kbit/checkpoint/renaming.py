@@ -13,6 +13,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from kbit.checkpoint.reader import Checkpoint
 from kbit.layouts import quantized_keys, state_keys
 from kbit.layouts.untrusted import CheckpointError
 from kbit.tree import experts
@@ -26,15 +27,22 @@ class StackRenaming(WeightRenaming):
     """From the key of a packed stack of experts to the float parameter's."""
 
 
+def _prime(renamings: list[Any], stored: Iterable[str]) -> None:
+    """Some renamings apply only once they have seen another key."""
+    for key in stored if any(hasattr(each, "_active") for each in renamings) else ():
+        rename_source_key(key, renamings, [])
+
+
 def find_parameters(
-    model: Any, keys: Iterable[str], conversions: Sequence[Any]
+    model: Any, checkpoint: Checkpoint, conversions: Sequence[Any]
 ) -> tuple[dict[str, str], list[Any]]:
     """The parameter that each packed weight stands for, and the conversions that get it there."""
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     state, stacks, names, shortened = model.state_dict(), experts.all_stacks(model), {}, []
     converters = [each for each in conversions if each not in renamings]
     unused = set()
-    for key in keys:
+    _prime(renamings, [*checkpoint.dense, *checkpoint.packed])
+    for key in checkpoint.packed:
         stack = key.removesuffix(".weight")  # a stack of experts is stored as if it were a layer
         for stored, rules in itertools.product((key, stack), (renamings, [])):
             name = rename_source_key(stored, rules, [], model.base_model_prefix, state)[0]
@@ -51,12 +59,13 @@ def find_parameters(
 
 
 class Loader:
-    """Where transformers' loader puts a stored tensor, in a model with these `keys`."""
+    """Where transformers' loader puts each of the `stored` tensors, in a model with `keys`."""
 
-    def __init__(self, model: Any, keys: Iterable[str]) -> None:
+    def __init__(self, model: Any, keys: Iterable[str], stored: Iterable[str]) -> None:
         conversions: list[Any] = get_model_conversion_mapping(model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self._converters = [each for each in conversions if not isinstance(each, WeightRenaming)]
+        _prime(self._renamings, stored)
         self._prefix, self._keys = model.base_model_prefix, dict.fromkeys(keys, True)
         # A packed stack of experts has the key of a layer, and a float one that of a parameter.
         self._keys |= {key.removesuffix(".weight"): True for key in self._keys}
@@ -75,6 +84,8 @@ def as_published(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
     A packed weight that was published in parts, or as a part, keeps the model's own name.
     """
+    if model.config.model_type != type(model.config).model_type:  # it is saved as another type
+        return dict(state)
     keys = quantized_keys(state)
     conversions = getattr(model, "_weight_conversions", None)
     if conversions is None:
@@ -86,7 +97,8 @@ def as_published(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     with temporarily(model, _weight_conversions=usable):
         dense = {key: value for key, value in state.items() if key not in packed}
         renamed: dict[str, Tensor] = revert_weight_conversion(model, dense | tokens)
-    new_keys, loader = {id(value): key for key, value in renamed.items()}, Loader(model, state)
+    new_keys = {id(value): key for key, value in renamed.items()}
+    loader = Loader(model, state, renamed)
     for key, token in tokens.items():
         del renamed[new_keys[id(token)]]
         renamed |= _entries_at(new_keys[id(token)], state, key, loader)
@@ -97,7 +109,7 @@ def as_published(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def like_source(model: Any, source: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The entries that `model` was loaded from, with its packed weights for their float ones."""
     state = model.state_dict()
-    keys, loader = set(quantized_keys(state)), Loader(model, state)
+    keys, loader = set(quantized_keys(state)), Loader(model, state, source)
     placed: set[object] = set()
     entries, rearranged = {}, {}
     for key, tensor in source.items():

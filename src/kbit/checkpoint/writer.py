@@ -93,9 +93,11 @@ def save_transformers(save: Callable[..., Any], model: Any, *args: Any, **option
     """Call transformers' own `save`, with the entries and the description that load again."""
     given = options.get("state_dict")
     state = dict(model.state_dict() if given is None else given)
-    description = getattr(model.config, "quantization_config", None)
-    if getattr(description, "format", None) is None:  # a `KbitConfig` stays, as a record
-        description = describe(model, state)
+    own, description = getattr(model.config, "quantization_config", None), describe(model, state)
+    # The configuration that it was quantized by stays: a `KbitConfig`, or that of the alias.
+    is_aliased = hasattr(own, "load_in_4bit") and not layers.has_packed(model)
+    if getattr(own, "format", None) or (is_aliased and "load_in_4bit" in (description or ())):
+        description = own
     for key in model._keys_to_ignore_on_save or ():
         state.pop(key, None)
     scales = {key: state_keys(state, key) for key in quantized_keys(state)}

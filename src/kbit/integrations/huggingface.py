@@ -9,14 +9,16 @@ from typing import Any
 from kbit import _alias
 from kbit._extras import require
 from kbit.checkpoint import files
+from kbit.checkpoint.description import unfit_for_bitsandbytes
 from kbit.checkpoint.diffusion import save_diffusers
 from kbit.checkpoint.writer import save_transformers
 from kbit.integrations.patching import around, when_defined
 from kbit.layouts.header import VERSION
 from kbit.model import load
+from kbit.nn.base import PackedLayer
+from kbit.tree.dense import packed_weight
 from kbit.tree.layers import has_packed
 from kbit.tree.memory import packed_surplus
-from kbit.tree.readers import read_directly
 from kbit.tree.running import temporarily
 
 _Method = Callable[..., Any]
@@ -44,25 +46,34 @@ def _quantizer_for(original: _Method, cls: type, *args: Any, **options: Any) -> 
 
 
 @around("transformers.quantizers.base", "HfQuantizer.preprocess_model")
-def _leave_what_is_read_directly(
+def _leave_unfit_layers(
     original: _Method, quantizer: Any, model: Any, *args: Any, **options: Any
 ) -> Any:
     """Under the alias, layers are bitsandbytes' kind, whose `weight` is bytes."""
     config = quantizer.quantization_config
     is_new = config.quant_method == "bitsandbytes" and not quantizer.pre_quantized
-    if is_new and _alias.is_active() and (read := read_directly(model)):
+    if is_new and _alias.is_active() and (unfit := unfit_for_bitsandbytes(model)):
         usual = quantizer.get_modules_to_not_convert(model, config.llm_int8_skip_modules)
         quantizer.quantization_config = config = copy.copy(config)
-        config.llm_int8_skip_modules = sorted({*usual, *(f"{name}$" for name in read)})
+        config.llm_int8_skip_modules = sorted({*usual, *(f"{name}$" for name in unfit)})
     return original(quantizer, model, *args, **options)
 
 
 @around(_TRANSFORMERS, "PreTrainedModel.save_pretrained")
 def _save_transformers(original: _Method, model: Any, *args: Any, **options: Any) -> Any:
     saves_adapters = getattr(model, "_hf_peft_config_loaded", False)
-    if saves_adapters or not has_packed(model):
+    if saves_adapters or not any(isinstance(layer, PackedLayer) for layer in model.modules()):
         return original(model, *args, **options)
     return save_transformers(original, model, *args, **options)
+
+
+@around(_TRANSFORMERS, "ModuleUtilsMixin.dtype")
+def _dtype(original: _Method, model: Any) -> Any:
+    """If its norms have no weights, a model may have no float parameter left."""
+    try:
+        return original(model)
+    except StopIteration:
+        return next(weight.dtype for weight in map(packed_weight, model.modules()) if weight)
 
 
 @around(_TRANSFORMERS, "PreTrainedModel.num_parameters")

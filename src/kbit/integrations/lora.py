@@ -56,7 +56,8 @@ def merge_lora(
     Args:
         model: A `PeftModel`, which is used up; or a model that adapters were put straight into.
         requantize: Keep each layer in its format. The sum is rounded stochastically, which keeps
-            the update on average but adds noise; with `original`, it is quantized afresh.
+            the update on average but adds noise. With `original`, or if the update is far above a
+            step, it is quantized afresh.
         original: The float model that was quantized, its folder or its name on the Hub. The update
             is then added to its weights, and not to the decoded ones.
     """
@@ -94,11 +95,12 @@ def merge_lora(
         elif not requantize:
             new, before = dense.float_twin(old, merged.to(dtype or packed.dtype)), start
         else:
-            if original is None:
+            method = "search" if isinstance(old, StoredWeightLayer) else "rtn"
+            weight = quantize_tensor(merged, packed.format, method=method)
+            # An update of several steps survives nearest rounding, and may outgrow the old scales.
+            error = (weight.dequantize(torch.float32) - merged).norm()
+            if original is None and update.norm() <= 4 * error:
                 weight = round_with_generator(merged, packed, generator)
-            else:
-                method = "search" if isinstance(old, StoredWeightLayer) else "rtn"
-                weight = quantize_tensor(merged, packed.format, method=method)
             (new := old)._take_weight(weight)
         base.set_submodule(name, new)
         change = _values(base.get_submodule(name)) - before

@@ -36,7 +36,7 @@ def around(module: str, method: str) -> Callable[[_Function], _Function]:
         def wrap(cls: type) -> None:
             if (found := inspect.getattr_static(cls, name, None)) is None:
                 return
-            original = getattr(found, "__func__", found)
+            original = getattr(found, "__func__", getattr(found, "fget", found))
 
             @functools.wraps(original)
             def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,9 @@
 """Have peft count packed layers, train copies of them, and start adapters from their weights."""
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -53,12 +54,26 @@ def _start_from_weight(original: _Method, layer: Any, *args: Any, **options: Any
         return
     weight, stand_in = packed.quantized_weight, nn.Linear(1, 1, device="meta")
     stand_in.weight = nn.Parameter(weight.dequantize(torch.float32), requires_grad=False)
-    layer.base_layer = stand_in
-    try:
+    with _on_base(layer, stand_in):
         original(layer, *args, **options)
-    finally:
-        layer.base_layer = packed
     packed._take_weight(quantize_tensor(stand_in.weight, packed.format, method="search"))
+
+
+@around(_LORA, "_ConvNd.update_layer")
+def _adapt_convolution(original: _Method, layer: Any, *args: Any, **options: Any) -> Any:
+    """peft makes the adapter's two convolutions of its base layer's class."""
+    weight = dense.packed_weight(base := layer.base_layer)
+    with _on_base(layer, dense.float_twin(base, weight.dequantize()) if weight else base):
+        return original(layer, *args, **options)
+
+
+@contextlib.contextmanager
+def _on_base(layer: Any, stand_in: nn.Module) -> Iterator[None]:
+    own, layer.base_layer = layer.base_layer, stand_in
+    try:
+        yield
+    finally:
+        layer.base_layer = own
 
 
 @around(_LORA, "LoraLayer.loftq_init")

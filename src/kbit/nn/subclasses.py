@@ -35,7 +35,7 @@ def take_after(new: Any, old: Any) -> None:
         return
     if float_class := getattr(old, "_float_class", None):
         new.__class__ = float_class
-    elif is_subclass(old) and not hasattr(old, "_spec"):
+    elif is_subclass(old) and not hasattr(old, "_spec") and not hasattr(new, "_float_class"):
         new.__class__ = _packed_subclass(old.__class__, new.__class__)
     for group in "__dict__", "_parameters", "_buffers", "_modules":
         own, others = getattr(new, group), getattr(old, group)

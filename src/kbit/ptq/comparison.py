@@ -51,6 +51,8 @@ def _with_decoder_input(model: Any, batch: dict[str, Tensor]) -> dict[str, Tenso
     ids = batch.get("input_ids", torch.tensor([[start]], device=model.device))
     if model.can_generate():
         options = {"max_new_tokens": _DECODED_TOKENS, "do_sample": False, "num_beams": 1}
+        if model.generation_config.decoder_start_token_id is None:
+            options["decoder_start_token_id"] = start
         ids = model.generate(**batch, **options, return_dict_in_generate=True)["sequences"]
     return batch | {"decoder_input_ids": ids}
 

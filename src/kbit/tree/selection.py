@@ -13,6 +13,7 @@ from kbit.nn.base import PackedLayer, parameter_of
 from kbit.tree import experts, layers
 from kbit.tree.memory import memory_key, model_bytes
 from kbit.tree.patterns import matches
+from kbit.tree.readers import giving_dtypes
 
 # Layers whose weight a transformers model uses directly, in ways that a packed one cannot serve.
 _USED_DIRECTLY = {"": ("dt_proj",), "rwkv": ("attention.output", "feed_forward.value")}
@@ -55,6 +56,8 @@ def select(
         for layer, why in _protected(part).items()
         if why != _HEAD or not wanted(names[layer][0])
     }
+    for part in names if packing else ():
+        protected |= dict.fromkeys(giving_dtypes(part), "the model takes a dtype from its weight")
     reasons = {
         module: _reason(module, aliases, skip, unsuited) or protected.get(module)
         for module, aliases in names.items()
