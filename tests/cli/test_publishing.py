@@ -154,3 +154,16 @@ def test_inspect_names_another_librarys_method(run, folder):
 
 def test_version(run):
     assert run("--version").split() == ["kbit", kbit.__version__]
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_a_sentence_encoder_runs_in_its_own_library(run, tmp_path):
+    encoder = pytest.importorskip("sentence_transformers").SentenceTransformer
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A cat sits.", "Stocks fell today."]
+    run("quantize", name, "-o", tmp_path, "--format", "int8", "--embeddings", "int8", "--no-eval")
+    want, got = (
+        encoder(each).encode(texts, convert_to_tensor=True) for each in (name, str(tmp_path))
+    )
+    assert_close(got, want, 0.05)
+    assert huggingface_hub.ModelCard.load(tmp_path / "README.md").data.base_model == name

@@ -36,6 +36,12 @@ def test_an_untied_head_leaves_the_embedding():
     assert type(model.get_input_embeddings()) is nn.Embedding
 
 
+@pytest.mark.parametrize("kind", ["bert", "llama", "gpt2"])
+def test_the_first_parameter_still_tells_the_dtype(kind):
+    kbit.quantize(model := tiny_model(kind).bfloat16(), embeddings="int8")
+    assert next(model.parameters()).dtype == torch.bfloat16
+
+
 def test_a_tied_weight_takes_one_format():
     with pytest.raises(ValueError, match="share one weight"):
         kbit.quantize(tiny_model(), head="int8", embeddings="nf4")

@@ -39,6 +39,21 @@ def test_reads_code_pages(tmp_path, encoding):
     assert read_text(tmp_path / "a.txt") == text.strip()
 
 
+@pytest.mark.parametrize(
+    "text", ["\xa320 or \u20ac25, at 20\xb0C", "\xa9 Acme\u2122", "A na\xefve line"]
+)
+def test_a_few_signs_are_taken_for_windows_1252(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text, "cp1252")
+    assert read_text(tmp_path / "a.txt") == text
+
+
+@pytest.mark.parametrize("language", PROSE)
+def test_a_stray_byte_is_pointed_out(tmp_path, language):
+    (tmp_path / "a.txt").write_bytes(b"\n\x92 ".join([5 * PROSE[language].encode()] * 2))
+    with pytest.raises(ValueError, match="line 2 has a byte"):
+        read_text(tmp_path / "a.txt")
+
+
 def test_a_cut_character_is_all_that_is_lost(tmp_path):
     (tmp_path / "a.txt").write_bytes(PROSE["gbk"].encode()[:-1])
     assert read_text(tmp_path / "a.txt") == PROSE["gbk"][:-1]

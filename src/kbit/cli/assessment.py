@@ -92,7 +92,7 @@ def table(report: Report, figures: Figures | None, with_speed: bool = True) -> l
 
     known = figures or {}
     rows = [
-        ["", "original", report.format.name if report.format else "mixed"],
+        ["", "original", getattr(report._main_format, "name", "quantized")],
         ["Size as stored", format_bytes(report.bytes_before), format_bytes(report.bytes_after)],
     ]
     if "kl" in known:

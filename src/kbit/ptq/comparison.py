@@ -17,7 +17,7 @@ class Closeness(NamedTuple):
     output: str
     """The name of the output that was compared."""
     relative_error: float
-    """The norm of the difference over that of the original's output."""
+    """The norm of the difference over that of the original's output. Logits are centred."""
     cosine_similarity: float
     """The mean over the output's vectors."""
     top1_agreement: float | None
@@ -33,6 +33,8 @@ def compare_outputs(
         given = _with_decoder_input(before, moved(batch, before.device, before.dtype))
         (name, p), (_, q) = (_main_output(model(**given)) for model in (before, after))
         has_classes = name == "logits" and p.shape[-1] > 1
+        if has_classes:  # a softmax ignores the mean, which may be most of the norm
+            p, q = (each - each.mean(1, keepdim=True) for each in (p, q))
         similarity, same = torch.cosine_similarity(p, q), p.argmax(1) == q.argmax(1)
         sums = (p - q).square().sum(), p.square().sum(), similarity.sum(), same.sum(), len(p)
         totals += torch.tensor([float(each) for each in sums], dtype=torch.float64)

@@ -51,8 +51,14 @@ class Report:
         count = sum(math.prod(layer.shape) for layer in self.quantized)
         return 8 * sum(layer.bytes_after for layer in self.quantized) / max(count, 1)
 
+    @property
+    def _main_format(self) -> Format | None:
+        """None also if all layers were given others."""
+        is_used = not self.quantized or any(self.format == each.format for each in self.quantized)
+        return self.format if is_used else None
+
     def __str__(self) -> str:
-        target = self.format or f"{self.bits_per_weight:.2f} bits per weight"
+        target = self._main_format or f"{self.bits_per_weight:.2f} bits per weight"
         lines = [
             f"Quantized {len(self.quantized)} layers to {target} "
             f"({self.method}, {self.backend} backend): "

@@ -88,13 +88,17 @@ def decode(data: bytes, file: Path) -> str:
     """A character that the end cuts through is dropped."""
     sample = data.translate(_NO_CONTROLS)
     options = {"max_bytes": len(data) + 1, "prefer_superset": True, "exclude_encodings": _UNLIKELY}
-    found = require("chardet").detect(sample, **options)
-    encoding: str | None = found["encoding"]
+    guesses = require("chardet").detect_all(sample, ignore_threshold=True, **options)
+    # A few accents or quotation marks say little, and Windows-1252 is by far the most common.
+    best = max(guesses, key=lambda g: g["confidence"] + 0.03 * (g["encoding"] == "Windows-1252"))
+    encoding: str | None = best["encoding"]
     if not encoding:
         raise ValueError(f"{file} is not text")
-    # UTF-8 with a stray byte comes out as some code page, with next to no confidence.
-    if found["confidence"] < 0.03 and codecs.lookup(encoding).name != "cp1252":
-        raise ValueError(f"{file} is damaged, or its encoding is unclear; save it as UTF-8")
+    if not encoding.lower().startswith("utf"):
+        as_utf8 = data.decode("utf-8", "replace")
+        if len(re.findall("[^\0-\x7f\ufffd]", as_utf8)) > as_utf8.count("\ufffd"):
+            line = as_utf8.count("\n", 0, as_utf8.find("\ufffd")) + 1
+            raise ValueError(f"{file} is UTF-8, but line {line} has a byte that is not")
     with _naming(file):
         return codecs.getincrementaldecoder(encoding)().decode(data).removesuffix("\x1a")
 

@@ -9,7 +9,7 @@ from kbit._extras import require
 from kbit.formats import QuantizedTensor
 from kbit.formats.activations import WEIGHT_ONLY
 from kbit.formats.tensor import with_table
-from kbit.nn import QuantExperts
+from kbit.nn import QuantEmbedding, QuantExperts
 from kbit.nn.bnb.parameter_layer import ParameterLayer
 from kbit.nn.conv import CONVOLUTIONS, SETTINGS
 from kbit.nn.stored import StoredWeightLayer
@@ -109,6 +109,17 @@ def mark(model: nn.Module) -> None:
         if bits := min((layer._spec.format.bits for layer in packed), default=None):
             vars(part).setdefault("quantization_method", "kbit")
             vars(part)[f"is_loaded_in_{8 if bits > 4 else 4}bit"] = True
+            _lead_with_floats(part)
+
+
+def _lead_with_floats(model: nn.Module) -> None:
+    """Libraries take a model's dtype from its first parameter, which is mostly an embedding's."""
+    holder, _, name = next(model.named_parameters())[0].rpartition(".")[0].rpartition(".")
+    children = (parent := model.get_submodule(holder))._modules
+    if isinstance(children.get(name), QuantEmbedding) and not hasattr(parent, "__getitem__"):
+        firsts = ((n, next(child.parameters(), None)) for n, child in parent.named_children())
+        floats = [n for n, first in firsts if first is not None and first.is_floating_point()]
+        parent._modules = dict.fromkeys(floats[:1]) | children
 
 
 def unmark(model: nn.Module) -> None:
