@@ -28,11 +28,12 @@ if(KBIT_SANITIZE)
 endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64")
-  target_sources(core PRIVATE ${source}/avx2.cpp ${source}/avx512.cpp)
+  target_sources(core PRIVATE ${source}/avx2.cpp ${source}/avx512bw.cpp ${source}/avx512.cpp)
   target_compile_definitions(core PRIVATE KBIT_X86)
   set_source_files_properties(${source}/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(${source}/avx512.cpp PROPERTIES COMPILE_OPTIONS
-    "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vbmi;-mavx512vnni;-mfma;-mprefer-vector-width=512")
+  set(avx512 "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mprefer-vector-width=512")
+  set_source_files_properties(${source}/avx512bw.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
+  set_source_files_properties(${source}/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512vbmi;-mavx512vnni")
 endif()
 
 install(TARGETS core LIBRARY DESTINATION kbit/kernels/cpu)

@@ -18,7 +18,7 @@ from kbit.kernels import use_backend
 from kbit.kernels.interface import BackendUnavailableError
 from kbit.layouts.untrusted import CheckpointError
 from kbit.methods import quantize_tensor
-from kbit.model import Report, dequantize, load, quantize, save
+from kbit.model import OptimizeReport, Report, dequantize, load, optimize, quantize, save
 from kbit.nn.bnb.replicas import watch_ddp as _watch_ddp
 from kbit.nn.bnb.shardable import make_shardable
 from kbit.ops import int8_activations, linear, which_backend
@@ -36,6 +36,7 @@ __all__ = [
     "Format",
     "MatmulLtState",
     "MergeReport",
+    "OptimizeReport",
     "QuantizedTensor",
     "Report",
     "__version__",
@@ -53,6 +54,7 @@ __all__ = [
     "merge_lora",
     "nn",
     "optim",
+    "optimize",
     "qat",
     "quantize",
     "quantize_tensor",

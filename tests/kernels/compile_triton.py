@@ -11,6 +11,7 @@ import kbit
 from kbit.formats import codebooks, grid
 from kbit.formats.levels import levels_for, levels_of
 from kbit.formats.moments import dynamic_code
+from kbit.kernels import steps
 from kbit.kernels.interface import Rounding, Scaling, Search
 from kbit.kernels.update_args import Batch
 from kbit.ops import rules
@@ -28,6 +29,7 @@ def main(arch):
         linear,
         measure,
         nest,
+        plan_step,
         quantize_rows,
         rounding,
         search,
@@ -35,6 +37,7 @@ def main(arch):
     )
 
     def compile_only(kernel, grid, *args, num_warps=4, num_stages=3, maxnreg=None, **constants):
+        constants |= {"OVERLAP": arch >= 90} if "OVERLAP" in constants else {}
         given = dict(zip(kernel.arg_names, args, strict=False))
         constants |= {name: None for name, value in given.items() if value is None}
         types = {
@@ -70,6 +73,12 @@ def main(arch):
             search.best_scales(
                 Search(values.float(), extra, levels, torch.ones(3, 8), extra, extra is None)
             )
+        norm, slots = steps.Norm(values[0], 0.1, 1), steps.Slots(1, values.device)
+        extra = norm if nested else None
+        plan_step(steps.AddNorm(x, norm, x, x, extra))()
+        plan_step(steps.Gate(x, x, (1.0, 0.0), x))()
+        sizes = 192 if nested else 64, 0.1, 30.0 * nested
+        plan_step(steps.Attend(x, x, x, extra, extra, x[..., None, :64], *sizes, slots, 0, x))()
         rounding.fake_quantize(values, Rounding(grid.SIGNS, values.numel()))
         how = Rounding(grid.integers(4), 576, torch.ones(8), torch.zeros(8))
         rounding.fake_quantize_backward(values, values, how, True)

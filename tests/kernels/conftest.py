@@ -69,14 +69,14 @@ def instruction_set(request, monkeypatch):
         yield
 
 
-def _recording(function, operation, ran):
+def _recording(function, operation, ran, is_kernel=False):
     """A plan counts once its kernel is called, and any other call unless it declines."""
 
     def call(*arguments):
         result = function(*arguments)
         if callable(result):
-            return _recording(result, operation, ran)
-        if result is not None or operation == "update":
+            return _recording(result, operation, ran, is_kernel=True)
+        if result is not None or is_kernel or operation == "update":
             ran.add(operation)
         return result
 

@@ -49,6 +49,10 @@ def test_triton_compiles(arch):
         "update_kernel",
         "rounding_kernel",
         "search_kernel",
+        "add_norm_kernel",
+        "gate_kernel",
+        "attend_kernel",
+        "merge_kernel",
     }
 
 
@@ -93,6 +97,12 @@ def test_many_rows_compiles_for_sm_90_alone(rows, shape, format, dtype):
 def test_int8_matmul_compiles(rows, dtype):
     build(choose(rows, 4096, dtype, DEVICES[90]), 90)
     build(choose_gather(4096, dtype, DEVICES[90]), 90)
+
+
+@pytest.mark.parametrize("arch", DEVICES)
+def test_few_rows_compiles_for_several_weights(arch):
+    kernel = few_rows.choose(1, (6144, 4096), Format("nf4"), torch.bfloat16, DEVICES[arch])
+    build(few_rows.for_step(kernel, [4096, 1024, 1024]), arch)
 
 
 def test_tiling_fits_a_small_gpu_or_declines():

@@ -1,4 +1,4 @@
-"""Have transformers and diffusers save, load and count a model with packed layers."""
+"""Have transformers and diffusers save, load, count and run a model that kbit has changed."""
 
 import copy
 import importlib
@@ -12,6 +12,8 @@ from kbit.checkpoint import files
 from kbit.checkpoint.description import unfit_for_bitsandbytes
 from kbit.checkpoint.diffusion import save_diffusers
 from kbit.checkpoint.writer import save_transformers
+from kbit.fused.generation import sample
+from kbit.fused.state import FLAG
 from kbit.integrations.patching import around, when_defined
 from kbit.layouts.header import VERSION
 from kbit.model import load
@@ -65,6 +67,12 @@ def _save_transformers(original: _Method, model: Any, *args: Any, **options: Any
     if saves_adapters or not any(isinstance(layer, PackedLayer) for layer in model.modules()):
         return original(model, *args, **options)
     return save_transformers(original, model, *args, **options)
+
+
+@around("transformers.generation.utils", "GenerationMixin._sample")
+def _generate(original: _Method, model: Any, *args: Any, **options: Any) -> Any:
+    result = sample(model, *args, **options) if FLAG in vars(model) else None
+    return original(model, *args, **options) if result is None else result
 
 
 @around(_TRANSFORMERS, "ModuleUtilsMixin.dtype")

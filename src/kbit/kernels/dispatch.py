@@ -1,6 +1,7 @@
 """The one place that picks a backend."""
 
 import contextlib
+import itertools
 import os
 import threading
 import warnings
@@ -15,6 +16,7 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.activations import WEIGHT_ONLY, Activations
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
+from kbit.formats.tensor import assemble
 from kbit.kernels import interface
 from kbit.kernels.interface import (
     KERNEL_TYPES,
@@ -30,6 +32,7 @@ from kbit.kernels.interface import (
     kind_of,
     require_gpu,
 )
+from kbit.kernels.steps import Attend, Project, Run, Step
 from kbit.kernels.update_args import Batch, Rule
 
 BACKENDS = ("cuda", "triton", "cpu", "reference")
@@ -103,6 +106,10 @@ def use_backend(name: str) -> Iterator[None]:
         with _switching:
             del _open_blocks[block]
             _force_newest()
+
+
+def forced() -> str | None:
+    return _forced
 
 
 def _force_newest() -> None:
@@ -270,3 +277,34 @@ def _dense(x: Tensor, weight: QuantizedTensor) -> Plan:
         return dense(x.to(dtype), parts, None if bias is None else bias.to(dtype)).to(x.dtype)
 
     return Plan(name, False, dense)
+
+
+def plan_steps(steps: Iterable[Step]) -> list[Run]:
+    """As few calls as will run them in order."""
+    runs: list[Run] = []
+    for kind, alike in itertools.groupby((run for s in steps for run in plan_step(s)), type):
+        runs += [kind.joined(alike)] if hasattr(kind, "joined") else alike
+    return runs
+
+
+def can_capture(steps: Iterable[Step]) -> bool:
+    """The reference's attention takes the cache's length from Python, which a graph would freeze."""
+    step = next(step for step in steps if isinstance(step, Attend))
+    tuned = _serving("plan_step", step.x.device)[:-1]
+    return any(backend.plan_step(step) for backend in tuned)
+
+
+def plan_step(step: Step) -> list[Run]:
+    for backend in _serving("plan_step", step.x.device):
+        if run := backend.plan_step(step):
+            return [run]
+    assert isinstance(step, Project)
+    if len(step.outs) > 1:
+        pairs = zip(step.matrices, step.outs, strict=True)
+        alone = (step._replace(matrices=[matrix], outs=[out]) for matrix, out in pairs)
+        return [run for each in alone for run in plan_step(each)]
+    x, ((spec, parts, bias),), (out,), in_int8 = step
+    assert spec is not None
+    how = Activations(int8="group") if in_int8 else WEIGHT_ONLY
+    kernel = plan_linear(x, assemble(spec, parts, x.dtype), how).kernel
+    return [lambda: out.copy_(kernel(x, parts, bias))]

@@ -7,12 +7,13 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kbit._torch import CPU_FEATURES
+from kbit._torch import CPU_FEATURES, CPU_NAME
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
 from kbit.formats.scales import FLOAT32, NO_OFFSET, ZERO_POINT, TwoLevelScales
 from kbit.formats.tensor import PART_NAMES, block_length, part_names
+from kbit.kernels.steps import Run, Step
 from kbit.kernels.update_args import Batch, Rule
 
 Kind = int | Literal["int8", "other"]
@@ -26,6 +27,9 @@ KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 BFLOAT16_UNIT = next((name for name in ("amx_bf16", "avx512_bf16") if CPU_FEATURES.get(name)), None)
 """The instructions that make PyTorch's bfloat16 matmul fast on this CPU, if it has any."""
+
+HAS_FAST_BLAS = torch.backends.mkl.is_available() and "intel" in CPU_NAME.lower()
+"""MKL's float32 matmul runs near the peak, but only on Intel's processors."""
 
 # 1 / scale overflows for a subnormal scale, so a block below 1 / BOOST is first multiplied by it.
 BOOST = 2.0**64
@@ -135,6 +139,9 @@ class Backend(Protocol):
 
     def plan_int8_activations(self, x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         """The matmul in int8, if that is faster. It gets whole 4-bit runs, and no zero points."""
+
+    def plan_step(self, step: Step) -> Run | None:
+        """None leaves it to the next. If the result's class has `joined`, that merges neighbours."""
 
     def quantize_rows(
         self, x: Tensor, scales: Tensor | None, threshold: float

@@ -1,9 +1,20 @@
 """The verbs for whole models: quantize, dequantize, save and load."""
 
+from kbit.model.optimization import OptimizeReport, optimize
 from kbit.model.quantization import quantize
 from kbit.model.storage import load, save
 from kbit.ptq.report import QuantizedLayer, Report
 from kbit.tree.dense import dequantize
 from kbit.tree.selection import SkippedLayer
 
-__all__ = ["QuantizedLayer", "Report", "SkippedLayer", "dequantize", "load", "quantize", "save"]
+__all__ = [
+    "OptimizeReport",
+    "QuantizedLayer",
+    "Report",
+    "SkippedLayer",
+    "dequantize",
+    "load",
+    "optimize",
+    "quantize",
+    "save",
+]

@@ -1,6 +1,7 @@
 """The C++ core, built at install time from csrc/. Argument blocks follow csrc/api.h."""
 
 import functools
+import os
 import struct
 from collections.abc import Callable, Sequence
 
@@ -12,8 +13,9 @@ from kbit.formats.blocks import ceil_div
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
 from kbit.formats.packing import packed_size
+from kbit.formats.tensor import assemble
 from kbit.kernels import interface
-from kbit.kernels.cpu import library
+from kbit.kernels.cpu import library, steps
 from kbit.kernels.interface import (
     KERNEL_TYPES,
     DequantizeKernel,
@@ -23,11 +25,13 @@ from kbit.kernels.interface import (
     Search,
     has_row_scales,
     has_whole_runs,
+    kind_of,
     linear_args,
     weight_args,
 )
 from kbit.kernels.memory import address_of
 from kbit.kernels.reference.int8 import outlier_product
+from kbit.kernels.steps import Matrix, Project, Run, Step
 from kbit.kernels.update_args import RULES, Batch, Rule, code_tables, table_of, totals
 
 OFFERS = {
@@ -36,20 +40,26 @@ OFFERS = {
     **dict.fromkeys(("plan_linear", "plan_rounded_linear"), (1, 2, 3, 4, 8, "int8")),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
     "plan_int8_activations": (4,),
+    "plan_step": ("int8",),
     "update": (8, 32),
 }
 
 _ROUNDED_PIECE = 2**15  # of a block, for one thread
 _UPDATE_TILE = 4096  # values that one thread steps at a time
+_MOST_DENSE_ROWS = 8  # with more, PyTorch multiplies a float weight faster
 _NO_GRID = Grid(0, 0, scale=0)
 
 
 @functools.cache
 def _best() -> tuple[str, library.Kernels]:
-    found = library.available()
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":  # as ATEN_CPU_CAPABILITY can make it
-        found.pop("avx512", None)
-    return next(iter(found.items()))
+    sets = library.INSTRUCTION_SETS
+    # ATEN_CPU_CAPABILITY can lower PyTorch's.
+    usual = "avx2" if torch.backends.cpu.get_cpu_capability() == "AVX2" else sets[0]
+    if (limit := os.environ.get("KBIT_CPU_CAPABILITY") or usual) not in sets:
+        raise ValueError(f"KBIT_CPU_CAPABILITY is {limit!r}; choose from {', '.join(sets)}")
+    return next(
+        item for item in library.available().items() if item[0] in sets[sets.index(limit) :]
+    )
 
 
 def load() -> str:
@@ -105,18 +115,22 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
 
 
 def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> LinearKernel | None:
+    return _linear(_best()[1].linear, x, weight, grid) if _fuses(x, weight) else None
+
+
+def _fuses(x: Tensor, weight: QuantizedTensor) -> bool:
     width = weight.shape[1]
-    on_bytes = width % 8 == 0 and has_row_scales(weight)
-    if not (on_bytes or has_whole_runs(weight)) or _dense_wins(x.numel() // width, width, x.dtype):
-        return None
-    return _linear(_best()[1].linear, x, weight, grid)
+    fits = (width % 8 == 0 and has_row_scales(weight)) or has_whole_runs(weight)
+    return fits and not _dense_wins(x.numel() // width, width, x.dtype)
 
 
 def _dense_wins(rows: int, width: int, dtype: torch.dtype) -> bool:
     """Whether PyTorch multiplies enough faster than the core to pay for dequantizing."""
     unit = interface.BFLOAT16_UNIT if dtype == torch.bfloat16 else None
-    if unit == "amx_bf16" or load() != torch.backends.cpu.get_cpu_capability().lower():
+    if unit == "amx_bf16" or not load().startswith(torch.backends.cpu.get_cpu_capability().lower()):
         return rows > 32
+    if interface.HAS_FAST_BLAS and not unit:
+        return rows > 64
     # The core adds up a register's lanes for each output, which narrow weights feel first.
     return bool(unit) and rows > min(max(width // 4, 32), 512)
 
@@ -129,10 +143,7 @@ def plan_int8_activations(x: Tensor, weight: QuantizedTensor) -> LinearKernel | 
 def _linear(
     linear: Callable[[bytes], bool], x: Tensor, weight: QuantizedTensor, grid: Grid
 ) -> LinearKernel:
-    height, width = weight.shape
-    pack, sizes = linear_args(weight, x.numel() // width)
-    sizes += struct.pack("q", KERNEL_TYPES.index(x.dtype)) + _grid_args(grid)
-    out_shape = *x.shape[:-1], height
+    (pack, sizes), out_shape = _linear_args(x, weight, grid), (*x.shape[:-1], weight.shape[0])
 
     def kernel(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         y = x.new_empty(*out_shape)  # parsed faster than a tuple
@@ -141,6 +152,40 @@ def _linear(
         return y
 
     return kernel
+
+
+def _linear_args(
+    x: Tensor, weight: QuantizedTensor, grid: Grid
+) -> tuple[Callable[..., bytes], bytes]:
+    pack, sizes = linear_args(weight, x.numel() // weight.shape[1])
+    return pack, sizes + struct.pack("q", KERNEL_TYPES.index(x.dtype)) + _grid_args(grid)
+
+
+def plan_step(step: Step) -> Run | None:
+    if isinstance(step, Project):
+        pairs = zip(step.matrices, step.outs, strict=True)
+        records = [_product(step.x, matrix, out, step.in_int8) for matrix, out in pairs]
+    else:
+        records = [steps.record_of(step)]
+    return steps.Program(_run_steps, b"".join(records)) if all(records) else None
+
+
+def _run_steps(records: bytes) -> None:
+    _check(_best()[1].run_steps(records))
+
+
+def _product(x: Tensor, matrix: Matrix, out: Tensor, in_int8: bool) -> bytes:
+    """Empty if it is better left to PyTorch's matmul."""
+    if matrix.spec is None:
+        return steps.dense_record(x, matrix, out) if len(x) <= _MOST_DENSE_ROWS else b""
+    weight = assemble(matrix.spec, matrix.parts, x.dtype)
+    kind, can_round = kind_of(weight.format), bool(_best()[1].int8_activation_linear)
+    in_int8 &= can_round and kind == 4 and weight.zeros is None and has_whole_runs(weight)
+    if kind == "other" or not (in_int8 or _fuses(x, weight)):
+        return b""
+    pack, sizes = _linear_args(x, weight, _NO_GRID)
+    args = pack(*_addresses(x, matrix.bias, out, *matrix.parts)) + sizes
+    return steps.record(steps.PACKED_IN_INT8 if in_int8 else steps.PACKED, args)
 
 
 def quantize_rows(

@@ -8,8 +8,8 @@ import os
 from kbit._torch import LIBRARY
 from kbit.kernels.interface import BackendUnavailableError
 
-INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # best first
-_INTERFACE_VERSION = 2
+INSTRUCTION_SETS = ("avx512", "avx512bw", "avx2", "portable")  # best first
+_INTERFACE_VERSION = 3
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
 
@@ -29,6 +29,7 @@ class Kernels(ctypes.Structure):
             "round_to_grid",
             "best_scales",
             "update",
+            "run_steps",
         )
     )
 

@@ -51,8 +51,8 @@ __device__ inline u32 signed_pair(u32 low, u32 high, int first) {
   return pair;
 }
 
-// From sm_90 on, a kernel may start before the previous one ends. Until this call it must neither
-// read nor write global memory.
+// From sm_90 on, a kernel may start before the previous one ends. Until this call it must not
+// write global memory, nor read any that kernels in flight may write.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -12,6 +12,9 @@
 //   BATCHES  8-row batches of x per thread block
 //   WARPS    warps per thread block
 //   DEPTH    slots in each warp's ring
+//   WEIGHTS  weights of one width and format, which share out the thread blocks in their order
+//   EARLY    if not 0, the previous kernel does not write the weight. Then a thread block sets up
+//            while that still runs, and draws this many bytes of its codes into L2
 
 #include "weight.cuh"
 
@@ -185,12 +188,34 @@ __device__ inline void load_x(const u16* from, int rows, int chunk, uint4 (&x)[B
   }
 }
 
+// `start` is a multiple of 16.
+__device__ inline void prefetch_codes(const u8* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int kPiece = 4096;
+  const int at = threadIdx.x * kPiece, size = min(min(bytes, EARLY) - at, kPiece) & ~15;
+  if (kCopyBytes == 16 && size > 0) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + at), "r"(size));
+  }
+#endif
+}
+
+struct AllArgs {
+  Args each[WEIGHTS];
+};
+
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    few_rows(const __grid_constant__ Args args) {
+    few_rows(const __grid_constant__ AllArgs all) {
+  int which = 0, block = blockIdx.x;
+#pragma unroll
+  for (int i = 0; i < WEIGHTS - 1; i++) {
+    const int blocks = (int(all.each[i].out_features) + kTileRows - 1) / kTileRows;
+    if (which == i && block >= blocks) which++, block -= blocks;
+  }
+  const Args& args = all.each[which];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int quad = lane / 4, member = lane % 4;  // a fragment's row, and the place within it
   const int height = int(args.out_features);
-  const int first_row = blockIdx.x * kTileRows, first_x = blockIdx.y * 8 * BATCHES;
+  const int first_row = block * kTileRows, first_x = blockIdx.y * 8 * BATCHES;
   const int x_rows = min(int(args.rows) - first_x, 8 * BATCHES);
   const int last_row = min(height - first_row, kTileRows) - 1;
   const u8* codes = args.codes + i64(first_row) * kRowBytes;
@@ -200,7 +225,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   prefetch_scales(args, i64(first_row) * WIDTH, i64(first_row + last_row + 1) * WIDTH, threadIdx.x,
                   kThreads);
-  await_previous_kernel();
+  if (!EARLY) await_previous_kernel();
 
   // Starts copying the warp's `step`th tile from `chunk` on. Past the end, it copies zeros.
   const auto fetch = [&](int slot, int chunk, int step) {
@@ -231,8 +256,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
   for (int slot = 0; slot < DEPTH; slot++) fetch(slot, warp, slot);
   if (!BY_ROW) stage_scales(args, first_row, scales);
+  if (EARLY) prefetch_codes(codes, (last_row + 1) * kRowBytes);
   fill_table<kThreads>(args, entry);
   __syncthreads();
+  if (EARLY) await_previous_kernel();
 
   float total[TILES][BATCHES][4] = {};
   int slot = 0;

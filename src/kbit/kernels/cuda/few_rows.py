@@ -13,6 +13,7 @@ from kbit.kernels.cuda.launcher import Kernel
 # On an H100, dequantizing for a dense matmul catches up at about this many rows.
 _MAX_ROWS = 128
 _MAX_TILES = 7  # with 4 batches, more sums than this spill from registers
+_EARLY_BYTES = 2**16
 _DEPTHS = {8: 2, 2: 3, 1: 4}  # for slots of other sizes than the sweep's
 
 
@@ -50,8 +51,17 @@ def choose(
                 "BATCHES": batches,
                 "WARPS": warps,
                 "DEPTH": depth,
+                "WEIGHTS": 1,
+                "EARLY": 0,
             }
             grid = ceil_div(height, 16 * tiles), ceil_div(rows, 8 * batches)
             defines = weight.defines(width, format, dtype, longest) | own
             return Kernel("few_rows", defines, grid, 32 * warps, shared_bytes)
     return None
+
+
+def for_step(kernel: Kernel, heights: Sequence[int]) -> Kernel:
+    """The kernel for their sum, made to take several weights that no kernel in flight writes."""
+    blocks = sum(ceil_div(height, 16 * kernel.defines["TILES"]) for height in heights)
+    defines = kernel.defines | {"WEIGHTS": len(heights), "EARLY": _EARLY_BYTES}
+    return kernel._replace(defines=defines, grid=(blocks, kernel.grid[1]))

@@ -14,8 +14,12 @@ from kbit.kernels.interface import LinearKernel, has_whole_runs, linear_args
 from kbit.kernels.memory import address_of
 
 
+def can_fuse(x: Tensor, weight: QuantizedTensor) -> bool:
+    return x.dtype != torch.float32 and weight.zeros is None and has_whole_runs(weight)
+
+
 def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
-    if x.dtype == torch.float32 or weight.zeros is not None or not has_whole_runs(weight):
+    if not can_fuse(x, weight):
         return None
     rows, device = x.numel() // weight.shape[1], x.device.index
     case = rows, weight.shape, weight.format, x.dtype, properties(device)

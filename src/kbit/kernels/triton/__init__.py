@@ -13,6 +13,7 @@ from kbit.kernels.triton.linear import plan_linear
 from kbit.kernels.triton.nesting import nest
 from kbit.kernels.triton.rounding import fake_quantize, fake_quantize_backward
 from kbit.kernels.triton.search import best_scales, can_search
+from kbit.kernels.triton.steps import plan_step
 from kbit.kernels.triton.update import measure, update
 
 OFFERS = {
@@ -20,6 +21,7 @@ OFFERS = {
     "nest": (8,),
     **dict.fromkeys(("plan_dequantize", "plan_linear"), (1, 2, 3, 4, 8, "int8")),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
+    "plan_step": ("int8",),
     "update": (8, 32),
 }
 

@@ -16,17 +16,19 @@ void kbit::prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] int6
 #endif
 }
 
-int kbit_interface_version() { return 2; }
+int kbit_interface_version() { return 3; }
 
 const kbit::Kernels* kbit_kernels(const char* instruction_set) {
 #ifdef KBIT_X86
   // Every processor with AVX2 and FMA has F16C too.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi") &&
-                      __builtin_cpu_supports("avx512vnni");
+  const bool avx512bw = avx2 && __builtin_cpu_supports("avx512f") &&
+                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512vl");
+  const bool avx512 =
+      avx512bw && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vnni");
   if (avx512 && !strcmp(instruction_set, "avx512")) return &kbit::avx512_kernels;
+  if (avx512bw && !strcmp(instruction_set, "avx512bw")) return &kbit::avx512bw_kernels;
   if (avx2 && !strcmp(instruction_set, "avx2")) return &kbit::avx2_kernels;
 #endif
   return strcmp(instruction_set, "portable") ? nullptr : &kbit::portable_kernels;

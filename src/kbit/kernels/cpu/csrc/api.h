@@ -128,6 +128,76 @@ struct UpdateArgs {
   Coefficients numbers;
 };
 
+// kernels/steps.py says what the steps do.
+enum StepKind : int64_t { kAddNorm, kGate, kAttend, kAdapt, kDense, kPacked, kPackedInInt8 };
+
+// Its arguments follow it, and then the next step. A size of 0 ends the list.
+struct Step {
+  StepKind kind;
+  int64_t size;
+};
+
+struct Norm {
+  const void* weight;  // or null for no norm
+  float eps, offset;
+};
+
+struct AddNormArgs {
+  void* x;
+  const void* delta;  // or null
+  void* out;
+  Norm norm, delta_norm;
+  int64_t rows, width;
+  Dtype dtype;
+  double factor;
+};
+
+struct GateArgs {
+  const void *x, *up;
+  void* out;
+  int64_t rows, width, x_stride, up_stride;
+  Dtype dtype;
+  float linear, cubic;
+};
+
+struct DenseArgs {
+  const void *x, *weight, *bias;  // the bias may be null
+  void* out;
+  int64_t rows, height, width;
+  Dtype dtype;
+};
+
+struct AdaptArgs {
+  const void *x, *down, *up;
+  void* out;
+  int64_t rows, width, height, rank;
+  Dtype dtype, own_dtype;
+  double factor;
+};
+
+// The two kinds of rows in `Slots.table`.
+struct CachedTokens {
+  int64_t length;
+  const bool* mask;
+  int64_t mask_stride;
+};
+
+struct CachedLayer {
+  void *keys, *values;
+  int64_t capacity, first, window;
+};
+
+struct AttendArgs {
+  const void *q, *k, *v, *rotary;
+  void* out;
+  const CachedTokens* tokens;
+  const CachedLayer* layer;
+  Norm q_norm, k_norm;
+  int64_t rows, heads, kv_heads, head_size, rotary_size, q_stride, k_stride, v_stride;
+  Dtype dtype;
+  float scale, softcap;
+};
+
 // The signature of torch_parallel_for.
 using RangeFunction = void (*)(int64_t begin, int64_t end, void* context);
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, RangeFunction, void*);
@@ -143,9 +213,10 @@ struct Kernels {
   bool (*round_to_grid)(const RoundingArgs*);
   bool (*best_scales)(const SearchArgs*);
   bool (*update)(const UpdateArgs*);
+  bool (*run_steps)(const Step*);
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512bw_kernels, avx512_kernels;
 extern ParallelFor thread_pool;
 
 // For fresh memory that is about to be filled. Faults on small pages take longer than the filling.
@@ -156,7 +227,7 @@ void prefer_huge_pages(void* start, int64_t bytes);
 // Goes up with each change to this file's structs, as it does in library.py.
 KBIT_EXPORT int kbit_interface_version();
 
-// The kernels for "portable", "avx2" or "avx512", or null if this build or processor lacks them.
+// The kernels for one of library.py's sets, or null if this build or processor lacks them.
 KBIT_EXPORT const kbit::Kernels* kbit_kernels(const char* instruction_set);
 
 // With null, all work runs on the calling thread.

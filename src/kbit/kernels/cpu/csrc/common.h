@@ -154,6 +154,8 @@ struct Run {
   uint8_t padded[kLength * kBits / 8];
 };
 
+thread_local int64_t values_per_thread = 1 << 18;  // about as long as it takes to wake one
+
 // Calls `body(begin, end)` over [0, count), on several threads if that pays. `cost` is the
 // number of values that one item touches, and `begin` is a multiple of `step`. A body that can
 // fail returns whether it succeeded.
@@ -166,8 +168,7 @@ bool parallel_for(int64_t count, int64_t cost, Body body, int64_t step = 8) {
       return body(begin, end);
     }
   };
-  constexpr int64_t kValuesPerThread = 1 << 18;  // about as long as it takes to start one
-  const int64_t grain = ceil_div(kValuesPerThread, cost);
+  const int64_t grain = ceil_div(values_per_thread, cost);
   if (!thread_pool || count < 2 * grain) return attempt(0, count);
   // Threads take pieces as they go, because cores that are shared differ in speed. The first are
   // long, since each starts with nothing prefetched.

@@ -6,6 +6,7 @@
 #include "linear.h"
 #include "rounding.h"
 #include "search.h"
+#include "steps.h"
 #include "update.h"
 
 #if KBIT_LANES >= 8
@@ -16,5 +17,6 @@ constexpr auto int8_activation_linear = nullptr;
 #endif
 
 const kbit::Kernels kbit::KBIT_KERNELS = {
-    quantize,      dequantize,  linear, int8_activation_linear, quantize_rows, int8_matmul,
-    round_to_grid, best_scales, update};
+    quantize,      dequantize,  linear,        int8_activation_linear,
+    quantize_rows, int8_matmul, round_to_grid, best_scales,
+    update,        run_steps};

@@ -1,0 +1,162 @@
+"""Greedy and sampled generation on a stack, in the place of the loop of transformers.
+
+`generate` still prepares everything, and the logits processors and stopping criteria are its own.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kbit._extras import require
+from kbit._torch import any_autocast, has_global_hooks
+from kbit.fused import cache as caches
+from kbit.fused.decoding import Decoding
+from kbit.fused.probing import Ends
+from kbit.fused.stack import CAPTURING, Recipe
+from kbit.fused.state import findings_of, read_recipe
+from kbit.fused.structure import Decoder, Unfusable, find_decoder
+from kbit.ops.modes import is_observed
+
+_CACHE_NAMES = "cache", "past_key_values"
+_KNOWN_ARGUMENTS = {*_CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+# These bear on the prompt alone.
+_KNOWN_ARGUMENTS |= {"inputs_embeds", "pixel_values", "token_type_ids", "mm_encoder_outputs"}
+_KNOWN_ARGUMENTS |= {"tokenizer"}  # for stop strings
+# Their own `prepare_inputs_for_generation` does nothing for a new token that is not seen to here.
+_KNOWN_PREPARATIONS = "phi3", "gemma3"
+
+
+def check_preparation(model: Any) -> None:
+    prepare = model.prepare_inputs_for_generation
+    is_usual = getattr(prepare, "__qualname__", "").startswith("GenerationMixin.")
+    is_known = is_usual or model.config.model_type in _KNOWN_PREPARATIONS
+    if getattr(prepare, "__self__", None) is not model or not is_known:
+        raise Unfusable("it prepares each token's inputs in a way of its own")
+
+
+def _check_call(model: Any, ids: Tensor, config: Any, arguments: dict[str, Any]) -> None:
+    given = {name for name, value in arguments.items() if value is not None and value is not False}
+    cache = next((arguments[name] for name in _CACHE_NAMES if name in given), None)
+    positions = arguments.get("position_ids")
+    is_covered = (
+        given <= _KNOWN_ARGUMENTS
+        and "use_cache" in given
+        and caches.is_plain(cache)
+        and getattr(positions, "ndim", 0) == 2
+        and not (config.output_attentions or config.output_hidden_states or config.is_assistant)
+        and not (any_autocast() or is_observed(ids) or has_global_hooks())
+        and not (model.training and any(map(_differs_in_training, model.modules())))
+    )
+    if not is_covered:
+        raise Unfusable
+
+
+def _differs_in_training(module: nn.Module) -> bool:
+    names = "p" if isinstance(module, nn.Dropout) else "attention_dropout", "gradient_checkpointing"
+    return any(vars(module).get(name) for name in names)
+
+
+def _check_positions(decoder: Decoder, positions: Tensor, most: int) -> None:
+    """Some rotary embeddings change their frequencies as a text passes a certain length."""
+    config, kinds = decoder.body.config, str(getattr(decoder.body.rotary_emb, "rope_type", ""))
+    end = positions.shape[1] + most
+    if "dynamic" in kinds and end > config.max_position_embeddings:
+        raise Unfusable
+    if "longrope" in kinds or config.model_type == "phi3":
+        own = getattr(config, "original_max_position_embeddings", None)
+        limit = own or config.rope_parameters["original_max_position_embeddings"]
+        if end > limit and int(positions.max()) < limit:
+            raise Unfusable
+
+
+def sample(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **arguments: Any,
+) -> Any:
+    """As `GenerationMixin._sample`, or None, with nothing done, if a stack cannot serve the call."""
+    config = generation_config
+    most = (stopping_criteria.max_length or config.max_length) - input_ids.shape[1] - 1
+    if synced_gpus or most < 1:
+        return None
+    try:
+        _check_call(model, input_ids, config, arguments)
+        check_preparation(model)
+        findings = findings_of(model, decoder := find_decoder(model))
+        _check_positions(decoder, arguments["position_ids"], most)
+        recipe = read_recipe(model, decoder, findings, len(input_ids))
+    except Unfusable:
+        return None
+    assert isinstance(findings.ends, Ends)
+
+    logits = model._prefill(input_ids, config, arguments).logits[:, -1]
+    name = next(name for name in _CACHE_NAMES if arguments.get(name) is not None)
+    positions = arguments["position_ids"][:, -1:].to(logits.device) + 1
+    mask = arguments.get("attention_mask")
+    decoding = Decoding(decoder, findings.ends, arguments[name], mask, positions, most)
+    loop = _Loop(input_ids, logits_processor, stopping_criteria, config, streamer)
+    loop.run(model, recipe, decoding, logits, most)
+    if not config.return_dict_in_generate:
+        return loop.ids
+    results = {"scores": loop.scores, "logits": loop.logits, name: arguments[name]}
+    return require("transformers.generation").GenerateDecoderOnlyOutput(loop.ids, **results)
+
+
+class _Loop:
+    def __init__(
+        self, ids: Tensor, process: Any, criteria: Any, config: Any, streamer: Any
+    ) -> None:
+        self.ids, self._process, self._criteria, self._streamer = ids, process, criteria, streamer
+        self._samples, self._pad = config.do_sample, None
+        if len(ids) > 1 and any(hasattr(each, "eos_token_id") for each in criteria):
+            self._pad = config._pad_token_tensor.to(ids.device)
+        self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+        self._done = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+
+    def run(
+        self, model: Any, recipe: Recipe, decoding: Decoding, logits: Tensor, most: int
+    ) -> None:
+        device = self.ids.device
+        with decoding.running(model, recipe):
+            while True:
+                tokens, ahead = self._choose(logits), None
+                if device.type == "cuda":
+                    # The GPU starts on the next token before it is known whether one is wanted.
+                    news = [each.to("cpu", non_blocking=True) for each in (tokens, self._done)]
+                    arrival = torch.cuda.current_stream(device).record_event()
+                    ahead = decoding.logits(tokens) if decoding.kept < most else None
+                    arrival.synchronize()
+                else:
+                    news = [tokens.cpu(), self._done]
+                if self._streamer is not None:
+                    self._streamer.put(news[0])
+                if news[1].all():
+                    break
+                logits = decoding.logits(tokens) if ahead is None else ahead
+                decoding.kept += 1
+        if self._streamer is not None:
+            self._streamer.end()
+
+    def _choose(self, logits: Tensor) -> Tensor:
+        logits = logits.to(self.ids.device, torch.float32)
+        scores = self._process(self.ids, logits)
+        self.scores = None if self.scores is None else (*self.scores, scores)
+        self.logits = None if self.logits is None else (*self.logits, logits)
+        if self._samples:
+            with CAPTURING if scores.is_cuda else contextlib.nullcontext():
+                tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0]
+        else:
+            tokens = scores.argmax(-1)
+        if self._pad is not None:
+            tokens = torch.where(self._done, self._pad, tokens)
+        self.ids = torch.cat([self.ids, tokens[:, None]], 1)
+        self._done = self._done | self._criteria(self.ids, self.scores)
+        return tokens

@@ -1,0 +1,84 @@
+"""Fused forward methods for norms and MLPs, which serve prompts and any other call of the model.
+
+The model's own code calls them, so hooks, hidden states and every kind of cache and mask still work.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kbit.fused.blocks import NormKind
+from kbit.kernels import dispatch
+from kbit.kernels.interface import KERNEL_TYPES
+from kbit.kernels.steps import AddNorm, Gate, Step
+from kbit.ops.modes import is_observed, needs_gradient
+
+
+def fuse_norm(norm: nn.Module, kind: NormKind) -> None:
+    vars(norm)["forward"] = functools.partial(_norm, norm, *kind)
+
+
+def fuse_mlp(mlp: nn.Module, activation: nn.Module, curve: tuple[float, float]) -> None:
+    vars(mlp)["forward"] = functools.partial(_mlp, mlp, activation, curve)
+
+
+def _is_fused(forward: object) -> bool:
+    return getattr(forward, "func", None) in (_norm, _mlp)
+
+
+def unfuse(module: nn.Module) -> None:
+    if _is_fused(vars(module).get("forward")):
+        del module.forward
+
+
+def own_forward(module: nn.Module) -> bool:
+    """Whether its forward method is that of its class, or a fused one that does the same."""
+    forward = vars(module).get("forward")
+    return forward is None or _is_fused(forward)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Not those that transformers leaves behind when it has been asked for hidden states."""
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    return any(getattr(h, "__module__", "") != "transformers.utils.output_capturing" for h in hooks)
+
+
+def _suits(x: Tensor, other: Tensor) -> bool:
+    if is_observed(x, other) or needs_gradient(x, other) or not x.numel():
+        return False
+    alike = (x.dtype, x.device, x.shape[-1]) == (other.dtype, other.device, other.shape[-1])
+    return alike and x.dtype in KERNEL_TYPES and x.stride(-1) == other.stride(-1) == 1
+
+
+def _result(x: Tensor, step: Callable[[Tensor], Step]) -> Tensor:
+    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    planned = step(out.view(-1, x.shape[-1]))
+    for run in dispatch.plan_step(planned):
+        run()
+    return out
+
+
+def _norm(module: Any, eps_name: str, offset: float, x: Tensor) -> Any:
+    if not _suits(x, module.weight) or "weight" not in module._parameters:
+        return type(module).forward(module, x)
+    norm = NormKind(eps_name, offset).of(module)
+    return _result(x, lambda out: AddNorm(x.contiguous().view(out.shape), norm, out))
+
+
+def _mlp(module: Any, activation: nn.Module, curve: tuple[float, float], x: Tensor) -> Any:
+    children = module._modules
+    if is_observed(x) or activation not in children.values() or has_hooks(activation):
+        return type(module).forward(module, x)
+    if "gate_up_proj" in children:
+        gate, up = children["gate_up_proj"](x).chunk(2, -1)
+    else:
+        gate, up = children["gate_proj"](x), children["up_proj"](x)
+    if _suits(gate, up):
+        rows = gate.reshape(-1, gate.shape[-1]), up.reshape(-1, gate.shape[-1])
+        return children["down_proj"](_result(gate, lambda out: Gate(*rows, curve, out)))
+    return children["down_proj"](activation(gate) * up)

@@ -1,0 +1,103 @@
+"""All of a decoder's blocks for one new token: one call into C++, or one CUDA graph."""
+
+import functools
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kbit.fused.blocks import Traits, Workspace, block_steps
+from kbit.fused.weights import Weights
+from kbit.kernels import dispatch
+from kbit.kernels.steps import Adapt, AddNorm, Norm, Project, Run, Slots, Step
+
+CAPTURING = threading.Lock()
+"""While a thread captures a graph, PyTorch lets no other draw random numbers on the GPU."""
+
+
+class BlockWeights(NamedTuple):
+    traits: Traits
+    norms: Sequence[Norm | None]
+    linears: Sequence[Sequence[Weights]]
+
+
+class Recipe(NamedTuple):
+    """All that a stack depends on. It is read from the model anew for each generation."""
+
+    blocks: Sequence[BlockWeights]
+    norm: Norm
+    rows: int
+    rotary_sizes: tuple[int, ...]
+    in_int8: bool
+
+
+def _key(value: Any) -> Hashable:
+    """A graph knows tensors by their addresses alone, and so sees any change of their values."""
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.shape, value.dtype
+    is_plain = isinstance(value, Traits) or not isinstance(value, tuple | list)
+    return value if is_plain else tuple(map(_key, value))
+
+
+def key_of(recipe: Recipe) -> Hashable:
+    return _key(recipe), recipe.norm.weight.device, dispatch.forced()
+
+
+class Stack:
+    """Fill `hidden`, `rotaries` and `slots`, and `run` gives the final norm's output."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        like, rows = recipe.norm.weight, recipe.rows
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+        self.hidden = like.new_zeros(rows, len(like))
+        self.rotaries = [like.new_zeros(rows, 2, size) for size in recipe.rotary_sizes]
+        self.slots = Slots(len(recipe.blocks), like.device)
+        self._steps = [*self._all_steps(recipe)]
+        self._runs: list[Run] = dispatch.plan_steps(self._steps)
+        self.is_graph = False
+
+    def _buffer(self, name: str, width: int) -> Tensor:
+        if (name, width) not in self._buffers:
+            self._buffers[name, width] = self.hidden.new_zeros(len(self.hidden), width)
+        return self._buffers[name, width]
+
+    def _all_steps(self, recipe: Recipe) -> Iterator[Step]:
+        def project(x: Tensor, layers: Sequence[Weights], outs: Sequence[Tensor]) -> Iterator[Step]:
+            yield Project(x, [layer.matrix for layer in layers], outs, recipe.in_int8)
+            for layer, out in zip(layers, outs, strict=True):
+                yield from (Adapt(x, *adapter, out) for adapter in layer.adapters)
+
+        space = Workspace(self.hidden, self._buffer, self.rotaries, self.slots, project)
+        firsts: list[Any] = [*(block.norms[0] for block in recipe.blocks), recipe.norm]
+        yield AddNorm(self.hidden, firsts[0], self._buffer("normed", self.hidden.shape[1]))
+        for index, block in enumerate(recipe.blocks):
+            yield from block_steps(space, index, *block, firsts[index + 1])
+
+    def run(self) -> Tensor:
+        for run in self._runs:
+            run()
+        # The first run has compiled the kernels, which a capture could not.
+        if self.hidden.is_cuda and not self.is_graph and dispatch.can_capture(self._steps):
+            self._capture()
+        self.slots.advance()
+        return self._buffer("normed", self.hidden.shape[1])
+
+    def _capture(self) -> None:
+        graph, device = torch.cuda.CUDAGraph(), self.hidden.device
+        with CAPTURING, torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                for run in self._runs:
+                    run()
+            finally:
+                graph.capture_end()
+        # From here on it holds no weight, so it can be kept without keeping one alive.
+        self._runs, self._steps, self.is_graph = [graph.replay], [], True
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, since cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

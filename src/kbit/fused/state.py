@@ -1,0 +1,136 @@
+"""What is remembered of an optimized model. It is checked against the model before each use."""
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from kbit.fused import modules
+from kbit.fused.blocks import Traits
+from kbit.fused.probing import Findings, probe
+from kbit.fused.stack import BlockWeights, Recipe, Stack, key_of
+from kbit.fused.structure import Decoder, Unfusable, read_block
+from kbit.fused.weights import weights_of
+from kbit.kernels.interface import KERNEL_TYPES
+from kbit.ops.activations import is_on
+
+FLAG = "_kbit_optimized"  # in the model, so that a copy of it is optimized too
+_MOST_GRAPHS = 4
+_SCALARS = {bool, int, float, str, type(None)}
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+@dataclasses.dataclass
+class _Memory:
+    fingerprint: Hashable
+    findings: Findings
+    idle: list[tuple[Hashable, Stack]] = dataclasses.field(default_factory=list)
+
+
+_memories: weakref.WeakKeyDictionary[nn.Module, _Memory] = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
+
+
+def _code(module: nn.Module) -> Iterator[nn.Module]:
+    """The modules whose code a probe runs: all but the layers with matrices."""
+    yield module
+    for child in module._modules.values():
+        if child is not None and "in_features" not in vars(child):
+            yield from _code(child)
+
+
+def _fingerprint(model: nn.Module, decoder: Decoder) -> Hashable:
+    def settings(holder: object) -> list[Any]:
+        own = vars(holder).items()
+        return [(k, v) for k, v in own if type(v) in _SCALARS and k[0] != "_" and k != "training"]
+
+    config, parts = decoder.body.config, [*_code(decoder.body)]
+    code = [(type(m).forward, modules.own_forward(m), *m._parameters, *settings(m)) for m in parts]
+    lists = repr([value for value in vars(config).values() if isinstance(value, list)])
+    return type(model).forward, *code, *settings(config), lists, config._attn_implementation
+
+
+def findings_of(model: nn.Module, decoder: Decoder) -> Findings:
+    """From a new probe, if the model's code or settings have changed since the last."""
+    fingerprint = _fingerprint(model, decoder)
+    with _lock:
+        if model not in _memories or _memories[model].fingerprint != fingerprint:
+            findings = probe(model, decoder)
+            _fuse_modules(decoder, findings)
+            _memories[model] = _Memory(fingerprint, findings)
+        return _memories[model].findings
+
+
+def _fuse_modules(decoder: Decoder, findings: Findings) -> None:
+    for module in decoder.body.modules():
+        modules.unfuse(module)
+    for layer, traits in zip(decoder.body.layers, findings.blocks, strict=True):
+        if isinstance(traits, Traits):
+            block = read_block(layer)
+            modules.fuse_mlp(layer.mlp, block.activation, traits.curve)
+            for norm, kind in zip(block.norms, traits.norms, strict=True):
+                if kind:
+                    modules.fuse_norm(norm, kind)
+    if not isinstance(findings.ends, str):
+        modules.fuse_norm(decoder.body.norm, findings.ends.norm)
+
+
+def forget(model: nn.Module) -> None:
+    vars(model).pop(FLAG, None)
+    _memories.pop(model, None)
+    for module in model.modules():
+        modules.unfuse(module)
+
+
+def read_recipe(model: Any, decoder: Decoder, findings: Findings, rows: int) -> Recipe:
+    """Raises `Unfusable` unless a stack can take the place of the model's own forward pass."""
+    body = decoder.body
+    if left := [index for index, each in enumerate(findings.blocks) if isinstance(each, str)]:
+        raise Unfusable(f"block {left[0]} is not fused")
+    if isinstance(findings.ends, str):
+        raise Unfusable(findings.ends)
+    if not _LAYER_TYPES.issuperset(getattr(body.config, "layer_types", None) or ()):
+        raise Unfusable("its attention is of another kind")
+    called = {*body.embed_tokens.modules(), *model.lm_head.modules()}  # these run as they are
+    for module in model.modules():
+        if module not in called and (modules.has_hooks(module) or not modules.own_forward(module)):
+            raise Unfusable(f"a {type(module).__name__} in it has hooks")
+    like = body.embed_tokens.weight
+    if like.dtype not in KERNEL_TYPES or like.device.type not in ("cpu", "cuda"):
+        raise Unfusable(f"it is in {like.dtype} on {like.device}")
+    blocks, norm = [], findings.ends.norm.of(body.norm)
+    for layer, traits in zip(body.layers, findings.blocks, strict=True):
+        assert isinstance(traits, Traits)
+        block = read_block(layer)
+        linears = [[weights_of(each, like.dtype) for each in group] for group in block.linears]
+        widths = tuple(tuple(each.matrix.shape[0] for each in group) for group in linears)
+        if widths != traits.widths:
+            raise Unfusable("a layer of it has changed its size; call kbit.optimize again")
+        blocks.append(BlockWeights(traits, traits.norms_of(block.norms), linears))
+    norms = [norm.weight, *(each.weight for block in blocks for each in block.norms if each)]
+    if {(type(w), w.dtype, w.is_contiguous()) for w in norms} != {(nn.Parameter, like.dtype, True)}:
+        raise Unfusable("its norms have another dtype than its embeddings, or are sharded")
+    if {parameter.device for parameter in body.parameters()} != {like.device}:
+        raise Unfusable("it is on several devices")
+    return Recipe(blocks, norm, rows, (), is_on())
+
+
+@contextlib.contextmanager
+def borrowed_stack(model: nn.Module, recipe: Recipe) -> Iterator[Stack]:
+    """For this thread alone. One that met an error is not used again."""
+    key, idle = key_of(recipe), _memories[model].idle
+    with _lock:
+        at = next((index for index, (other, _) in enumerate(idle) if other == key), None)
+        stack = None if at is None else idle.pop(at)[1]
+    with torch.inference_mode(False), torch.no_grad():  # it may be used outside that mode later
+        stack = stack or Stack(recipe)
+    yield stack
+    if stack.is_graph:
+        torch.cuda.current_stream(stack.hidden.device).synchronize()
+        with _lock:
+            idle[:] = [(key, stack), *idle][:_MOST_GRAPHS]

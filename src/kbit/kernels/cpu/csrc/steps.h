@@ -1,0 +1,47 @@
+// Runs a list of steps, such as a whole decoder's for one token.
+#pragma once
+
+#include "attention.h"
+#include "linear.h"
+
+namespace kbit {
+namespace {
+
+template <class Args>
+bool run_typed(const void* from) {
+  const Args& args = *static_cast<const Args*>(from);
+  return with_dtype(args.dtype, [&](auto element) { return run(args, element); });
+}
+
+bool run_step(StepKind kind, const void* args) {
+  switch (kind) {
+    case kAddNorm:
+      return run_typed<AddNormArgs>(args);
+    case kGate:
+      return run_typed<GateArgs>(args);
+    case kAttend:
+      return run_typed<AttendArgs>(args);
+    case kAdapt:
+      return run_typed<AdaptArgs>(args);
+    case kDense:
+      return run_typed<DenseArgs>(args);
+    case kPacked:
+      return linear(static_cast<const LinearArgs*>(args));
+    case kPackedInInt8:
+      return KBIT_KERNELS.int8_activation_linear(static_cast<const LinearArgs*>(args));
+  }
+  return false;
+}
+
+bool run_steps(const Step* step) {
+  // From one step to the next the threads stay awake, so far smaller shares pay.
+  const int64_t usual = values_per_thread;
+  values_per_thread = usual / 8;
+  while (step->size && run_step(step->kind, step + 1))
+    step = reinterpret_cast<const Step*>(reinterpret_cast<const char*>(step + 1) + step->size);
+  values_per_thread = usual;
+  return !step->size;
+}
+
+}  // namespace
+}  // namespace kbit

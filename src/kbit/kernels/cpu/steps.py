@@ -1,0 +1,70 @@
+"""The steps of fused blocks, as the records that csrc/steps.h runs in one call."""
+
+import struct
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kbit.kernels.interface import KERNEL_TYPES
+from kbit.kernels.memory import address_of
+from kbit.kernels.steps import Adapt, AddNorm, Attend, Gate, Matrix, Norm
+
+_ADD_NORM, _GATE, _ATTEND, _ADAPT, _DENSE, PACKED, PACKED_IN_INT8 = range(7)  # StepKind of api.h
+
+
+class Program(NamedTuple):
+    run: Callable[[bytes], None]
+    records: bytes
+
+    def __call__(self) -> None:
+        self.run(self.records + bytes(16))  # a size of 0 ends it
+
+    @classmethod
+    def joined(cls, programs: Iterable["Program"]) -> "Program":
+        runs, records = zip(*programs, strict=True)
+        return cls(runs[0], b"".join(records))
+
+
+def record(kind: int, args: bytes) -> bytes:
+    return struct.pack("2q", kind, len(args)) + args
+
+
+def _at(*tensors: Tensor | None) -> bytes:
+    addresses = (0 if tensor is None else address_of(tensor) for tensor in tensors)
+    return struct.pack(f"{len(tensors)}Q", *addresses)
+
+
+def _sizes(*sizes: int, like: Tensor) -> bytes:
+    return struct.pack(f"{len(sizes) + 1}q", *sizes, KERNEL_TYPES.index(like.dtype))
+
+
+def _norm(norm: Norm | None) -> bytes:
+    return _at(norm.weight) + struct.pack("2f", norm.eps, norm.offset) if norm else bytes(16)
+
+
+def dense_record(x: Tensor, matrix: Matrix, out: Tensor) -> bytes:
+    sizes = _sizes(len(x), *matrix.shape, like=x)
+    return record(_DENSE, _at(x, matrix.parts[0], matrix.bias, out) + sizes)
+
+
+def record_of(step: AddNorm | Gate | Attend | Adapt) -> bytes:
+    x = step.x
+    if isinstance(step, AddNorm):
+        args = _at(x, step.delta, step.out) + _norm(step.norm) + _norm(step.delta_norm)
+        return record(_ADD_NORM, args + _sizes(*x.shape, like=x) + struct.pack("d", step.factor))
+    if isinstance(step, Gate):
+        sizes = _sizes(*x.shape, x.stride(0), step.up.stride(0), like=x)
+        return record(_GATE, _at(x, step.up, step.out) + sizes + struct.pack("2f", *step.curve))
+    if isinstance(step, Adapt):
+        sizes = _sizes(*x.shape, *step.up.shape, like=x) + _sizes(like=step.up)
+        args = _at(x, step.down, step.up, step.out) + sizes
+        return record(_ADAPT, args + struct.pack("d", step.factor))
+    table, size = step.slots.table, step.head_size
+    args = _at(x, step.k, step.v, step.rotary, step.out, table, table[1 + step.layer])
+    args += _norm(step.q_norm) + _norm(step.k_norm)
+    heads = x.shape[1] // size, step.k.shape[1] // size
+    turning = 0 if step.rotary is None else step.rotary.shape[2]
+    strides = (each.stride(0) for each in (x, step.k, step.v))
+    args += _sizes(len(x), *heads, size, turning, *strides, like=x)
+    return record(_ATTEND, args + struct.pack("2f", step.scale, step.softcap))

@@ -1,0 +1,135 @@
+"""The steps of a decoder's fused blocks. Each reads and writes matrices that are allocated already.
+
+All activations of a step have one dtype and a row for each token. Rows may be strided where a field
+says so, and are otherwise contiguous.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kbit.formats.tensor import TensorSpec
+from kbit.kernels.memory import address_of
+
+NO_WINDOW = 2**40
+
+
+class Norm(NamedTuple):
+    """RMSNorm: `x / sqrt(mean(x^2) + eps) * (weight + offset)`."""
+
+    weight: Tensor
+    eps: float
+    offset: float
+
+
+class Matrix(NamedTuple):
+    """A packed weight as the parts that `assemble` takes, or without a spec a float one."""
+
+    spec: TensorSpec | None
+    parts: Sequence[Tensor]
+    bias: Tensor | None
+
+    @property
+    def shape(self) -> Sequence[int]:
+        return self.spec.shape if self.spec else self.parts[0].shape
+
+
+class Slots:
+    """Where attention finds its KV cache. Kernels read that from `table`, so a graph outlives it.
+
+    Attributes:
+        length: The number of tokens before the new one.
+        mask: (rows, at least `length`) bools, false for padding.
+        layers: For each, its keys and values of shape (rows, heads, capacity, head size); the token
+            that their first slot holds; and how many tokens attention sees, the new one included.
+        table: In its first row, the length, the mask's address and its row stride. In the others,
+            a layer's two addresses, its capacity, its first token and its window.
+    """
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        self.table = torch.zeros(1 + count, 6, dtype=torch.int64, device=device)
+        self._length = self.table[0, :1]
+        self.clear()
+
+    def clear(self) -> None:
+        self.length, self.mask = 0, torch.empty(0, dtype=torch.bool)
+        self.layers: list[tuple[Tensor, Tensor, int, int]] = []
+
+    def publish(self) -> None:
+        """Bring the table up to date with the attributes."""
+        rows = [[self.length, address_of(self.mask), self.mask.stride(0), 0, 0, 0]]
+        for keys, values, first, window in self.layers:
+            rows.append([address_of(keys), address_of(values), keys.shape[2], first, window, 0])
+        self.table.copy_(torch.tensor(rows, device="cpu"))
+
+    def advance(self) -> None:
+        self.length += 1
+        self._length.add_(1)
+
+
+class AddNorm(NamedTuple):
+    """`x += factor * delta_norm(delta)`, as far as those are given, and then `out = norm(x)`."""
+
+    x: Tensor
+    norm: Norm
+    out: Tensor
+    delta: Tensor | None = None
+    delta_norm: Norm | None = None
+    factor: float = 1.0
+
+
+class Project(NamedTuple):
+    """`out = x @ weight.T + bias` for each matrix. `in_int8` allows what `int8_activations` does."""
+
+    x: Tensor
+    matrices: Sequence[Matrix]
+    outs: Sequence[Tensor]
+    in_int8: bool = False
+
+
+class Adapt(NamedTuple):
+    """LoRA: `out += factor * x @ down.T @ up.T`. The two matrices may have another dtype."""
+
+    x: Tensor
+    down: Tensor
+    up: Tensor
+    factor: float
+    out: Tensor
+
+
+class Gate(NamedTuple):
+    """`out = x * sigmoid(a * x + b * x^3) * up`, for `curve = (a, b)`. The inputs may be strided."""
+
+    x: Tensor
+    up: Tensor
+    curve: tuple[float, float]
+    out: Tensor
+
+
+class Attend(NamedTuple):
+    """One new token's attention. `x`, the queries, and `k` and `v` may be strided.
+
+    Queries and keys are normed by head and rotated, and the new key and value go into the cache.
+    `rotary` is (rows, 2, size): the cosines and sines for the first `size` values of each head.
+    Unless `softcap` is 0, a score `s` becomes `softcap * tanh(s / softcap)`.
+    """
+
+    x: Tensor
+    k: Tensor
+    v: Tensor
+    q_norm: Norm | None
+    k_norm: Norm | None
+    rotary: Tensor | None
+    head_size: int
+    scale: float
+    softcap: float
+    slots: Slots
+    layer: int
+    out: Tensor
+
+
+Step = AddNorm | Project | Adapt | Gate | Attend
+Run = Callable[[], object]
+"""A planned step. It may hold only addresses, so the step's tensors must outlive it."""

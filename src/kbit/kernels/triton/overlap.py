@@ -1,0 +1,22 @@
+"""From sm_90 on, a kernel's start can overlap the end of the one before it."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+
+@functools.cache
+def overlap_options(device: torch.device) -> dict[str, bool]:
+    """For the launch of a kernel that calls `await_previous_kernel` before it touches memory."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    can = is_nvidia and torch.cuda.get_device_capability(device)[0] >= 9
+    return {"OVERLAP": True, "launch_pdl": True} if can else {"OVERLAP": False}
+
+
+@triton.jit
+def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()  # the next one waits in its turn
+        tl.extra.cuda.gdc_wait()

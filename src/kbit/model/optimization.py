@@ -1,0 +1,74 @@
+"""`kbit.optimize`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from kbit.fused import state
+from kbit.fused.generation import check_preparation
+from kbit.fused.structure import Unfusable, find_decoder
+from kbit.ptq.report import some_names
+from kbit.tree.checks import check_model
+from kbit.tree.layers import is_pretrained
+
+
+@dataclass(frozen=True)
+class OptimizeReport:
+    """What `kbit.optimize` fused, and what it left as it was."""
+
+    fused: tuple[str, ...]
+    """The names of the blocks."""
+    left: Mapping[str, str]
+    """The names of the other blocks, each with the reason."""
+    obstacle: str | None
+    """Why `generate` stays with the loop of transformers, or None if it takes the fast one."""
+
+    def __str__(self) -> str:
+        lines = [f"Fused {len(self.fused)} of {len(self.fused) + len(self.left)} blocks"]
+        for reason in dict.fromkeys(self.left.values()):
+            names = [name for name, own in self.left.items() if own == reason]
+            lines.append(f"Left {some_names(names)}: {reason}")
+        loop = f"the ordinary loop: {self.obstacle}" if self.obstacle else "the fast loop"
+        return "\n".join([*lines, f"generate() takes {loop}"])
+
+
+def optimize(model: nn.Module, enabled: bool = True) -> OptimizeReport:
+    """Make a transformers language model generate several times faster, in place.
+
+    Each decoder block is recognised by its structure, and is fused only if a trial shows that the
+    fused block computes the same. `generate` then runs all blocks for a token as one CUDA graph, or
+    on a CPU in one call. No weight is copied or changed, and the model may be moved, trained or
+    given adapters afterwards. Whatever the fast path does not cover takes the ordinary one.
+
+    Args:
+        model: A quantized or float model, or a peft model around one.
+        enabled: False undoes it.
+
+    Returns:
+        What was fused, and the reason for all that was not.
+    """
+    check_model(model)
+    if not isinstance(enabled, bool):
+        raise TypeError(f"enabled must be True or False, not {enabled!r}")
+    inner: Any = next(filter(is_pretrained, model.modules()), None)
+    if inner is None:
+        return OptimizeReport((), {}, "it is no model of transformers")
+    state.forget(inner)
+    if not enabled:
+        return OptimizeReport((), {}, "it is not optimized")
+    try:
+        decoder = find_decoder(inner)
+    except Unfusable as reason:
+        return OptimizeReport((), {}, str(reason))
+    vars(inner)[state.FLAG] = True
+    findings, obstacle = state.findings_of(inner, decoder), None
+    try:
+        state.read_recipe(inner, decoder, findings, rows=1)
+        check_preparation(inner)
+    except Unfusable as reason:
+        obstacle = str(reason)
+    blocks = {f"{decoder.name}.layers.{i}".lstrip("."): b for i, b in enumerate(findings.blocks)}
+    left = {name: reason for name, reason in blocks.items() if isinstance(reason, str)}
+    return OptimizeReport(tuple(name for name in blocks if name not in left), left, obstacle)

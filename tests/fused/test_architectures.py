@@ -1,0 +1,101 @@
+"""An optimized model gives the plain one's logits, and leaves alone what it does not recognise."""
+
+import copy
+
+import pytest
+import torch
+from architecture_support import TooOdd, architectures, tiny_architecture
+from fused_support import (
+    ARCHITECTURES,
+    TOLERANCE,
+    assert_generates_like,
+    decoder,
+    optimized,
+    prompts,
+)
+from support import DTYPES, assert_close, tiny_model
+from torch import nn
+
+import kbit
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_logits_through_a_prompt_and_100_tokens(name, device):
+    plain = decoder(name, device=device, dtype=torch.bfloat16 if device.type == "cuda" else None)
+    assert_generates_like(optimized(plain), plain, 100)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("format", [None, "int8", "nf3", "affine4", "nvfp4"])
+def test_formats_and_dtypes(format, dtype, device):
+    plain = decoder("qwen2", format, device, dtype)
+    assert_generates_like(optimized(plain), plain)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 20, 70])
+def test_a_mix_of_formats_at_any_batch_size(rows, device):
+    plain = decoder(format=None, device=device, dtype=torch.half if device.type == "cuda" else None)
+    overrides = {"k_proj": "sint8", "layers.0.mlp.up_proj": None, "down_proj": "int2"}
+    kbit.quantize(plain, nested=True, head="sint8", embeddings="int8", overrides=overrides)
+    assert_generates_like(optimized(plain), plain, 4, **prompts(plain, rows))
+
+
+def test_gemma_3_with_its_vision_tower(device):
+    plain = tiny_architecture("gemma3")[0].to(device)
+    assert_generates_like(optimized(plain), plain)
+
+
+def _with_extra_term(layer):
+    class Extra(type(layer)):
+        def forward(self, hidden_states, **options):
+            return super().forward(hidden_states, **options) + 0.01 * hidden_states.roll(1, -1)
+
+    layer.__class__ = Extra
+
+
+ALTERATIONS = {
+    "is no RMSNorm": lambda layer: setattr(layer, "input_layernorm", nn.LayerNorm(128, bias=False)),
+    "activation is ReLU": lambda layer: setattr(layer.mlp, "act_fn", nn.ReLU()),
+    "also has gain": lambda layer: setattr(layer.mlp, "gain", nn.Parameter(torch.zeros(1))),
+    "has been replaced": lambda layer: setattr(layer.mlp, "forward", torch.tanh),
+    "computes something else": _with_extra_term,
+}
+
+
+@pytest.mark.parametrize("reason", ALTERATIONS)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_an_altered_block_is_left_and_is_right(reason, when):
+    plain = decoder()
+    fast = optimized(plain) if when == "after" else copy.deepcopy(plain)
+    for model in plain, fast:
+        ALTERATIONS[reason](model.model.layers[1])
+    if when == "before":
+        report = kbit.optimize(fast)
+        assert report.fused == ("model.layers.0",)
+        assert reason in report.left["model.layers.1"]
+        assert reason in str(report)
+    assert_generates_like(fast, plain, is_fast=False)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5", "mixtral", None])
+def test_other_models_get_a_reason(kind):
+    report = kbit.optimize(tiny_model(kind) if kind else nn.Linear(2, 2))
+    assert not report.fused
+    assert report.obstacle
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", architectures())
+def test_no_architecture_changes(name):
+    try:
+        plain = tiny_architecture(name)[0]
+    except TooOdd as error:
+        pytest.skip(str(error))
+    report = kbit.optimize(fast := copy.deepcopy(plain))
+    if report.obstacle is None:
+        assert_generates_like(fast, plain)
+    elif report.fused:
+        with torch.no_grad():
+            got, want = (model(**prompts(model))[0] for model in (fast, plain))
+        assert_close(got, want, TOLERANCE[want.dtype])
