@@ -43,7 +43,6 @@ TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
 empty_on_current_gpu = _private("_C._dynamo.guards._empty_strided_cuda", None)
 
 CPU_FEATURES = _private("cpu.get_capabilities", dict)()  # from 2.11
-CPU_NAME: str = CPU_FEATURES.get("cpu_name", "")
 FSDP_SHARDS_INTEGERS = torch.__version__ >= (2, 13)  # type: ignore[operator]
 LIBRARY = torch._C.__file__  # a lookup in it also searches libtorch, wherever that is installed
 

@@ -109,11 +109,33 @@ def sample(
     return require("transformers.generation").GenerateDecoderOnlyOutput(loop.ids, **results)
 
 
+def _quicker(processor: Any) -> Any:
+    """Those for a least length search the whole vocabulary for the stop tokens, for each token."""
+    kinds = require("transformers.generation")
+    if type(processor) is kinds.MinLengthLogitsProcessor:
+        least = processor.min_length
+    elif type(processor) is kinds.MinNewTokensLengthLogitsProcessor:
+        least = processor.prompt_length_to_skip + processor.min_new_tokens
+    else:
+        return processor
+    added: list[Tensor] = []
+
+    def process(ids: Tensor, scores: Tensor) -> Tensor:
+        if ids.shape[1] >= least:
+            return scores
+        if not added:
+            added.append(processor(ids, torch.zeros_like(scores[:1])))
+        return scores + added[0]
+
+    return process
+
+
 class _Loop:
     def __init__(
         self, ids: Tensor, process: Any, criteria: Any, config: Any, streamer: Any
     ) -> None:
-        self.ids, self._process, self._criteria, self._streamer = ids, process, criteria, streamer
+        self.ids, self._criteria, self._streamer = ids, criteria, streamer
+        self._processors = [*map(_quicker, process)]
         self._samples, self._pad = config.do_sample, None
         if len(ids) > 1 and any(hasattr(each, "eos_token_id") for each in criteria):
             self._pad = config._pad_token_tensor.to(ids.device)
@@ -146,8 +168,9 @@ class _Loop:
             self._streamer.end()
 
     def _choose(self, logits: Tensor) -> Tensor:
-        logits = logits.to(self.ids.device, torch.float32)
-        scores = self._process(self.ids, logits)
+        scores = logits = logits.to(self.ids.device, torch.float32)
+        for process in self._processors:
+            scores = process(self.ids, scores)
         self.scores = None if self.scores is None else (*self.scores, scores)
         self.logits = None if self.logits is None else (*self.logits, logits)
         if self._samples:

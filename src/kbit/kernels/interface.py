@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kbit._torch import CPU_FEATURES, CPU_NAME
+from kbit._torch import CPU_FEATURES
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
@@ -27,9 +27,6 @@ KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 BFLOAT16_UNIT = next((name for name in ("amx_bf16", "avx512_bf16") if CPU_FEATURES.get(name)), None)
 """The instructions that make PyTorch's bfloat16 matmul fast on this CPU, if it has any."""
-
-HAS_FAST_BLAS = torch.backends.mkl.is_available() and "intel" in CPU_NAME.lower()
-"""MKL's float32 matmul runs near the peak, but only on Intel's processors."""
 
 # 1 / scale overflows for a subnormal scale, so a block below 1 / BOOST is first multiplied by it.
 BOOST = 2.0**64

@@ -9,6 +9,7 @@ from torch import nn
 from kbit.fused import state
 from kbit.fused.generation import check_preparation
 from kbit.fused.structure import Unfusable, find_decoder
+from kbit.model.pages import keep_freed_memory
 from kbit.ptq.report import some_names
 from kbit.tree.checks import check_model
 from kbit.tree.layers import is_pretrained
@@ -63,6 +64,7 @@ def optimize(model: nn.Module, enabled: bool = True) -> OptimizeReport:
     except Unfusable as reason:
         return OptimizeReport((), {}, str(reason))
     vars(inner)[state.FLAG] = True
+    keep_freed_memory()
     findings, obstacle = state.findings_of(inner, decoder), None
     try:
         state.read_recipe(inner, decoder, findings, rows=1)

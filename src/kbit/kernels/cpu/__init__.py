@@ -129,8 +129,6 @@ def _dense_wins(rows: int, width: int, dtype: torch.dtype) -> bool:
     unit = interface.BFLOAT16_UNIT if dtype == torch.bfloat16 else None
     if unit == "amx_bf16" or not load().startswith(torch.backends.cpu.get_cpu_capability().lower()):
         return rows > 32
-    if interface.HAS_FAST_BLAS and not unit:
-        return rows > 64
     # The core adds up a register's lanes for each output, which narrow weights feel first.
     return bool(unit) and rows > min(max(width // 4, 32), 512)
 

@@ -40,7 +40,7 @@ bool multiply_in_pairs(const LinearArgs& args, const Panels<InPairs>& x) {
           Vec(_mm512_permutexvar_epi16(word_codes<kBits>(packed + run * 4 * kBits), table));
     }
   };
-  return multiply_scaled_strips<kBits, kRuns * kRun>(args, x, decode);
+  return multiply_scaled<kBits, kRuns * kRun>(args, x, decode);
 }
 
 bool multiply_in_pairs(const LinearArgs& args) {

@@ -15,6 +15,14 @@ Vec load_first(const T* from, int64_t count) {
   return load(padded);
 }
 
+template <class T>
+void store_first(T* to, Vec v, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, v);
+  T values[kLanes];
+  store(values, v);
+  memcpy(to, values, count * sizeof(T));
+}
+
 inline float max_magnitude(Vec v) { return bit_cast<float>(largest_lane(Bits(v) & 0x7fffffff)); }
 
 template <class T>

@@ -154,7 +154,8 @@ struct Run {
   uint8_t padded[kLength * kBits / 8];
 };
 
-thread_local int64_t values_per_thread = 1 << 18;  // about as long as it takes to wake one
+// Set within a list of steps, where one job follows another before any thread has gone to sleep.
+thread_local bool threads_are_awake = false;
 
 // Calls `body(begin, end)` over [0, count), on several threads if that pays. `cost` is the
 // number of values that one item touches, and `begin` is a multiple of `step`. A body that can
@@ -168,14 +169,16 @@ bool parallel_for(int64_t count, int64_t cost, Body body, int64_t step = 8) {
       return body(begin, end);
     }
   };
-  const int64_t grain = ceil_div(values_per_thread, cost);
+  const bool awake = threads_are_awake;
+  const int64_t grain = ceil_div(awake ? 1 << 15 : 1 << 18, cost);  // as long as a thread's start
   if (!thread_pool || count < 2 * grain) return attempt(0, count);
   // Threads take pieces as they go, because cores that are shared differ in speed. The first are
   // long, since each starts with nothing prefetched.
-  const int64_t shortest = lesser(ceil_div(count, 16), grain < 64 ? 32 : grain / 2);
   int64_t next = 0;
   bool succeeded = true;
   auto work = [&](int64_t threads) {
+    const int64_t shortest = awake ? lesser(ceil_div(count, threads), 32 * grain)
+                                   : lesser(ceil_div(count, 16), grain < 64 ? 32 : grain / 2);
     for (int64_t taken; (taken = __atomic_load_n(&next, __ATOMIC_RELAXED)) < count;) {
       const int64_t share = (count - taken) / (3 * threads);
       const int64_t piece = ceil_div(share < shortest ? shortest : share, step) * step;

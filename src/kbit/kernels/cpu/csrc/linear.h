@@ -6,6 +6,9 @@
 #include "one_row.h"
 #include "rounding.h"
 #include "strips.h"
+#if KBIT_LANES >= 8
+#include "tiles.h"
+#endif
 #ifdef KBIT_BFLOAT_PAIRS
 #include "bfloat.h"
 #endif
@@ -22,8 +25,8 @@ struct InFloats {
 };
 
 // With `kPlain`, a run has one scale and no zero point.
-template <int kBits, bool kPlain>
-bool multiply_narrow_codes(const LinearArgs& args, const Panels<InFloats>& x) {
+template <int kBits, bool kPlain, class X>
+bool multiply_narrow_codes(const LinearArgs& args, const X& x) {
   const auto decode = [decoder = Decoder(Table(args.weight).values), &args](
                           const uint8_t* packed, int64_t row, int64_t column, auto scale,
                           Vec(&values)[kVecs]) {
@@ -34,12 +37,12 @@ bool multiply_narrow_codes(const LinearArgs& args, const Panels<InFloats>& x) {
     }
     for (int v = 0; v < kVecs; v++) values[v] *= scale(kPlain || v < kVecs / 2 ? 0 : kRun / 2);
   };
-  return multiply_scaled_strips<kBits, kRun>(args, x, decode);
+  return multiply_scaled<kBits, kRun>(args, x, decode);
 }
 
 // These have a scale per row.
-template <bool kZeros>
-bool multiply_signed_bytes(const LinearArgs& args, const Panels<InFloats>& x) {
+template <bool kZeros, class X>
+bool multiply_signed_bytes(const LinearArgs& args, const X& x) {
   const float unit = args.weight.unit, *zeros = args.weight.zeros;
   const auto decode = [=](const uint8_t* packed, int64_t row, int64_t, auto scale,
                           Vec(&values)[kVecs]) {
@@ -48,36 +51,36 @@ bool multiply_signed_bytes(const LinearArgs& args, const Panels<InFloats>& x) {
       values[v] = (kZeros ? levels - zeros[row] : levels) * (scale(0) * unit);
     }
   };
-  return multiply_scaled_strips<8, kRun>(args, x, decode);
+  return multiply_scaled<8, kRun>(args, x, decode);
 }
 
-bool multiply_byte_codes(const LinearArgs& args, const Panels<InFloats>& x) {
+template <class X>
+bool multiply_byte_codes(const LinearArgs& args, const X& x) {
   const ByteDecoder decoder(args.weight.codebook);
   const auto decode = [&](const uint8_t* packed, int64_t, int64_t, auto scale, Vec(&values)[4]) {
     decoder.decode(packed, values);
     for (int v = 0; v < 4; v++) values[v] *= scale(v / kVecs * kRun);
   };
-  return multiply_scaled_strips<8, kLongRun>(args, x, decode);
+  return multiply_scaled<8, kLongRun>(args, x, decode);
 }
 
-bool multiply(const LinearArgs& args) {
-#ifdef KBIT_BFLOAT_PAIRS
-  if (suits_pairs(args)) return multiply_in_pairs(args);
-#endif
-  const Weight& weight = args.weight;
-  const Panels<InFloats> x(args.rows, args.in_features);
-  const bool filled = with_dtype(args.dtype, [&](auto element) {
+// `x` is Panels or Tiles.
+template <class X>
+bool fill(const LinearArgs& args, const X& x) {
+  return with_dtype(args.dtype, [&](auto element) {
     const auto* from = static_cast<const decltype(element)*>(args.x);
-    return x.fill(
-        [from, width = args.in_features, narrow = weight.bits < 8](int64_t row, int64_t column) {
-          const Vec values =
-              column < width ? load_first(from + row * width + column, width - column) : splat(0);
-          return narrow ? to_decoder_order(values) : values;
-        });
+    return x.fill([from, width = args.in_features, narrow = args.weight.bits < 8](int64_t row,
+                                                                                  int64_t column) {
+      const Vec values =
+          column < width ? load_first(from + row * width + column, width - column) : splat(0);
+      return narrow ? to_decoder_order(values) : values;
+    });
   });
-  if (!filled) return false;
-  float* const flat = reinterpret_cast<float*>(x.inputs.data);
-  if (suits_one_row(args, flat)) return multiply_one_row(args, flat);
+}
+
+template <class X>
+bool multiply_rows(const LinearArgs& args, const X& x) {
+  const Weight& weight = args.weight;
   if (!weight.codebook)
     return weight.zeros ? multiply_signed_bytes<true>(args, x)
                         : multiply_signed_bytes<false>(args, x);
@@ -87,6 +90,22 @@ bool multiply(const LinearArgs& args) {
                ? multiply_narrow_codes<bits.value, true>(args, x)
                : multiply_narrow_codes<bits.value, false>(args, x);
   });
+}
+
+bool multiply(const LinearArgs& args) {
+#ifdef KBIT_BFLOAT_PAIRS
+  if (suits_pairs(args)) return multiply_in_pairs(args);
+#endif
+#if KBIT_LANES >= 8
+  if (suits_tiles(args)) {
+    const Tiles x(args.rows, args.in_features);
+    return fill(args, x) && multiply_rows(args, x);
+  }
+#endif
+  const Panels<InFloats> x(args.rows, args.in_features);
+  if (!fill(args, x)) return false;
+  float* const flat = reinterpret_cast<float*>(x.inputs.data);
+  return suits_one_row(args, flat) ? multiply_one_row(args, flat) : multiply_rows(args, x);
 }
 
 bool linear(const LinearArgs* args) {

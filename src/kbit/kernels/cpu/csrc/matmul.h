@@ -13,11 +13,9 @@ template <class T>
 void finish(void* y, const void* bias, const float* sums, int64_t row_offset, int64_t first,
             int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    T values[kLanes];
     const Vec added =
         bias ? load_first(static_cast<const T*>(bias) + first + i, count - i) : splat(0);
-    store(values, load(sums + i) + added);
-    copy_first(static_cast<T*>(y) + row_offset + first + i, values, count - i);
+    store_first(static_cast<T*>(y) + row_offset + first + i, load(sums + i) + added, count - i);
   }
 }
 

@@ -22,6 +22,7 @@ bool sum_pieces(const LinearArgs args, int64_t begin, int64_t end, Add add, Scal
   const RowScales row_scales(args, kBatch);
   if (!row_scales.ready()) return false;
   const int64_t width = args.in_features, row_bytes = width / 8 * kBits, shift = row_scales.shift;
+  prefetch(args.weight.codes + begin * row_bytes, kStrip * row_bytes + kPrefetch);
   for (int64_t first = begin; first < end; first += kBatch) {
     const int64_t count = lesser(kBatch, end - first);
     const float* all_scales = row_scales.of_rows(first, count);

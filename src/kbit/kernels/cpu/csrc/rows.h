@@ -6,13 +6,6 @@
 namespace kbit {
 namespace {
 
-template <class T>
-void store_first(T* to, Vec v, int64_t count) {
-  T values[kLanes];
-  store(values, v);
-  copy_first(to, values, count);
-}
-
 inline int64_t padded(int64_t count) { return ceil_div(count, kLanes) * kLanes; }
 
 // Within 2e-7, and exactly 0 from -87 down. Above 88 it stays at that value.

@@ -34,12 +34,10 @@ bool run_step(StepKind kind, const void* args) {
 }
 
 bool run_steps(const Step* step) {
-  // From one step to the next the threads stay awake, so far smaller shares pay.
-  const int64_t usual = values_per_thread;
-  values_per_thread = usual / 8;
+  threads_are_awake = true;
   while (step->size && run_step(step->kind, step + 1))
     step = reinterpret_cast<const Step*>(reinterpret_cast<const char*>(step + 1) + step->size);
-  values_per_thread = usual;
+  threads_are_awake = false;
   return !step->size;
 }
 

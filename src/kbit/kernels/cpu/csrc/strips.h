@@ -202,7 +202,7 @@ void multiply_strips(const Panels<Product>& x, const Codes<kBits, kLength> codes
 // The same on all threads, for a weight with scales. In `decode(packed, row, column, scale,
 // values)`, `scale(i)` is that of the i-th of the codes.
 template <int kBits, int kLength, class Product, class Decode>
-bool multiply_scaled_strips(const LinearArgs& args, const Panels<Product>& x, Decode decode) {
+bool multiply_scaled(const LinearArgs& args, const Panels<Product>& x, Decode decode) {
   const Codes<kBits, kLength> codes = {args.weight.codes, args.out_features, args.in_features};
   const auto multiply = [&](int64_t begin, int64_t end) {
     const RowScales row_scales(args, lesser(kGroupRows, end - begin));
