@@ -1,4 +1,4 @@
-"""Tiny decoders of the architectures that `kbit.optimize` knows, and ways to watch them generate."""
+"""Tiny decoders of the architectures that `kbit.optimize` knows, and ways to compare them."""
 
 import contextlib
 import copy

@@ -52,6 +52,25 @@ def test_int8_matmul_is_exact_at_both_ends_of_the_range():
     assert_equal(kbit.functional.int8_linear_matmul(a, a), a.int() @ a.int().T)
 
 
+@pytest.mark.usefixtures("_several_threads", "instruction_set")
+@pytest.mark.parametrize("name", ["normal4", "nf3", "binary", "affine4", "sint8", "affine8", "fp8"])
+@pytest.mark.parametrize(("width", "block_size"), [(1320, 1320), (672, 32), (8, 8)])
+def test_many_rows_at_the_ends_of_tiles(name, width, block_size):
+    weight = kbit.quantize_tensor(torch.randn(203, width), name, block_size=block_size)
+    for rows, dtype in (97, torch.half), (290, torch.float32):
+        x, bias = torch.randn(rows, width).to(dtype), torch.randn(203).to(dtype)
+        assert_close(kbit.linear(x, weight, bias), exact_linear(x, weight, bias))
+
+
+@pytest.mark.parametrize("name", library.available())
+def test_an_instruction_set_can_be_forced(name, monkeypatch):
+    monkeypatch.setenv("KBIT_CPU_CAPABILITY", name)
+    assert cpu._best.__wrapped__()[0] == name
+    monkeypatch.setenv("KBIT_CPU_CAPABILITY", "sse")
+    with pytest.raises(ValueError, match="choose from avx512, avx512bw"):
+        cpu._best.__wrapped__()
+
+
 def test_pytorchs_instruction_set_is_the_limit(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     assert cpu._best.__wrapped__()[0] == ("avx2" if "avx2" in library.available() else "portable")

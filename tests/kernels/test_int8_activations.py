@@ -41,7 +41,9 @@ def uneven(height, width):
 
 
 @pytest.mark.usefixtures("instruction_set")
-@pytest.mark.parametrize("instruction_set", ["avx512", "avx2"], indirect=True, ids="cpu-{}".format)
+@pytest.mark.parametrize(
+    "instruction_set", ["avx512", "avx512bw", "avx2"], indirect=True, ids="cpu-{}".format
+)
 class TestKernels:
     @pytest.mark.parametrize("dtype", DTYPES)
     def test_row_counts(self, dtype):

@@ -92,7 +92,7 @@ def _held(model: nn.Module, key: str) -> Tensor:
 
 def with_ties(model: nn.Module, stored: Mapping[str, _Value]) -> dict[str, _Value]:
     """transformers stores a tied weight under one of its names. This adds the others."""
-    found = {}
+    found: dict[str, _Value] = {}
     for names in _ties(model):
         keys = [re.sub(r"\.codes$", ".weight", name) for name in names]
         found |= {other: stored[key] for key in keys if key in stored for other in keys}

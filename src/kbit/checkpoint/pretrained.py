@@ -127,7 +127,7 @@ def _check_loading(info: dict[str, Any], folder: Path, has_spares: bool) -> None
         warnings.warn(f"{message}, and so left out", stacklevel=4)
 
 
-def _stored_dtype(checkpoint: Checkpoint, configured: object) -> torch.dtype:
+def _stored_dtype(checkpoint: Checkpoint, configured: torch.dtype) -> torch.dtype:
     """That of the largest float tensor, unless even the embeddings are packed."""
     floats = [tensor for tensor in checkpoint.dense.values() if tensor.dtype in FLOAT_TYPES]
     largest = max(floats, key=Tensor.numel, default=torch.empty(0, dtype=torch.float32))

@@ -9,7 +9,7 @@ from rich.progress import Progress
 from torch import Tensor
 
 from kbit.layouts.header import dtype_name
-from kbit.model import Report
+from kbit.model import Report, optimize
 from kbit.model.pages import trim_heap
 from kbit.model.streaming import open_mapped, open_streamed
 from kbit.nn import QuantLinear
@@ -54,7 +54,8 @@ def as_language_model(
         gc.collect()  # the one before
         trim_heap()
         dtype = working_dtype(device) if size <= _WIDENED_UP_TO else None
-        return open_mapped(folder).to(device, dtype)
+        optimize(model := open_mapped(folder).to(device, dtype))
+        return model
 
     try:
         speed = evaluation.tokens_per_second(opened(source), windows[0][:8])
@@ -100,7 +101,7 @@ def table(report: Report, figures: Figures | None, with_speed: bool = True) -> l
         rows.append(["KL from original", "0", f"{known['kl']:.4f}"])
     if "kl" in known and with_speed:
         rows.append([f"Tokens per second ({known['dtype']})", *pair("tokens_per_second", 1)])
-        rows.append(["Backend", "PyTorch", known["backend"]])
+        rows.append(["Backend", "float", known["backend"]])
     if "output" in known:
         rows.append([f"Relative error of {known['output']}", "0", f"{known['relative_error']:.2%}"])
         rows.append(["Cosine similarity", "1", f"{known['cosine_similarity']:.4f}"])

@@ -8,15 +8,18 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from kbit.bench import suite
+from kbit.bench import language_model, suite
 from kbit.bench.contestants import DENSE
-from kbit.cli import options, terminal
+from kbit.cli import options, speaker, terminal
 from kbit.cli.doctor import device_name, versions
 from kbit.formats import Format
 from kbit.formats.moments import MOMENT_BLOCK
 from kbit.layouts import layout_for, native
 from kbit.layouts.header import dtype_name
+from kbit.model import optimize
+from kbit.ptq import evaluation
 
+_TOKENS, _PROMPT = 128, 512
 # For each kind of device: the shapes, each with its row counts, and the dtype.
 _ROWS = [1, 8, 16, 32, 64, 256, 4096]
 _LAYERS = {
@@ -46,6 +49,9 @@ _MODES: dict[str, tuple[Any, Callable[..., Iterator[suite.LayerTiming]], object]
 
 
 def bench(
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="Time this language model instead.")
+    ] = None,
     shape: Annotated[
         list[str] | None, typer.Option(help="A weight, as OUTxIN; with --qat, an MLP's widths.")
     ] = None,
@@ -60,13 +66,21 @@ def bench(
     train: Annotated[bool, typer.Option("--train", help="Time int8 training instead.")] = False,
     optim: Annotated[bool, typer.Option("--optim", help="Time AdamW8bit instead.")] = False,
     qat: Annotated[bool, typer.Option("--qat", help="Time a W4A4 training step instead.")] = False,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
     device: options.DeviceName = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time layers beside dense PyTorch and installed peers. --shape and --rows may repeat."""
+    """Time a model, or layers beside dense PyTorch and peers. --shape and --rows may repeat."""
     modes = [mode for mode, on in zip(_MODES, (train, optim, qat), strict=True) if on]
     if len(modes) > 1:
         raise ValueError(f"choose one of {' and '.join(modes)}")
+    if model is not None:
+        if modes or shape or block_size or nested or dtype or format_name != "nf4":
+            raise ValueError("a model is timed as it is stored; give only --rows and --device")
+        network = speaker.open_model(model, revision, subfolder, device, None)[0]
+        _bench_model(model, network, rows or [1], as_json)
+        return
     format = Format(format_name, block_size, nested)
     layout_for(format)
     target, codec = options.parse_device(device), codec and not (modes or native.holds(format))
@@ -118,6 +132,22 @@ def bench(
         terminal.show(f"{name} cannot run a shape: {reason}")
     if codecs:
         _show_codecs(codecs)
+
+
+def _bench_model(name: str, model: Any, batches: list[int], as_json: bool) -> None:
+    length = evaluation.context_length(model) or _PROMPT
+    tokens, prompt = min(_TOKENS, length // 2), min(_PROMPT, length)
+    rates = {rows: language_model.measure(model, rows, 2, tokens, prompt) for rows in batches}
+    report, where = optimize(model), device_name(model.device)
+    if as_json:
+        results = [{"rows": rows, **each._asdict()} for rows, each in rates.items()]
+        about = {"model": name, "device": where, "dtype": dtype_name(model.dtype)}
+        return terminal.show_json(about | {"optimized": report, "rates": results})
+    terminal.show(f"{where}; torch {torch.__version__}; {dtype_name(model.dtype)}\n{report}\n")
+    return terminal.show_table(
+        ["batch", f"tokens/s, generating {tokens}", f"in a prompt of {prompt}", "of the bandwidth"],
+        [[str(n), f"{new:.1f}", f"{read:.0f}", f"{s:.0%}"] for n, (new, read, s) in rates.items()],
+    )
 
 
 def _parse_shape(text: str, is_chain: bool) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kbit.fused import cache as caches
 from kbit.fused.probing import Ends
-from kbit.fused.stack import Recipe, Stack
+from kbit.fused.stack import Blueprint, Stack
 from kbit.fused.state import borrowed_stack
 from kbit.fused.structure import Decoder
 
@@ -29,10 +29,13 @@ class Decoding:
         self._fed = self._room_begin = self._room_end = 0
 
     @contextlib.contextmanager
-    def running(self, model: Any, recipe: Recipe) -> Iterator[None]:
-        self._like, self._windows = recipe.norm.weight, [b.traits.window for b in recipe.blocks]
+    def running(self, model: Any, blueprint: Blueprint) -> Iterator[None]:
+        self._like, self._windows = (
+            blueprint.norm.weight,
+            [b.traits.window for b in blueprint.blocks],
+        )
         sizes = tuple(each.shape[-1] for each in self._rotaries(1))
-        with borrowed_stack(model, recipe._replace(rotary_sizes=sizes)) as stack:
+        with borrowed_stack(model, blueprint._replace(rotary_sizes=sizes)) as stack:
             self._stack: Stack = stack
             try:
                 yield

@@ -14,8 +14,8 @@ from kbit._torch import any_autocast, has_global_hooks
 from kbit.fused import cache as caches
 from kbit.fused.decoding import Decoding
 from kbit.fused.probing import Ends
-from kbit.fused.stack import CAPTURING, Recipe
-from kbit.fused.state import findings_of, read_recipe
+from kbit.fused.stack import CAPTURING, Blueprint
+from kbit.fused.state import findings_of, read_blueprint
 from kbit.fused.structure import Decoder, Unfusable, find_decoder
 from kbit.ops.modes import is_observed
 
@@ -81,7 +81,7 @@ def sample(
     streamer: Any = None,
     **arguments: Any,
 ) -> Any:
-    """As `GenerationMixin._sample`, or None, with nothing done, if a stack cannot serve the call."""
+    """As `GenerationMixin._sample`; or None, with nothing done, if a stack cannot serve it."""
     config = generation_config
     most = (stopping_criteria.max_length or config.max_length) - input_ids.shape[1] - 1
     if synced_gpus or most < 1:
@@ -91,7 +91,7 @@ def sample(
         check_preparation(model)
         findings = findings_of(model, decoder := find_decoder(model))
         _check_positions(decoder, arguments["position_ids"], most)
-        recipe = read_recipe(model, decoder, findings, len(input_ids))
+        blueprint = read_blueprint(model, decoder, findings, len(input_ids))
     except Unfusable:
         return None
     assert isinstance(findings.ends, Ends)
@@ -102,7 +102,7 @@ def sample(
     mask = arguments.get("attention_mask")
     decoding = Decoding(decoder, findings.ends, arguments[name], mask, positions, most)
     loop = _Loop(input_ids, logits_processor, stopping_criteria, config, streamer)
-    loop.run(model, recipe, decoding, logits, most)
+    loop.run(model, blueprint, decoding, logits, most)
     if not config.return_dict_in_generate:
         return loop.ids
     results = {"scores": loop.scores, "logits": loop.logits, name: arguments[name]}
@@ -144,10 +144,10 @@ class _Loop:
         self._done = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
 
     def run(
-        self, model: Any, recipe: Recipe, decoding: Decoding, logits: Tensor, most: int
+        self, model: Any, blueprint: Blueprint, decoding: Decoding, logits: Tensor, most: int
     ) -> None:
         device = self.ids.device
-        with decoding.running(model, recipe):
+        with decoding.running(model, blueprint):
             while True:
                 tokens, ahead = self._choose(logits), None
                 if device.type == "cuda":

@@ -1,6 +1,6 @@
 """Fused forward methods for norms and MLPs, which serve prompts and any other call of the model.
 
-The model's own code calls them, so hooks, hidden states and every kind of cache and mask still work.
+The model's own code calls them, so hooks, hidden states and any cache or mask still work.
 """
 
 import functools
@@ -63,17 +63,18 @@ def _result(x: Tensor, step: Callable[[Tensor], Step]) -> Tensor:
     return out
 
 
-def _norm(module: Any, eps_name: str, offset: float, x: Tensor) -> Any:
-    if not _suits(x, module.weight) or "weight" not in module._parameters:
-        return type(module).forward(module, x)
+def _norm(module: Any, eps_name: str, offset: float, /, *args: Any, **kwargs: Any) -> Any:
+    x = args[0] if len(args) == 1 and not kwargs else None
+    if x is None or "weight" not in module._parameters or not _suits(x, module.weight):
+        return type(module).forward(module, *args, **kwargs)
     norm = NormKind(eps_name, offset).of(module)
     return _result(x, lambda out: AddNorm(x.contiguous().view(out.shape), norm, out))
 
 
-def _mlp(module: Any, activation: nn.Module, curve: tuple[float, float], x: Tensor) -> Any:
-    children = module._modules
-    if is_observed(x) or activation not in children.values() or has_hooks(activation):
-        return type(module).forward(module, x)
+def _mlp(module: Any, activation: nn.Module, curve: Any, /, *args: Any, **kwargs: Any) -> Any:
+    x, children = args[0] if len(args) == 1 and not kwargs else None, module._modules
+    if x is None or is_observed(x) or activation not in children.values() or has_hooks(activation):
+        return type(module).forward(module, *args, **kwargs)
     if "gate_up_proj" in children:
         gate, up = children["gate_up_proj"](x).chunk(2, -1)
     else:

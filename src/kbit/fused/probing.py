@@ -12,7 +12,7 @@ from kbit.fused.blocks import NormKind, Traits, Workspace, block_steps
 from kbit.fused.modules import own_forward
 from kbit.fused.structure import Block, Decoder, Unfusable, check_norm, read_block
 from kbit.fused.surrogate import WINDOW, LowRank, noise, surrogate
-from kbit.kernels import reference
+from kbit.kernels.reference.steps import run_step
 from kbit.kernels.steps import NO_WINDOW, Adapt, AddNorm, Gate, Slots, Step
 
 _TOKENS, _TOLERANCE = 5, 1e-4
@@ -66,8 +66,8 @@ def probe(model: nn.Module, decoder: Decoder) -> Findings:
             twin = surrogate(model, decoder, blocks, len(blocks[0].norms[0].weight))
             return _compare(twin, decoder, [found[layer] for layer in decoder.body.layers])
     except Exception as error:  # someone's own code, on weights that it does not expect
-        reason = f"a trial of the model's code failed with {error!r}"
-        return Findings([reason] * len(decoder.body.layers), reason)
+        failure = f"a trial of the model's code failed with {error!r}"
+        return Findings([failure] * len(decoder.body.layers), failure)
 
 
 def _checked(block: Block) -> Block:
@@ -80,7 +80,8 @@ def _checked(block: Block) -> Block:
 
 
 def _compare(twin: Any, decoder: Decoder, blocks: list[Any]) -> Findings:
-    body, calls = twin.get_submodule(decoder.name), {}
+    body = twin.get_submodule(decoder.name)
+    calls: dict[nn.Module, list[_Call]] = {}
     head = decoder.head and twin.lm_head
 
     def note(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -88,11 +89,12 @@ def _compare(twin: Any, decoder: Decoder, blocks: list[Any]) -> Findings:
 
     for module in filter(None, (body.embed_tokens, body.rotary_emb, *body.layers, body.norm, head)):
         module.register_forward_hook(note, with_kwargs=True)
-    positions = torch.arange(_TOKENS)[None]
-    given = {"position_ids": positions + _FAR, "use_cache": False, "return_dict": True}
-    output = (twin if head else body)(input_ids=positions + 1, **given)
+    ids = torch.arange(1, _TOKENS + 1)[None]
+    given = {"input_ids": ids, "position_ids": ids + _FAR, "use_cache": False, "return_dict": True}
+    output = (twin if head else body)(**given)
 
-    rotaries, found = calls[body.rotary_emb], []
+    rotaries = calls[body.rotary_emb]
+    found: list[Traits | str] = []
     for index, (layer, block) in enumerate(zip(body.layers, blocks, strict=True)):
         try:
             if isinstance(block, str):
@@ -102,7 +104,7 @@ def _compare(twin: Any, decoder: Decoder, blocks: list[Any]) -> Findings:
         except Unfusable as reason:
             found.append(str(reason))
     try:
-        return Findings(found, _ends(twin, body, head, calls, output, given["position_ids"]))
+        return Findings(found, _ends(body, head, calls, output, ids + _FAR))
     except Unfusable as reason:
         return Findings(found, str(reason))
 
@@ -111,18 +113,12 @@ def _agree(got: Tensor, want: Tensor) -> bool:
     return got.shape == want.shape and bool((got - want).norm() <= _TOLERANCE * want.norm())
 
 
-def _run(step: Step) -> None:
-    run = reference.plan_step(step)
-    assert run is not None
-    run()
-
-
 def _norm_kind(norm: Any) -> NormKind:
     for kind in _NORM_KINDS:
         if isinstance(eps := getattr(norm, kind.eps_name, None), float) and norm.weight.dim() == 1:
             # One row is small enough for eps to count, and the mean is not zero.
             x = (noise(0, 2, len(norm.weight)) + 1) * torch.tensor([[1.0], [eps**0.5]])
-            _run(AddNorm(x, kind.of(norm), out := torch.empty_like(x)))
+            run_step(AddNorm(x, kind.of(norm), out := torch.empty_like(x)))
             if _agree(out, norm(x)):
                 return kind
     raise Unfusable(f"{type(norm).__name__} is no RMSNorm")
@@ -131,7 +127,7 @@ def _norm_kind(norm: Any) -> NormKind:
 def _curve(activation: nn.Module) -> tuple[float, float]:
     for curve in _CURVES:
         x = torch.linspace(-3, 3, 61)[None]
-        _run(Gate(x, torch.ones_like(x), curve, out := torch.empty_like(x)))
+        run_step(Gate(x, torch.ones_like(x), curve, out := torch.empty_like(x)))
         if torch.allclose(out, activation(x), atol=1e-5):
             return curve
     raise Unfusable(f"its activation is {type(activation).__name__}")
@@ -189,9 +185,9 @@ def _by_steps(block: Block, traits: Traits, x: Tensor, rotaries: list[Any]) -> T
     for token, hidden in enumerate(result.split(1)):
         turns = [torch.stack([part[:, token] for part in each], 1) for each in rotaries]
         space = Workspace(hidden, buffer, turns, slots, project)
-        _run(AddNorm(hidden, norms[0], buffer("normed", hidden.shape[1])))
+        run_step(AddNorm(hidden, norms[0], buffer("normed", hidden.shape[1])))
         for step in block_steps(space, 0, traits, norms, block.linears, norms[0]):
-            _run(step)
+            run_step(step)
         slots.advance()
     return result
 
@@ -204,7 +200,7 @@ def _factor(got: Tensor, start: Tensor) -> float:
 
 
 def _ends(
-    twin: Any, body: Any, head: Any, calls: dict[Any, list[_Call]], output: Any, positions: Tensor
+    body: Any, head: Any, calls: dict[Any, list[_Call]], output: Any, positions: Tensor
 ) -> Ends:
     if not head:
         raise Unfusable("it has no language model's head")

@@ -23,7 +23,7 @@ class BlockWeights(NamedTuple):
     linears: Sequence[Sequence[Weights]]
 
 
-class Recipe(NamedTuple):
+class Blueprint(NamedTuple):
     """All that a stack depends on. It is read from the model anew for each generation."""
 
     blocks: Sequence[BlockWeights]
@@ -41,20 +41,20 @@ def _key(value: Any) -> Hashable:
     return value if is_plain else tuple(map(_key, value))
 
 
-def key_of(recipe: Recipe) -> Hashable:
-    return _key(recipe), recipe.norm.weight.device, dispatch.forced()
+def key_of(blueprint: Blueprint) -> Hashable:
+    return _key(blueprint), blueprint.norm.weight.device, dispatch.forced()
 
 
 class Stack:
     """Fill `hidden`, `rotaries` and `slots`, and `run` gives the final norm's output."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        like, rows = recipe.norm.weight, recipe.rows
+    def __init__(self, blueprint: Blueprint) -> None:
+        like, rows = blueprint.norm.weight, blueprint.rows
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self.hidden = like.new_zeros(rows, len(like))
-        self.rotaries = [like.new_zeros(rows, 2, size) for size in recipe.rotary_sizes]
-        self.slots = Slots(len(recipe.blocks), like.device)
-        self._steps = [*self._all_steps(recipe)]
+        self.rotaries = [like.new_zeros(rows, 2, size) for size in blueprint.rotary_sizes]
+        self.slots = Slots(len(blueprint.blocks), like.device)
+        self._steps = [*self._all_steps(blueprint)]
         self._runs: list[Run] = dispatch.plan_steps(self._steps)
         self.is_graph = False
 
@@ -63,16 +63,16 @@ class Stack:
             self._buffers[name, width] = self.hidden.new_zeros(len(self.hidden), width)
         return self._buffers[name, width]
 
-    def _all_steps(self, recipe: Recipe) -> Iterator[Step]:
+    def _all_steps(self, blueprint: Blueprint) -> Iterator[Step]:
         def project(x: Tensor, layers: Sequence[Weights], outs: Sequence[Tensor]) -> Iterator[Step]:
-            yield Project(x, [layer.matrix for layer in layers], outs, recipe.in_int8)
+            yield Project(x, [layer.matrix for layer in layers], outs, blueprint.in_int8)
             for layer, out in zip(layers, outs, strict=True):
                 yield from (Adapt(x, *adapter, out) for adapter in layer.adapters)
 
         space = Workspace(self.hidden, self._buffer, self.rotaries, self.slots, project)
-        firsts: list[Any] = [*(block.norms[0] for block in recipe.blocks), recipe.norm]
+        firsts: list[Any] = [*(block.norms[0] for block in blueprint.blocks), blueprint.norm]
         yield AddNorm(self.hidden, firsts[0], self._buffer("normed", self.hidden.shape[1]))
-        for index, block in enumerate(recipe.blocks):
+        for index, block in enumerate(blueprint.blocks):
             yield from block_steps(space, index, *block, firsts[index + 1])
 
     def run(self) -> Tensor:
@@ -100,4 +100,4 @@ class Stack:
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all captures, since cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)

@@ -13,7 +13,7 @@ from torch import nn
 from kbit.fused import modules
 from kbit.fused.blocks import Traits
 from kbit.fused.probing import Findings, probe
-from kbit.fused.stack import BlockWeights, Recipe, Stack, key_of
+from kbit.fused.stack import BlockWeights, Blueprint, Stack, key_of
 from kbit.fused.structure import Decoder, Unfusable, read_block
 from kbit.fused.weights import weights_of
 from kbit.kernels.interface import KERNEL_TYPES
@@ -87,7 +87,7 @@ def forget(model: nn.Module) -> None:
         modules.unfuse(module)
 
 
-def read_recipe(model: Any, decoder: Decoder, findings: Findings, rows: int) -> Recipe:
+def read_blueprint(model: Any, decoder: Decoder, findings: Findings, rows: int) -> Blueprint:
     """Raises `Unfusable` unless a stack can take the place of the model's own forward pass."""
     body = decoder.body
     if left := [index for index, each in enumerate(findings.blocks) if isinstance(each, str)]:
@@ -117,18 +117,18 @@ def read_recipe(model: Any, decoder: Decoder, findings: Findings, rows: int) -> 
         raise Unfusable("its norms have another dtype than its embeddings, or are sharded")
     if {parameter.device for parameter in body.parameters()} != {like.device}:
         raise Unfusable("it is on several devices")
-    return Recipe(blocks, norm, rows, (), is_on())
+    return Blueprint(blocks, norm, rows, (), is_on())
 
 
 @contextlib.contextmanager
-def borrowed_stack(model: nn.Module, recipe: Recipe) -> Iterator[Stack]:
+def borrowed_stack(model: nn.Module, blueprint: Blueprint) -> Iterator[Stack]:
     """For this thread alone. One that met an error is not used again."""
-    key, idle = key_of(recipe), _memories[model].idle
+    key, idle = key_of(blueprint), _memories[model].idle
     with _lock:
         at = next((index for index, (other, _) in enumerate(idle) if other == key), None)
         stack = None if at is None else idle.pop(at)[1]
     with torch.inference_mode(False), torch.no_grad():  # it may be used outside that mode later
-        stack = stack or Stack(recipe)
+        stack = stack or Stack(blueprint)
     yield stack
     if stack.is_graph:
         torch.cuda.current_stream(stack.hidden.device).synchronize()

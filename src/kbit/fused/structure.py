@@ -36,17 +36,17 @@ class Decoder(NamedTuple):
 class Block(NamedTuple):
     layer: Any
     norms: list[Any]
-    """The four of `_NORMS`, and those of the queries and keys. None stands for one that it lacks."""
+    """The four of `_NORMS`, and those of the queries and keys. One that it lacks is None."""
     linears: tuple[list[Any], ...]
     """Those for the queries, keys and values; for attention's output; for gate and up; and down."""
     activation: nn.Module
 
 
-def find_decoder(model: nn.Module) -> Decoder:
+def find_decoder(model: Any) -> Decoder:
     """Of a transformers model."""
     for name, body in model.named_modules():
         has_parts = {"embed_tokens", "layers", "rotary_emb", "norm"} <= body._modules.keys()
-        if has_parts and is_pretrained(body) and not model.config.is_encoder_decoder:  # type: ignore[union-attr]
+        if has_parts and is_pretrained(body) and not model.config.is_encoder_decoder:
             return Decoder(name, body, model._modules.get("lm_head"))
     raise Unfusable("it is no decoder with rotary embeddings")
 
@@ -60,7 +60,7 @@ def _first_present(holder: nn.Module, choices: tuple[Any, ...], what: str) -> li
 
 def read_block(layer: nn.Module) -> Block:
     attention, mlp = _first_present(layer, (("self_attn", "mlp"),), "layout")
-    norms = _first_present(layer, _NORMS, "layout") + [*map(attention._modules.get, _HEAD_NORMS)]
+    norms = [*_first_present(layer, _NORMS, "layout"), *map(attention._modules.get, _HEAD_NORMS)]
     linears = (
         _first_present(attention, _QKV, "attention"),
         _first_present(attention, (("o_proj",),), "attention"),

@@ -30,7 +30,7 @@ class LowRank(nn.Module):
     def __init__(self, width: int, height: int, seed: int) -> None:
         super().__init__()
         self.down, self.up = noise(seed, _RANK, width), noise(~seed, height, _RANK)
-        self.factor = _SIZE / (_RANK * width) ** 0.5
+        self.factor: float = _SIZE / (_RANK * width) ** 0.5
 
     def forward(self, x: Tensor) -> Tensor:
         return x @ self.down.T @ self.up.T * self.factor

@@ -282,13 +282,14 @@ def _dense(x: Tensor, weight: QuantizedTensor) -> Plan:
 def plan_steps(steps: Iterable[Step]) -> list[Run]:
     """As few calls as will run them in order."""
     runs: list[Run] = []
-    for kind, alike in itertools.groupby((run for s in steps for run in plan_step(s)), type):
+    for kind, group in itertools.groupby((run for s in steps for run in plan_step(s)), type):
+        alike = [*group]
         runs += [kind.joined(alike)] if hasattr(kind, "joined") else alike
     return runs
 
 
 def can_capture(steps: Iterable[Step]) -> bool:
-    """The reference's attention takes the cache's length from Python, which a graph would freeze."""
+    """The reference's attention has the cache's length in Python, which a graph would freeze."""
     step = next(step for step in steps if isinstance(step, Attend))
     tuned = _serving("plan_step", step.x.device)[:-1]
     return any(backend.plan_step(step) for backend in tuned)

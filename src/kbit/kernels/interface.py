@@ -138,7 +138,7 @@ class Backend(Protocol):
         """The matmul in int8, if that is faster. It gets whole 4-bit runs, and no zero points."""
 
     def plan_step(self, step: Step) -> Run | None:
-        """None leaves it to the next. If the result's class has `joined`, that merges neighbours."""
+        """None leaves it to the next. If the result's class has `joined`, that merges several."""
 
     def quantize_rows(
         self, x: Tensor, scales: Tensor | None, threshold: float

@@ -81,7 +81,7 @@ class AddNorm(NamedTuple):
 
 
 class Project(NamedTuple):
-    """`out = x @ weight.T + bias` for each matrix. `in_int8` allows what `int8_activations` does."""
+    """`out = x @ weight.T + bias` for each matrix. `in_int8` is as `kbit.int8_activations`."""
 
     x: Tensor
     matrices: Sequence[Matrix]
@@ -100,7 +100,7 @@ class Adapt(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """`out = x * sigmoid(a * x + b * x^3) * up`, for `curve = (a, b)`. The inputs may be strided."""
+    """`out = x * sigmoid(a * x + b * x^3) * up`, for `curve = (a, b)`. Inputs may be strided."""
 
     x: Tensor
     up: Tensor

@@ -67,7 +67,7 @@ def optimize(model: nn.Module, enabled: bool = True) -> OptimizeReport:
     keep_freed_memory()
     findings, obstacle = state.findings_of(inner, decoder), None
     try:
-        state.read_recipe(inner, decoder, findings, rows=1)
+        state.read_blueprint(inner, decoder, findings, rows=1)
         check_preparation(inner)
     except Unfusable as reason:
         obstacle = str(reason)

@@ -1,6 +1,5 @@
 """The data that a model is calibrated on: the user's batches, a text, or what it writes itself."""
 
-import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -53,9 +52,7 @@ def _self_written(model: Any, device: torch.device) -> list[Tensor]:
     known = [getattr(config, name, None) for name in ("bos_token_id", "eos_token_id")]
     start = next((t for t in known if isinstance(t, int) and t < config.vocab_size), 0)
     tokens, cache = [torch.full((_SEQUENCES, 1), start, device=device)], None
-    keyword = (
-        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    )
+    keyword = evaluation.cache_keyword(model) or "past_key_values"
     for _ in range(_length(model) + _RUN_UP - 1):
         given = tokens[-1] if cache is not None else torch.cat(tokens, 1)
         output = writer(given, use_cache=True, **{} if cache is None else {keyword: cache})

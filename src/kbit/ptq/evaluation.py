@@ -1,5 +1,6 @@
 """Measure what quantizing did to a causal language model: its quality and its speed."""
 
+import inspect
 import statistics
 import time
 from collections.abc import Callable
@@ -32,6 +33,12 @@ def why_not_language_model(model: Any, tokenizer: Any) -> str | None:
 
 def context_length(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def cache_keyword(model: Any) -> str | None:
+    """The name under which this version of transformers passes the model its KV cache."""
+    takes = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "past_key_values") if name in takes), None)
 
 
 def first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
@@ -92,7 +99,7 @@ def log_probabilities(model: Any, window: Tensor) -> Tensor:
 def tokens_per_second(model: Any, prompt: Tensor) -> float:
     """Greedy generation at batch size 1."""
     count, seconds = min(_TIMED_TOKENS, (context_length(model) or WINDOW) - len(prompt)), []
-    for tokens in (min(2, count), count, count, count):  # the first round compiles kernels
+    for tokens in (min(3, count), count, count, count):  # the first round compiles kernels
         start = time.perf_counter()
         generate(model, prompt, tokens, min_new_tokens=tokens)
         seconds.append(time.perf_counter() - start)

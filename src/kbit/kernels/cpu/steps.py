@@ -1,8 +1,8 @@
 """The steps of fused blocks, as the records that csrc/steps.h runs in one call."""
 
 import struct
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -13,7 +13,8 @@ from kbit.kernels.steps import Adapt, AddNorm, Attend, Gate, Matrix, Norm
 _ADD_NORM, _GATE, _ATTEND, _ADAPT, _DENSE, PACKED, PACKED_IN_INT8 = range(7)  # StepKind of api.h
 
 
-class Program(NamedTuple):
+@dataclass(frozen=True)
+class Program:
     run: Callable[[bytes], None]
     records: bytes
 
@@ -21,9 +22,8 @@ class Program(NamedTuple):
         self.run(self.records + bytes(16))  # a size of 0 ends it
 
     @classmethod
-    def joined(cls, programs: Iterable["Program"]) -> "Program":
-        runs, records = zip(*programs, strict=True)
-        return cls(runs[0], b"".join(records))
+    def joined(cls, programs: Sequence["Program"]) -> "Program":
+        return cls(programs[0].run, b"".join(program.records for program in programs))
 
 
 def record(kind: int, args: bytes) -> bytes:

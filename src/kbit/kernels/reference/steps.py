@@ -12,11 +12,11 @@ def plan_step(step: Step) -> Run | None:
     """It leaves packed weights to dispatch, which has a matmul for each."""
     if isinstance(step, Project) and any(matrix.spec for matrix in step.matrices):
         return None
-    return functools.partial(_run, step)
+    return functools.partial(run_step, step)
 
 
 @functools.singledispatch
-def _run(step: Step) -> None:
+def run_step(step: Step) -> None:
     raise TypeError(f"{type(step).__name__} is no step")
 
 
@@ -28,14 +28,14 @@ def _normed(x: Tensor, norm: Norm | None) -> Tensor:
     return x * inverse * (norm.weight.float() + norm.offset)
 
 
-@_run.register
+@run_step.register
 def _add_norm(step: AddNorm) -> None:
     if step.delta is not None:
         step.x.copy_(step.x + step.factor * _normed(step.delta, step.delta_norm))
     step.out.copy_(_normed(step.x, step.norm))
 
 
-@_run.register
+@run_step.register
 def _project(step: Project) -> None:
     for (_, (weight,), bias), out in zip(step.matrices, step.outs, strict=True):
         if bias is None:
@@ -44,12 +44,12 @@ def _project(step: Project) -> None:
             torch.addmm(bias, step.x, weight.T, out=out)
 
 
-@_run.register
+@run_step.register
 def _adapt(step: Adapt) -> None:
     step.out.add_(step.x.to(step.down.dtype) @ step.down.T @ step.up.T, alpha=step.factor)
 
 
-@_run.register
+@run_step.register
 def _gate(step: Gate) -> None:
     x, (a, b) = step.x.float(), step.curve
     step.out.copy_(x * (x * (a + b * x * x)).sigmoid() * step.up)
@@ -65,7 +65,7 @@ def _heads(x: Tensor, norm: Norm | None, step: Attend) -> Tensor:
     return heads.to(x.dtype)
 
 
-@_run.register
+@run_step.register
 def _attend(step: Attend) -> None:
     (keys, values, first, window), length = step.slots.layers[step.layer], step.slots.length
     keys[:, :, length - first] = _heads(step.k, step.k_norm, step)

@@ -186,5 +186,5 @@ def attend(step: Attend) -> None:
         num_stages=2,
         **overlap,
     )
-    sizes = {"SIZE": size, "TILE_D": tile, "TILE_S": _MOST_SPLITS}
-    launch(merge_kernel, (rows * heads,), [step.out, partials], splits, **sizes, **overlap)
+    options = overlap | {"SIZE": size, "TILE_D": tile, "TILE_S": _MOST_SPLITS}
+    launch(merge_kernel, (rows * heads,), [step.out, partials], splits, **options)
