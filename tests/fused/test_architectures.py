@@ -4,17 +4,21 @@ import copy
 
 import pytest
 import torch
+import transformers
 from architecture_support import TooOdd, architectures, tiny_architecture
 from fused_support import (
     ARCHITECTURES,
     TOLERANCE,
     assert_generates_like,
     decoder,
+    generated,
     optimized,
     prompts,
 )
-from support import DTYPES, assert_close, tiny_model
+from support import DTYPES, assert_close, logits, tiny_model
 from torch import nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.llama import modeling_llama
 
 import kbit
 
@@ -57,6 +61,7 @@ ALTERATIONS = {
     "is no RMSNorm": lambda layer: setattr(layer, "input_layernorm", nn.LayerNorm(128, bias=False)),
     "activation is ReLU": lambda layer: setattr(layer.mlp, "act_fn", nn.ReLU()),
     "also has gain": lambda layer: setattr(layer.mlp, "gain", nn.Parameter(torch.zeros(1))),
+    "also has steer": lambda layer: setattr(layer, "steer", torch.zeros(128)),
     "has been replaced": lambda layer: setattr(layer.mlp, "forward", torch.tanh),
     "computes something else": _with_extra_term,
 }
@@ -75,6 +80,53 @@ def test_an_altered_block_is_left_and_is_right(reason, when):
         assert reason in report.left["model.layers.1"]
         assert reason in str(report)
     assert_generates_like(fast, plain, is_fast=False)
+
+
+def _with_own_attention(model, patch):
+    def doubled(module, query, *arguments, **options):
+        return sdpa_attention_forward(module, 2 * query, *arguments, **options)
+
+    transformers.AttentionInterface.register("doubled", doubled)
+    model.set_attn_implementation("doubled")
+
+
+def _with_dropout(model, patch):
+    peft = pytest.importorskip("peft")
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(target_modules=["q_proj"], lora_dropout=0.5), model
+    )
+
+
+PATCHES = {
+    "attention": _with_own_attention,
+    "last norm": lambda model, _: setattr(model.model.norm, "forward", torch.tanh),
+    "activation": lambda model, _: setattr(model.model.layers[0].mlp.act_fn, "forward", torch.relu),
+    "class": lambda _, patch: patch.setattr(modeling_llama.LlamaMLP, "forward", lambda _, x: x),
+    "function": lambda _, p: p.setattr(modeling_llama, "apply_rotary_pos_emb", lambda *a: a[:2]),
+    "pruning": lambda model, _: model.model.layers.pop(1),
+    "dropout": _with_dropout,
+}
+
+
+@pytest.mark.parametrize("patch", PATCHES)
+def test_a_later_patch_takes_effect(patch, monkeypatch):
+    fast = optimized(plain := decoder())
+    for model in plain, fast:
+        PATCHES[patch](model, monkeypatch)
+    assert_close(logits(fast), logits(plain), TOLERANCE[plain.dtype])
+    # Without a rotary embedding, a block is still one that can be fused.
+    assert_generates_like(fast, plain, is_fast=patch == "function")
+
+
+def test_the_layers_named_as_in_bitsandbytes():
+    plain = decoder("qwen2", None)
+    for name, layer in [*plain.model.layers.named_modules()]:
+        if isinstance(layer, nn.Linear):
+            own = kbit.nn.Linear4bit(*layer.weight.shape[::-1], layer.bias is not None, torch.half)
+            own.load_state_dict(layer.state_dict())
+            plain.model.layers.set_submodule(name, own.to("cpu"))
+    got, want = (generated(model, 2).logits[1] for model in (optimized(plain), plain))
+    assert_close(got, want, TOLERANCE[torch.half])
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "t5", "mixtral", None])

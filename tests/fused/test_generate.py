@@ -115,6 +115,16 @@ def test_frequencies_that_change_with_the_length(count, is_fast):
     dynamic = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
     plain = decoder(rope_parameters=dynamic, max_position_embeddings=24)
     assert_generates_like(optimized(plain), plain, count, is_fast)
+    late = {"position_ids": torch.arange(12, 21)[None]}
+    assert_generates_like(optimized(plain), plain, 10, is_fast=False, **late)
+
+
+@pytest.mark.parametrize(("length", "is_fast"), [(9, True), (30, False), (40, True)])
+def test_phi_3_around_its_original_length(length, is_fast):
+    factors = {"short_factor": [1.0] * 12, "long_factor": [3.0] * 12, "rope_theta": 1e4}
+    rope = {"rope_parameters": {"rope_type": "longrope", **factors}}
+    plain = decoder("phi3", original_max_position_embeddings=32, **rope)
+    assert_generates_like(optimized(plain), plain, 12, is_fast, **prompts(plain, 2, length))
 
 
 @pytest.mark.parametrize("name", ["", "model.layers.1", "model.layers.0.mlp.act_fn"])

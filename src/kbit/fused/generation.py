@@ -36,7 +36,9 @@ def check_preparation(model: Any) -> None:
         raise Unfusable("it prepares each token's inputs in a way of its own")
 
 
-def _check_call(model: Any, ids: Tensor, config: Any, arguments: dict[str, Any]) -> None:
+def _check_call(
+    model: Any, decoder: Decoder, ids: Tensor, config: Any, arguments: dict[str, Any]
+) -> None:
     given = {name for name, value in arguments.items() if value is not None and value is not False}
     cache = next((arguments[name] for name in _CACHE_NAMES if name in given), None)
     positions = arguments.get("position_ids")
@@ -44,10 +46,11 @@ def _check_call(model: Any, ids: Tensor, config: Any, arguments: dict[str, Any])
         given <= _KNOWN_ARGUMENTS
         and "use_cache" in given
         and caches.is_plain(cache)
+        and len(getattr(cache, "layers", ())) <= len(decoder.body.layers)
         and getattr(positions, "ndim", 0) == 2
         and not (config.output_attentions or config.output_hidden_states or config.is_assistant)
         and not (any_autocast() or is_observed(ids) or has_global_hooks())
-        and not (model.training and any(map(_differs_in_training, model.modules())))
+        and not any(_differs_in_training(each) for each in model.modules() if each.training)
     )
     if not is_covered:
         raise Unfusable
@@ -61,13 +64,12 @@ def _differs_in_training(module: nn.Module) -> bool:
 def _check_positions(decoder: Decoder, positions: Tensor, most: int) -> None:
     """Some rotary embeddings change their frequencies as a text passes a certain length."""
     config, kinds = decoder.body.config, str(getattr(decoder.body.rotary_emb, "rope_type", ""))
-    end = positions.shape[1] + most
-    if "dynamic" in kinds and end > config.max_position_embeddings:
-        raise Unfusable
-    if "longrope" in kinds or config.model_type == "phi3":
-        own = getattr(config, "original_max_position_embeddings", None)
-        limit = own or config.rope_parameters["original_max_position_embeddings"]
-        if end > limit and int(positions.max()) < limit:
+    is_dynamic, own = "dynamic" in kinds, getattr(config, "original_max_position_embeddings", None)
+    if is_dynamic or "longrope" in kinds or config.model_type == "phi3":
+        limit = config.max_position_embeddings if is_dynamic else own
+        limit = limit or config.rope_parameters["original_max_position_embeddings"]
+        last = int(positions.max())
+        if max(positions.shape[1], last + 1) + most > limit and (is_dynamic or last < limit):
             raise Unfusable
 
 
@@ -87,17 +89,18 @@ def sample(
     if synced_gpus or most < 1:
         return None
     try:
-        _check_call(model, input_ids, config, arguments)
+        _check_call(model, decoder := find_decoder(model), input_ids, config, arguments)
         check_preparation(model)
-        findings = findings_of(model, decoder := find_decoder(model))
+        findings = findings_of(model, decoder)
         _check_positions(decoder, arguments["position_ids"], most)
         blueprint = read_blueprint(model, decoder, findings, len(input_ids))
     except Unfusable:
         return None
     assert isinstance(findings.ends, Ends)
 
-    logits = model._prefill(input_ids, config, arguments).logits[:, -1]
+    output = model._prefill(input_ids, config, arguments)
     name = next(name for name in _CACHE_NAMES if arguments.get(name) is not None)
+    logits, arguments[name] = output.logits[:, -1], output[name]  # Phi-3 may start a new cache
     positions = arguments["position_ids"][:, -1:].to(logits.device) + 1
     mask = arguments.get("attention_mask")
     decoding = Decoding(decoder, findings.ends, arguments[name], mask, positions, most)

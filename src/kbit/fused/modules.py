@@ -18,11 +18,11 @@ from kbit.ops.modes import is_observed, needs_gradient
 
 
 def fuse_norm(norm: nn.Module, kind: NormKind) -> None:
-    vars(norm)["forward"] = functools.partial(_norm, norm, *kind)
+    vars(norm)["forward"] = functools.partial(_norm, norm, type(norm).forward, *kind)
 
 
 def fuse_mlp(mlp: nn.Module, activation: nn.Module, curve: tuple[float, float]) -> None:
-    vars(mlp)["forward"] = functools.partial(_mlp, mlp, activation, curve)
+    vars(mlp)["forward"] = functools.partial(_mlp, mlp, type(mlp).forward, activation, curve)
 
 
 def _is_fused(forward: object) -> bool:
@@ -63,23 +63,32 @@ def _result(x: Tensor, step: Callable[[Tensor], Step]) -> Tensor:
     return out
 
 
-def _norm(module: Any, eps_name: str, offset: float, /, *args: Any, **kwargs: Any) -> Any:
-    x = args[0] if len(args) == 1 and not kwargs else None
+def _input(module: Any, probed: object, args: Any, kwargs: Any) -> Tensor | None:
+    """None unless it is the usual call, and the class still has the method that was probed."""
+    return args[0] if len(args) == 1 and not kwargs and type(module).forward is probed else None
+
+
+def _norm(
+    module: Any, probed: Any, eps_name: str, offset: float, /, *args: Any, **kwargs: Any
+) -> Any:
+    x = _input(module, probed, args, kwargs)
     if x is None or "weight" not in module._parameters or not _suits(x, module.weight):
         return type(module).forward(module, *args, **kwargs)
     norm = NormKind(eps_name, offset).of(module)
     return _result(x, lambda out: AddNorm(x.contiguous().view(out.shape), norm, out))
 
 
-def _mlp(module: Any, activation: nn.Module, curve: Any, /, *args: Any, **kwargs: Any) -> Any:
-    x, children = args[0] if len(args) == 1 and not kwargs else None, module._modules
-    if x is None or is_observed(x) or activation not in children.values() or has_hooks(activation):
+def _mlp(
+    module: Any, probed: Any, activation: Any, curve: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    x, children = _input(module, probed, args, kwargs), module._modules
+    if x is None or is_observed(x) or activation not in children.values():
         return type(module).forward(module, *args, **kwargs)
     if "gate_up_proj" in children:
         gate, up = children["gate_up_proj"](x).chunk(2, -1)
     else:
         gate, up = children["gate_proj"](x), children["up_proj"](x)
-    if _suits(gate, up):
+    if _suits(gate, up) and own_forward(activation) and not has_hooks(activation):
         rows = gate.reshape(-1, gate.shape[-1]), up.reshape(-1, gate.shape[-1])
         return children["down_proj"](_result(gate, lambda out: Gate(*rows, curve, out)))
     return children["down_proj"](activation(gate) * up)

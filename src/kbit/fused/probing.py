@@ -104,6 +104,9 @@ def _compare(twin: Any, decoder: Decoder, blocks: list[Any]) -> Findings:
         except Unfusable as reason:
             found.append(str(reason))
     try:
+        check_norm(decoder.body.norm)
+        if not own_forward(decoder.body.norm):
+            raise Unfusable("the forward method of its last norm has been replaced")
         return Findings(found, _ends(body, head, calls, output, ids + _FAR))
     except Unfusable as reason:
         return Findings(found, str(reason))
@@ -216,7 +219,6 @@ def _ends(
         if not torch.equal(own.pop("position_ids") if len(args) < 2 else args[1], positions):
             raise Unfusable("it has positions of its own")
         rotaries.append((args[2:], own))
-    check_norm(body.norm)
     cap = float(getattr(body.config, "final_logit_softcapping", None) or 0)
     cap = cap if cap and _agree(output.logits, (last.output / cap).tanh() * cap) else 0.0
     if _factor(last.input, inner[-1].output) != 1:

@@ -42,7 +42,9 @@ def _key(value: Any) -> Hashable:
 
 
 def key_of(blueprint: Blueprint) -> Hashable:
-    return _key(blueprint), blueprint.norm.weight.device, dispatch.forced()
+    device = blueprint.norm.weight.device
+    place = torch.cuda.current_stream(device) if device.type == "cuda" else device
+    return _key(blueprint), place, dispatch.forced()
 
 
 class Stack:
@@ -86,7 +88,8 @@ class Stack:
 
     def _capture(self) -> None:
         graph, device = torch.cuda.CUDAGraph(), self.hidden.device
-        with CAPTURING, torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
+        side = _side_stream(torch.cuda.current_stream(device))
+        with CAPTURING, torch.cuda.device(device), torch.cuda.stream(side):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 for run in self._runs:
@@ -98,6 +101,6 @@ class Stack:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all captures, since cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)
+def _side_stream(replaying: torch.cuda.Stream) -> torch.cuda.Stream:
+    """cuBLAS has a workspace for each stream. Graphs that take turns on one can share it."""
+    return torch.cuda.Stream(replaying.device)

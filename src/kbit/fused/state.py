@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
@@ -44,6 +45,13 @@ def _code(module: nn.Module) -> Iterator[nn.Module]:
             yield from _code(child)
 
 
+def _functions_used(kind: Any) -> list[object]:
+    """Libraries patch these too, such as a model file's `apply_rotary_pos_emb`."""
+    forward = inspect.unwrap(kind.forward)
+    names = forward.__code__.co_names if inspect.isfunction(forward) else ()
+    return [*filter(callable, (forward.__globals__.get(name) for name in names))]
+
+
 def _fingerprint(model: nn.Module, decoder: Decoder) -> Hashable:
     def settings(holder: object) -> list[Any]:
         own = vars(holder).items()
@@ -52,7 +60,8 @@ def _fingerprint(model: nn.Module, decoder: Decoder) -> Hashable:
     config, parts = decoder.body.config, [*_code(decoder.body)]
     code = [(type(m).forward, modules.own_forward(m), *m._parameters, *settings(m)) for m in parts]
     lists = repr([value for value in vars(config).values() if isinstance(value, list)])
-    return type(model).forward, *code, *settings(config), lists, config._attn_implementation
+    used = map(_functions_used, dict.fromkeys(map(type, parts)))
+    return type(model).forward, *code, *used, *settings(config), lists, config._attn_implementation
 
 
 def findings_of(model: nn.Module, decoder: Decoder) -> Findings:
@@ -100,7 +109,7 @@ def read_blueprint(model: Any, decoder: Decoder, findings: Findings, rows: int) 
     for module in model.modules():
         if module not in called and (modules.has_hooks(module) or not modules.own_forward(module)):
             raise Unfusable(f"a {type(module).__name__} in it has hooks")
-    like = body.embed_tokens.weight
+    like = getattr(body.embed_tokens, "weight", body.norm.weight)
     if like.dtype not in KERNEL_TYPES or like.device.type not in ("cpu", "cuda"):
         raise Unfusable(f"it is in {like.dtype} on {like.device}")
     blocks, norm = [], findings.ends.norm.of(body.norm)
@@ -123,7 +132,7 @@ def read_blueprint(model: Any, decoder: Decoder, findings: Findings, rows: int) 
 @contextlib.contextmanager
 def borrowed_stack(model: nn.Module, blueprint: Blueprint) -> Iterator[Stack]:
     """For this thread alone. One that met an error is not used again."""
-    key, idle = key_of(blueprint), _memories[model].idle
+    key, idle = key_of(blueprint), getattr(_memories.get(model), "idle", [])
     with _lock:
         at = next((index for index, (other, _) in enumerate(idle) if other == key), None)
         stack = None if at is None else idle.pop(at)[1]

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from kbit.tree.layers import is_pretrained
 
@@ -72,7 +72,8 @@ def read_block(layer: nn.Module) -> Block:
     known = {attention, mlp, *norms, *(linear for group in linears for linear in group)}
     for holder in layer, attention, mlp:
         others = (n for n, m in holder._modules.items() if m not in known and m and m.state_dict())
-        for name in (*holder._parameters, *holder._buffers, *others):
+        loose = (name for name, value in vars(holder).items() if isinstance(value, Tensor))
+        for name in (*holder._parameters, *holder._buffers, *loose, *others):
             raise Unfusable(f"it also has {name}")
     return Block(layer, norms, linears, activation)
 

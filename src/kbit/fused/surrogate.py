@@ -6,6 +6,7 @@ shows one down to 1e-4, takes next to no memory, and is the same whatever the mo
 
 import copy
 import functools
+import re
 from typing import Any
 
 import torch
@@ -90,8 +91,8 @@ def surrogate(model: nn.Module, decoder: Decoder, blocks: list[Block], width: in
 
 
 def _for_probe(config: Any) -> Any:
-    # Some versions' "sdpa" leaves out a soft cap, and the fused block is to do as the model does.
-    if config._attn_implementation != "sdpa":
+    # These need a GPU. Any other stays, since it may differ: some "sdpa" leave out a soft cap.
+    if re.search(r"flash.att(entio)?n|^flex_attention$", config._attn_implementation or ""):
         config._attn_implementation_internal = "eager"
     if getattr(config, "sliding_window", None):
         config.sliding_window = WINDOW

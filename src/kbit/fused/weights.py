@@ -32,7 +32,8 @@ def weights_of(layer: Any, dtype: torch.dtype) -> Weights:
     if kind.__module__ in _PEFT and kind.__name__ in _LORA_CLASSES:
         return Weights(weights_of(layer.base_layer, dtype).matrix, _adapters(layer))
     bias = layer._parameters.get("bias")
-    bias = bias if bias is None else bias.to(dtype).contiguous()
+    # Detached, since a layer of bitsandbytes' kind casts its bias in place when it is called.
+    bias = bias if bias is None else bias.detach().to(dtype).contiguous()
     if kind is QuantLinear and not layer._activations.grid:
         return Weights(Matrix(layer._spec, [*map(_plain, layer._parts())], bias))
     if kind in (Linear4bit, Linear8bitLt) and (weight := packed_weight(layer)):

@@ -5,6 +5,8 @@ A program serves all queries that share a key head. The length is read on the de
 or one graph, serves any.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -186,5 +188,5 @@ def attend(step: Attend) -> None:
         num_stages=2,
         **overlap,
     )
-    options = overlap | {"SIZE": size, "TILE_D": tile, "TILE_S": _MOST_SPLITS}
+    options: dict[str, Any] = {**overlap, "SIZE": size, "TILE_D": tile, "TILE_S": _MOST_SPLITS}
     launch(merge_kernel, (rows * heads,), [step.out, partials], splits, **options)
