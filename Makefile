@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CPP := $(wildcard src/kbit/kernels/cpu/csrc/*)
+STEP_KERNELS := (add_norm|gate|attend|merge|down|up)_kernel
 CUDA := $(wildcard src/kbit/kernels/cuda/*.cu src/kbit/kernels/cuda/*.cuh)
 
 .PHONY: demo test test-thorough lint format sanitize sanitize-gpu check-install
@@ -39,13 +40,14 @@ sanitize: .venv/installed
 		--core build/sanitize/kbit/kernels/cpu/_core.so
 
 # Without PyTorch's allocator, each tensor is an allocation whose ends memcheck knows. With a filter,
-# racecheck (CUDA 13.0) crashes in a cuBLAS kernel that test_gradients uses, also without kbit.
+# racecheck (CUDA 13.0) crashes in cuBLAS, also without kbit, so cases that use that are left out.
 sanitize-gpu: .venv/installed
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--kernel-name 'regex=^(few_rows|many_rows|int8_matmul|outliers)$$' $(BIN)/python -m pytest \
-			tests/kernels/test_gpu_hopper.py tests/kernels/test_conformance.py \
-			-k '(hopper or cuda) and not test_gradients' || exit; \
+			--kernel-name 'regex=^(few_rows|many_rows|int8_matmul|outliers|$(STEP_KERNELS))$$' \
+			$(BIN)/python -m pytest tests/kernels/test_gpu_hopper.py tests/kernels/test_conformance.py \
+			tests/kernels/test_step_conformance.py \
+			-k '(hopper or cuda or (test_step and triton and not project)) and not test_gradients' || exit; \
 	done
 
 # Installs into a new environment in each way that a user might. The git URL takes the last commit.

@@ -77,6 +77,7 @@ def main(arch):
         extra = norm if nested else None
         plan_step(steps.AddNorm(x, norm, x, x, extra))()
         plan_step(steps.Gate(x, x, (1.0, 0.0), x))()
+        plan_step(steps.Adapt(x, values.float(), values.T.float(), 2.0, x))()
         sizes = 192 if nested else 64, 0.1, 30.0 * nested
         plan_step(steps.Attend(x, x, x, extra, extra, x[..., None, :64], *sizes, slots, 0, x))()
         rounding.fake_quantize(values, Rounding(grid.SIGNS, values.numel()))

@@ -53,6 +53,8 @@ def test_triton_compiles(arch):
         "gate_kernel",
         "attend_kernel",
         "merge_kernel",
+        "down_kernel",
+        "up_kernel",
     }
 
 

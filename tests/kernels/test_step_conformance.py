@@ -126,8 +126,8 @@ def test_project_with_packed_weights(random, dtype, rows, format, request):
         assert_close(out, exact_linear(x, weight, bias), matmul_tolerance(x))
 
 
-@left_by("cuda", "triton")
-@pytest.mark.parametrize(("rows", "height", "width", "rank"), [(1, 300, 576, 16), (3, 21, 37, 5)])
+@left_by("cuda")
+@pytest.mark.parametrize(("rows", "height", "width", "rank"), [(1, 300, 576, 16), (3, 21, 4133, 5)])
 @pytest.mark.parametrize("is_wide", [False, True])
 def test_float_weights_and_adapters(random, dtype, rows, height, width, rank, is_wide):
     x, weight, bias, out = (

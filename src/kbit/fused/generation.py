@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import inspect
 from typing import Any
 
 import torch
@@ -31,8 +32,9 @@ _KNOWN_PREPARATIONS = "phi3", "gemma3"
 def check_preparation(model: Any) -> None:
     prepare = model.prepare_inputs_for_generation
     is_usual = getattr(prepare, "__qualname__", "").startswith("GenerationMixin.")
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
     is_known = is_usual or model.config.model_type in _KNOWN_PREPARATIONS
-    if getattr(prepare, "__self__", None) is not model or not is_known:
+    if getattr(prepare, "__self__", None) is not model or not is_known or not takes_positions:
         raise Unfusable("it prepares each token's inputs in a way of its own")
 
 

@@ -2,8 +2,8 @@
 
 import functools
 
-from kbit.kernels.steps import AddNorm, Attend, Gate, Run, Step
-from kbit.kernels.triton import attention, rows
+from kbit.kernels.steps import Adapt, AddNorm, Attend, Gate, Run, Step
+from kbit.kernels.triton import adapters, attention, rows
 
 
 def plan_step(step: Step) -> Run | None:
@@ -11,4 +11,7 @@ def plan_step(step: Step) -> Run | None:
         return functools.partial(rows.add_norm, step)
     if isinstance(step, Attend) and step.head_size <= attention.LARGEST_HEAD:
         return functools.partial(attention.attend, step)
+    if isinstance(step, Adapt) and len(step.x) <= adapters.MOST_ROWS:
+        is_low_rank = len(step.down) <= adapters.HIGHEST_RANK
+        return functools.partial(adapters.adapt, step) if is_low_rank else None
     return functools.partial(rows.gate, step) if isinstance(step, Gate) else None

@@ -1,0 +1,69 @@
+"""LoRA's two products for a few rows. With PyTorch's kernels, the casts between them cost more."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from kbit.formats.blocks import ceil_div
+from kbit.kernels.steps import Adapt
+from kbit.kernels.triton.launcher import launch
+from kbit.kernels.triton.overlap import await_previous_kernel, overlap_options
+
+MOST_ROWS, HIGHEST_RANK = 16, 512
+_TILE = 4096  # values of a matrix
+
+
+@triton.jit
+def down_kernel(
+    x: tl.tensor,
+    down: tl.tensor,
+    inner: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_previous_kernel(OVERLAP)
+    rank, row = tl.program_id(0), tl.program_id(1)
+    sums = tl.zeros((TILE,), tl.float32)
+    for start in tl.static_range(0, WIDTH, TILE):
+        k = start + tl.arange(0, TILE)
+        inputs = tl.load(x + row * WIDTH + k, k < WIDTH, other=0).to(tl.float32)
+        sums += inputs * tl.load(down + rank * WIDTH + k, k < WIDTH, other=0).to(tl.float32)
+    tl.store(inner + row * tl.num_programs(0) + rank, tl.sum(sums))
+
+
+@triton.jit
+def up_kernel(
+    out: tl.tensor,
+    up: tl.tensor,
+    inner: tl.tensor,
+    height: tl.tensor,
+    factor: tl.tensor,
+    RANK: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_R: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_previous_kernel(OVERLAP)
+    n, row = tl.program_id(0) * TILE_N + tl.arange(0, TILE_N), tl.program_id(1)
+    r = tl.arange(0, TILE_R)[None, :]
+    weights = tl.load(up + n[:, None] * RANK + r, (n[:, None] < height) & (r < RANK), other=0)
+    inputs = tl.load(inner + row * RANK + r, r < RANK, other=0)
+    result = tl.load(out + row * height + n, n < height).to(tl.float32)
+    result += factor * tl.sum(weights.to(tl.float32) * inputs, 1)
+    tl.store(out + row * height + n, result.to(out.dtype.element_ty), n < height)
+
+
+def adapt(step: Adapt) -> None:
+    (rows, width), (height, rank) = step.x.shape, step.up.shape
+    inner = step.x.new_empty(rows, rank, dtype=torch.float32)
+    options: dict[str, Any] = {**overlap_options(step.x.device), "num_warps": 8}
+    launch(
+        down_kernel, (rank, rows), [step.x, step.down, inner], WIDTH=width, TILE=_TILE, **options
+    )
+    tile = triton.next_power_of_2(rank)
+    options |= {"RANK": rank, "TILE_N": _TILE // tile, "TILE_R": tile}
+    grid = ceil_div(height, _TILE // tile), rows
+    launch(up_kernel, grid, [step.out, step.up, inner], height, float(step.factor), **options)
