@@ -11,6 +11,7 @@ from fused_support import (
     TOLERANCE,
     assert_generates_like,
     decoder,
+    expecting,
     generated,
     optimized,
     prompts,
@@ -21,6 +22,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import kbit
+from kbit.ptq.evaluation import divergence
+from kbit.ptq.text import read_text
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -151,3 +154,26 @@ def test_no_architecture_changes(name):
         with torch.no_grad():
             got, want = (model(**prompts(model))[0] for model in (fast, plain))
         assert_close(got, want, TOLERANCE[want.dtype])
+
+
+@pytest.mark.hub
+@pytest.mark.thorough
+def test_a_real_model_keeps_its_distribution():
+    name, start, count = "HuggingFaceTB/SmolLM2-360M-Instruct", 128, 256
+    plain = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    kbit.quantize(plain, "nf4", method="rtn", head="int8")
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(name)(read_text()).input_ids])
+
+    def follow(so_far, scores):
+        return torch.full_like(scores, -torch.inf).scatter(1, ids[:, so_far.shape[1], None], 0)
+
+    def distributions(model):
+        output = generated(model, count, input_ids=ids[:, :start], logits_processor=[follow])
+        return torch.cat(output.logits).double().log_softmax(-1)
+
+    want, fast = distributions(plain), optimized(plain)
+    for in_int8, limit in (False, 1e-5), (True, 1e-2):
+        with kbit.int8_activations(in_int8), expecting():
+            kl = float(divergence(want, distributions(fast))) / count
+        print(f"KL {kl:.2g}")
+        assert kl < limit

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kTileRows = 2 * kLanes;            // of x
 constexpr int kTileHeight = kRegisters * 3 / 8;  // weight rows, whose sums stay in registers
-constexpr int kBlockHeight = 96, kDepth = 640;   // of the weight, decoded at a time: 250 kB in L2
+constexpr int kBlockHeight = 96, kDepth = 320;   // of the weight, decoded at a time: 150 kB in L2
 constexpr int kBlockStride = kDepth + kLongRun + 16;  // with room for a last run, and no aliasing
 constexpr int kBandTiles = 256 / kTileRows;           // which share a decoded block
 
