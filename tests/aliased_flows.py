@@ -86,7 +86,10 @@ def test_lora_with_gradient_checkpointing(tmp_path, device, kind, name, dora):
     )
     for path, layer in merged.named_modules():
         if path.endswith(tuple(targets)):
-            assert_close(decoded(layer), rounded(weight_of(exact, path), layer))
+            # By their distances from the sum, since a value half way may go to either code.
+            total = weight_of(exact, path)
+            distances = [(each - total).abs() for each in (decoded(layer), rounded(total, layer))]
+            torch.testing.assert_close(*distances, atol=2e-7, rtol=0)
     packed, report = kbit.merge_lora(copy.deepcopy(model), requantize=True)
     assert report.survived > 0.6
     packed.save_pretrained(tmp_path / "packed")

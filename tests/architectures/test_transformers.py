@@ -16,7 +16,7 @@ def test_all_routes_agree(name, tmp_path):
     try:
         model, inputs = opened(name, tmp_path / "float")
     except TooOdd as error:
-        assert name not in SAMPLE
+        assert name not in SAMPLE or name == "diffusion_gemma"  # it has no defaults in 5.17
         pytest.skip(str(error))
     for options in {}, EVERYTHING:
         assert not mismatches(model, inputs, routes(model, tmp_path / "float", **options))

@@ -36,6 +36,7 @@ def test_int8(run, source, tmp_path):
 
 
 def test_calibration_files_in_any_encoding_give_the_same_model(run, source, tmp_path):
+    pytest.importorskip("datasets")
     lines = [f"Line {number} is na\xefve \u2013 and short." for number in range(12)]
     files = {
         "clean.txt": "\n".join(lines).encode(),
