@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CPP := $(wildcard src/kbit/kernels/cpu/csrc/*)
-STEP_KERNELS := (add_norm|gate|attend|merge|down|up)_kernel
+STEP_KERNELS := (add_norm|gate|attend|merge|down|up|sort|grouped|route|combine)_kernel
 CUDA := $(wildcard src/kbit/kernels/cuda/*.cu src/kbit/kernels/cuda/*.cuh)
 
 .PHONY: demo test test-thorough lint format sanitize sanitize-gpu check-install
@@ -46,8 +46,8 @@ sanitize-gpu: .venv/installed
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name 'regex=^(few_rows|many_rows|int8_matmul|outliers|$(STEP_KERNELS))$$' \
 			$(BIN)/python -m pytest tests/kernels/test_gpu_hopper.py tests/kernels/test_conformance.py \
-			tests/kernels/test_step_conformance.py \
-			-k '(hopper or cuda or (test_step and triton and not project)) and not test_gradients' || exit; \
+			tests/kernels/test_step_conformance.py tests/kernels/test_grouped_conformance.py \
+			-k '(hopper or cuda or ((test_step or grouped) and triton and not project)) and not test_gradients' || exit; \
 	done
 
 # Installs into a new environment in each way that a user might. The git URL takes the last commit.

@@ -132,7 +132,7 @@ def test_the_layers_named_as_in_bitsandbytes():
     assert_close(got, want, TOLERANCE[torch.half])
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "t5", "mixtral", None])
+@pytest.mark.parametrize("kind", ["gpt2", "t5", None])
 def test_other_models_get_a_reason(kind):
     report = kbit.optimize(tiny_model(kind) if kind else nn.Linear(2, 2))
     assert not report.fused

@@ -12,7 +12,7 @@ from kbit.formats import codebooks, grid
 from kbit.formats.levels import levels_for, levels_of
 from kbit.formats.moments import dynamic_code
 from kbit.kernels import steps
-from kbit.kernels.interface import Rounding, Scaling, Search
+from kbit.kernels.interface import Grouping, Rounding, Scaling, Search
 from kbit.kernels.update_args import Batch
 from kbit.ops import rules
 
@@ -29,6 +29,7 @@ def main(arch):
         linear,
         measure,
         nest,
+        plan_grouped,
         plan_step,
         quantize_rows,
         rounding,
@@ -68,6 +69,13 @@ def main(arch):
             own = kbit.quantize_tensor(values, name)
             codec.plan_dequantize(own, dtype)(kbit.formats.tensor.parts_of(own))
             linear.plan_linear(x, own)(x, kbit.formats.tensor.parts_of(own), None)
+        for pairs, backward in (3 * rows, False), (200 * rows, nested):
+            ids, how = torch.zeros(pairs, dtype=torch.int64), Grouping(8, pairs, bool(backward))
+            plan_grouped(x, weight, how)(x, ids, parts, None if backward else values, values)
+        extra = (values, torch.ones(8)) if nested else (None, None)
+        routing = steps.Routing(2, bool(nested), True, 2.5, 4, 4 - nested)
+        plan_step(steps.Route(x, values, *extra, routing, ids, torch.ones(8)))()
+        plan_step(steps.Combine(x, torch.ones(1, 2), extra[0], extra[0], x))()
         for name, extra in ("nf4", None), ("affine3", torch.ones(8, 576)):
             levels = levels_of(kbit.Format(name), values.device)
             search.best_scales(
@@ -76,10 +84,11 @@ def main(arch):
         norm, slots = steps.Norm(values[0], 0.1, 1), steps.Slots(1, values.device)
         extra = norm if nested else None
         plan_step(steps.AddNorm(x, norm, x, x, extra))()
-        plan_step(steps.Gate(x, x, (1.0, 0.0), x))()
+        plan_step(steps.Gate(x, x, (1.0, 0.0), x, *[7.0, 1.0] * nested))()
         plan_step(steps.Adapt(x, values.float(), values.T.float(), 2.0, x))()
         sizes = 192 if nested else 64, 0.1, 30.0 * nested
-        plan_step(steps.Attend(x, x, x, extra, extra, x[..., None, :64], *sizes, slots, 0, x))()
+        places = slots, 0, x, x if nested else None
+        plan_step(steps.Attend(x, x, x, extra, extra, x[..., None, :64], *sizes, *places))()
         rounding.fake_quantize(values, Rounding(grid.SIGNS, values.numel()))
         how = Rounding(grid.integers(4), 576, torch.ones(8), torch.zeros(8))
         rounding.fake_quantize_backward(values, values, how, True)

@@ -15,7 +15,7 @@ _BACKENDS = ["reference", *(f"cpu-{name}" for name in _SETS), "triton"]
 _BACKENDS += [] if _INTERPRETED else ["reference-gpu", "cuda"]
 # What dispatch puts an operation together from, for a backend that lacks it.
 _INSTEAD = {"nest": "quantize", "plan_rounded_linear": "plan_linear"}
-_INSTEAD["plan_linear"] = "plan_dequantize"
+_INSTEAD |= {"plan_linear": "plan_dequantize", "plan_grouped": "plan_dequantize"}
 _OFFERED_WITH = {"measure": "update", "fake_quantize_backward": "fake_quantize"}
 
 

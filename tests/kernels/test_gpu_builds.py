@@ -55,6 +55,10 @@ def test_triton_compiles(arch):
         "merge_kernel",
         "down_kernel",
         "up_kernel",
+        "sort_kernel",
+        "grouped_kernel",
+        "route_kernel",
+        "combine_kernel",
     }
 
 
@@ -105,6 +109,12 @@ def test_int8_matmul_compiles(rows, dtype):
 def test_few_rows_compiles_for_several_weights(arch):
     kernel = few_rows.choose(1, (6144, 4096), Format("nf4"), torch.bfloat16, DEVICES[arch])
     build(few_rows.for_step(kernel, [4096, 1024, 1024]), arch)
+
+
+@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("format", [Format("nf4", nested=True), Format("int8")], ids=str)
+def test_few_rows_compiles_for_experts(arch, format):
+    build(few_rows.for_pairs(8, (1536, 2048), format, torch.bfloat16, DEVICES[arch]), arch)
 
 
 def test_tiling_fits_a_small_gpu_or_declines():

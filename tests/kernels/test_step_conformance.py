@@ -8,7 +8,20 @@ from torch.nn import functional
 import kbit
 from kbit.formats.tensor import parts_of, spec_of
 from kbit.kernels import dispatch
-from kbit.kernels.steps import NO_WINDOW, Adapt, AddNorm, Attend, Gate, Matrix, Norm, Project, Slots
+from kbit.kernels.steps import (
+    NO_WINDOW,
+    Adapt,
+    AddNorm,
+    Attend,
+    Combine,
+    Gate,
+    Matrix,
+    Norm,
+    Project,
+    Route,
+    Routing,
+    Slots,
+)
 
 GELU = (8 / torch.pi) ** 0.5, 0.044715 * (8 / torch.pi) ** 0.5
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
@@ -63,6 +76,73 @@ def test_gate(random, dtype, curve, rows, width):
 
 
 @left_by("cuda")
+def test_gate_with_clamps_and_interleaved_columns(random, dtype):
+    both = 4 * random(5, 2 * 1027)
+    both[0, 0] = both[1, 1] = torch.nan
+    x, up = both[:, ::2], both[:, 1::2]
+    run(Gate(x, up, (1.702, 0.0), out := random(5, 1027), 7.0, 1.0))
+    x = x.double().clamp_max(7)
+    want = x * (1.702 * x).sigmoid() * (up.double().clamp(-7, 7) + 1)
+    assert_equal(out.isnan(), want.isnan())
+    assert_close(out.nan_to_num(), want.nan_to_num())
+
+
+def chosen_one_by_one(logits, correction, how):
+    scores = logits.sigmoid() if how.by_sigmoid else logits.softmax(0)
+    choices, size = (scores + correction).tolist(), len(logits) // how.groups
+    groups = [range(first, first + size) for first in range(0, len(logits), size)]
+    groups.sort(key=lambda group: -sum(sorted(choices[i] for i in group)[-2:]))
+    allowed = [i for group in groups[: how.kept_groups] for i in group]
+    ids = sorted(allowed, key=lambda i: -choices[i])[: how.top_k]
+    return ids, scores[ids] * how.factor / (scores[ids].sum() if how.normalized else 1)
+
+
+@left_by("cuda")
+@pytest.mark.parametrize(
+    ("count", "how", "has_extras"),
+    [
+        (8, Routing(2), False),
+        (60, Routing(4, normalized=False), False),
+        (1, Routing(1), False),
+        (40, Routing(3, True, False), True),
+        (96, Routing(6, True, True, 2.5, 6, 3), True),
+    ],
+)
+def test_route(random, dtype, count, how, has_extras):
+    x, weight = random(3, 200), random(count, 200) / 14
+    bias, correction = random(2, count).float() / 4 * has_extras
+    extras = (weight.float(), bias, correction) if has_extras else (weight, None, None)
+    ids, out = random(3, how.top_k).long(), random(3, how.top_k).float()
+    run(Route(x, *extras, how, ids, out))
+    for row, logits in enumerate(x.double() @ weight.double().T + bias):
+        wanted, weights = chosen_one_by_one(logits, correction, how)
+        assert ids[row].tolist() == wanted
+        assert_close(out[row], weights)
+
+
+@left_by("cuda")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_nan_is_routed_somewhere_and_stays_visible(random, dtype):
+    x, how = random(2, 64), Routing(2, True, True, 1.0, 3, 2)
+    x[0, 5] = torch.nan
+    run(Route(x, random(12, 64), None, None, how, random(2, 2).long(), out := random(2, 2).float()))
+    assert out.isnan().any(1).tolist() == [True, False]
+
+
+@left_by("cuda")
+@pytest.mark.parametrize(
+    ("rows", "top_k", "width", "parts"), [(1, 8, 576, 0), (3, 1, 37, 1), (9, 3, 1030, 2)]
+)
+def test_combine(random, dtype, rows, top_k, width, parts):
+    x, weights = random(rows * top_k, width), random(rows, top_k).float()
+    shared, gate = random(rows, width), random(rows, 1)
+    given = [(None, None), (shared, None), (shared, gate)][parts]
+    run(Combine(x, weights, *given, out := random(rows, width)))
+    want = torch.einsum("tk,tkw->tw", weights.double(), x.double().view(rows, top_k, width))
+    assert_close(out, want + shared * [0, 1, gate.double().sigmoid()][parts])
+
+
+@left_by("cuda")
 @pytest.mark.parametrize(
     ("heads", "size", "turning", "length", "window", "softcap", "has_norms"),
     [
@@ -87,7 +167,8 @@ def test_attend(random, dtype, heads, size, turning, length, window, softcap, ha
     slots.publish()
     norms = [Norm(random(size) / 2, 0.1, 0.5) if has_norms else None for _ in range(2)]
     rotary = random(rows, 2, turning).tanh() if turning else None
-    run(Attend(q, k, v, *norms, rotary, size, 0.11, softcap, slots, 1, out := random(*q.shape)))
+    sinks, out = 2 + random(heads[0]) if has_norms else None, random(*q.shape)
+    run(Attend(q, k, v, *norms, rotary, size, 0.11, softcap, slots, 1, out, sinks))
 
     def prepared(x, norm):
         x = normed(x.view(rows, -1, size), norm).clone()
@@ -107,7 +188,9 @@ def test_attend(random, dtype, heads, size, turning, length, window, softcap, ha
     scores = (scores / softcap).tanh() * softcap if softcap else scores
     tokens = torch.arange(first, length + 1, device=q.device)
     seen = (slots.mask[:, tokens] & (tokens > length - window)) | (tokens == length)
-    want = scores.masked_fill(~seen[:, None, None], -torch.inf).softmax(-1) @ values
+    weights = scores.masked_fill(~seen[:, None, None], -torch.inf).exp()
+    sunk = 0 if sinks is None else sinks.double().exp()[:, None, None]
+    want = weights / (weights.sum(-1, True) + sunk) @ values
     assert_close(out, want.flatten(1))
 
 

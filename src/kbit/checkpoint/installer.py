@@ -14,7 +14,7 @@ from kbit.formats.tensor import parts_of, spec_of
 from kbit.layouts import bnb_4bit, bnb_int8, write_tensor
 from kbit.layouts.native import write_input_grid
 from kbit.layouts.untrusted import CheckpointError, misfit_of
-from kbit.nn import QuantLinear
+from kbit.nn import QuantExperts, QuantLinear
 from kbit.nn.base import PackedLayer
 from kbit.nn.bnb.linear8bit import Linear8bitLt
 from kbit.nn.bnb.parameter_layer import ParameterLayer
@@ -29,18 +29,23 @@ def check_place(model: nn.Module, key: str, weight: PackedWeight) -> None:
     """Raise unless the layer or stack of experts whose weight has this key can take it."""
     name, format = key.rpartition(".")[0], weight.tensor.format
     owner: Any = None if experts.is_stack(model, name) else model.get_submodule(name)
-    if isinstance(owner, PackedLayer):
-        shape, rounds = owner._weight_shape(), owner._rounds_input
+    found = tuple(weight.tensor.shape)
+    if isinstance(owner, QuantExperts) and owner._takes_untransposed(found):
+        shapes, rounds = [found], False
+    elif isinstance(owner, PackedLayer):
+        shapes, rounds = [owner._weight_shape()], owner._rounds_input
         layout = bnb_4bit if isinstance(owner, FourBitLayer) else bnb_int8
         if isinstance(owner, ParameterLayer) and not layout.holds(format):
             raise CheckpointError(f"{key} is {format.name}, which that layer cannot hold")
-    elif owner is None or (name and key.endswith(".weight") and layers.is_replaceable(owner)):
-        shape = tuple(layers.weight_of(model, name).shape)
-        rounds = not isinstance(owner, nn.Embedding | None)
+    elif owner is None:
+        shapes, rounds = experts.stored_shapes(model, name), False
+    elif name and key.endswith(".weight") and layers.is_replaceable(owner):
+        shapes = [tuple(layers.dense_weight(owner).shape)]
+        rounds = not isinstance(owner, nn.Embedding)
     else:
         raise CheckpointError(f"{key} is quantized, but that layer cannot be replaced")
-    if (found := tuple(weight.tensor.shape)) != shape:
-        raise CheckpointError(f"{key} has shape {found}, but the model's is {shape}")
+    if found not in shapes:
+        raise CheckpointError(f"{key} has shape {found}, but the model's is {shapes[0]}")
     if weight.grid and not rounds:
         raise CheckpointError(f"{key} comes with a rounded input, which that layer cannot have")
 
@@ -73,7 +78,8 @@ def install(model: nn.Module, packed: Mapping[str, PackedWeight], copy: bool) ->
         names = [key.rpartition(".")[0] for key in keys]
         if experts.is_stack(model, names[0]) or not isinstance(_owner(model, keys[0]), PackedLayer):
             # What is on the meta device is offloaded or about to be filled, and may stay mapped.
-            tensor = weight.tensor if held.is_meta else weight.tensor.to(held.device, copy=copy)
+            copies = copy and not weight.is_private
+            tensor = weight.tensor if held.is_meta else weight.tensor.to(held.device, copy=copies)
             replace(model, names, tensor, weight.activations)
     return [*sharers.values()]
 

@@ -28,7 +28,7 @@ def open_float_model(folder: Path) -> Any:
     """The model in its stored dtype, which leaves its weights mapped from disk and unread."""
     if (checkpoint := read_checkpoint(folder)).packed:
         raise CheckpointError(f"{folder} is quantized already; start from the float model")
-    return load_pretrained(folder, checkpoint, None)
+    return load_pretrained(folder, checkpoint, None, lazy=True)
 
 
 def in_own_names(model: Any, folder: Path, checkpoint: Checkpoint) -> Checkpoint:
@@ -36,26 +36,36 @@ def in_own_names(model: Any, folder: Path, checkpoint: Checkpoint) -> Checkpoint
     dense, packed, is_copy = checkpoint
     state, stored = model.state_dict(), [*dense, *packed]
     keys = {*state, *(f"{name}.weight" for name in all_stacks(model))}
-    loader = require("kbit.checkpoint.renaming").Loader(model, keys, stored)
+    loader = require("kbit.checkpoint.conversions").Loader(model, keys, stored)
     places = {key: (key, False) if key in keys else loader.place(key) for key in stored}
+    stacks = require("kbit.checkpoint.stacks").Stacks(model, loader)
+    pieces = stacks.among([*packed])
+    places = {k: v for k, v in places.items() if not any(k in own for own in pieces.values())}
     if any(is_rearranged for _, is_rearranged in places.values()):
         threshold = next((weight.threshold for weight in packed.values()), None)
         description = None if threshold is None else {"llm_int8_threshold": threshold}
         return parse(load_pretrained(folder, checkpoint, None, model).state_dict(), description)
+    joined = {f"{name}.weight": stacks.joined(own, packed) for name, own in pieces.items()}
     names = {key: name or key for key, (name, _) in places.items()}
     # The copy of a published checkpoint has the spare tensors of that one.
     used = {names[key]: value for key, value in dense.items() if places[key][0] or not is_copy}
     unsaved = {key: state[key] for key in model._keys_to_ignore_on_save or () if key in state}
     computed = {key: value for key, value in unsaved.items() if not value.is_meta}
-    return Checkpoint(computed | used, {names[key]: weight for key, weight in packed.items()})
+    others = {names[key]: weight for key, weight in packed.items() if key in names}
+    return Checkpoint(computed | used, others | joined)
 
 
 def load_pretrained(
-    folder: Path, checkpoint: Checkpoint, dtype: torch.dtype | None, like: Any = None
+    folder: Path,
+    checkpoint: Checkpoint,
+    dtype: torch.dtype | None,
+    like: Any = None,
+    lazy: bool = False,
 ) -> Any:
     """Packed weights take the same way as in `from_pretrained`, and never become dense.
 
-    The class and configuration are the folder's, or those of the model `like`.
+    The class and configuration are the folder's, or those of the model `like`. If `lazy`, float
+    stacks of experts that would have to be put together stay on disk.
     """
     dense, packed, copied_in = checkpoint
     for key in (*dense, *packed):  # transformers would log it as it is
@@ -72,24 +82,36 @@ def load_pretrained(
             lambda: model_class(copy.deepcopy(config)), checkpoint, folder
         )
         stored = [*dense, *packed]
-        loader = require("kbit.checkpoint.renaming").Loader(outline, outline.state_dict(), stored)
+        loader = require("kbit.checkpoint.conversions").Loader(
+            outline, outline.state_dict(), stored
+        )
         places = {key: loader.place(key) for key in dense}
         own = {name: dense[key] for key, (name, changed) in places.items() if name and not changed}
         check_dtypes(outline, own)
+        stacks, given = require("kbit.checkpoint.stacks"), dict(dense)
+        unread = stacks.Stacks(outline, loader).unread(dense) if lazy else {}
+        dtype_to_load = dtype or copied_in or _stored_dtype(checkpoint, config.dtype)
+        for name, (keys, _) in unread.items():
+            for key in keys:
+                del given[key]
+            shape = outline.get_parameter(name).shape
+            given[name] = torch.zeros((), dtype=dtype_to_load, device="cpu").expand(shape)
         reading = require("kbit.checkpoint.quantizer").KbitConfig._reading
         try:
             model, info = model_class.from_pretrained(
                 None,
                 config=config,
-                state_dict=dense | dict.fromkeys(packed, torch.empty(0, device="cpu")),
+                state_dict=given | dict.fromkeys(packed, torch.empty(0, device="cpu")),
                 quantization_config=reading(checkpoint) if packed else None,
-                dtype=dtype or copied_in or _stored_dtype(checkpoint, config.dtype),
+                dtype=dtype_to_load,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 use_kernels=False,  # they are code from the Hub
             )
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise CheckpointError(f"{folder} cannot be loaded: {error!r}") from error
+    for name, (keys, convert) in unread.items():
+        stacks.leave_on_disk(model, name, convert, [dense[key] for key in keys])
     unmark(model)
     mark(model)
     # Published float checkpoints often carry the heads of other tasks, and their copies do too.

@@ -13,9 +13,10 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kbit.checkpoint import files
+from kbit.checkpoint.conversions import Loader
 from kbit.checkpoint.installer import check_dtypes, check_place, install, with_ties
 from kbit.checkpoint.reader import Checkpoint, PackedWeight, checked_threshold, parse, widened
-from kbit.checkpoint.renaming import STATE_KEY_ENDINGS, Loader, StackRenaming, find_parameters
+from kbit.checkpoint.renaming import STATE_KEY_ENDINGS, StackRenaming, find_parameters
 from kbit.formats import Format
 from kbit.layouts.header import DTYPES_BY_NAME, VERSION, check_version
 from kbit.layouts.untrusted import CheckpointError
@@ -138,6 +139,7 @@ class _Quantizer(HfQuantizer):
         """What is needed for one load. The model keeps its quantizer afterwards."""
         self._model: Any = None
         self._checkpoint = None
+        self._stored: set[str] = set()  # the keys in the files that the loader reads itself
         self._shapes: dict[str, torch.Size] = {}
         self._formats: dict[str, Format] = {}  # by the name of the float parameter
         self._packed: dict[str, PackedWeight] = {}  # by its key
@@ -152,6 +154,7 @@ class _Quantizer(HfQuantizer):
             for path in kwargs.get("checkpoint_files") or ():
                 entries |= files.read_tensors(Path(path))
             self._checkpoint = parse(widened(entries), self.quantization_config.to_dict())
+            self._stored = set(entries)
             loader, stored = Loader(model, self._shapes, entries), self._checkpoint.dense
             check_dtypes(model, {loader.place(key)[0] or key: stored[key] for key in stored})
         elif not self._checkpoint:
@@ -170,10 +173,12 @@ class _Quantizer(HfQuantizer):
     def update_weight_conversions(self, weight_conversions: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._checkpoint:
             return weight_conversions
-        names, conversions = find_parameters(self._model, self._checkpoint, weight_conversions)
-        for stored, name in names.items():
-            self._packed[key := self._key(name)] = self._checkpoint.packed[stored]
-            self._formats[name] = self._packed[key].tensor.format
+        weights, conversions = find_parameters(
+            self._model, self._checkpoint, self._stored, weight_conversions
+        )
+        for name, weight in weights.items():
+            self._packed[key := self._key(name)] = weight
+            self._formats[name] = weight.tensor.format
             try:
                 check_place(self._model, key, self._packed[key])
             except CheckpointError as error:  # the loader's own misfits are RuntimeErrors
@@ -211,6 +216,8 @@ class _Quantizer(HfQuantizer):
         config, key = self.quantization_config, self._key(name)
         rows = layers.weight_of(self._model, key.removesuffix(".weight"), value)
         tensor = quantize_tensor(rows, self._formats[name], method=config.method)
+        if key != name:
+            tensor = experts.as_stored(self._model, name, tensor)
         weight = PackedWeight(tensor, None, config.llm_int8_threshold)
         check_place(self._model, key, weight)
         return weight

@@ -28,6 +28,8 @@ class PackedWeight(NamedTuple):
     tensor: QuantizedTensor
     grid: Grid | None = None
     threshold: float | None = None
+    is_private: bool = False
+    """Whether it was made in memory, and so does not depend on a file."""
 
     @property
     def activations(self) -> Activations:
@@ -89,10 +91,14 @@ def widened(entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def parse(entries: Mapping[str, Tensor], description: object = None) -> Checkpoint:
     """`description` is the model's `quantization_config`."""
+    keys, entries = quantized_keys(entries), dict(entries)
+    for key in keys:  # a stack of experts has its codes under the name of its parameter
+        if key not in entries and key.removesuffix(".weight") in entries:
+            entries[key] = entries.pop(key.removesuffix(".weight"))
     dense, packed, shared = dict(entries), {}, None
     if isinstance(description, dict) and "llm_int8_threshold" in description:
         shared = checked_threshold(description["llm_int8_threshold"])
-    for key in quantized_keys(entries):
+    for key in keys:
         threshold = shared
         if (own := dense.pop(key + THRESHOLD, None)) is not None:
             threshold = checked_threshold(own.item() if own.numel() == 1 else None)

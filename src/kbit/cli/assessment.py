@@ -11,7 +11,7 @@ from torch import Tensor
 from kbit.layouts.header import dtype_name
 from kbit.model import Report, optimize
 from kbit.model.pages import trim_heap
-from kbit.model.streaming import open_mapped, open_streamed
+from kbit.model.streaming import open_resident, open_streamed
 from kbit.nn import QuantLinear
 from kbit.ops import which_backend
 from kbit.ptq import evaluation
@@ -50,25 +50,29 @@ def as_language_model(
     models = (open_streamed(each, device, working_dtype(device)) for each in (source, output))
     quality = evaluation.compare(next(models), next(models), windows, lambda: bars.advance(task))
 
-    def opened(folder: Path) -> Any:
+    def opened(folder: Path, most: int) -> Any:
         gc.collect()  # the one before
         trim_heap()
         dtype = working_dtype(device) if size <= _WIDENED_UP_TO else None
-        optimize(model := open_mapped(folder).to(device, dtype))
+        if (model := open_resident(folder, device, dtype, most)) is not None:
+            optimize(model)
         return model
 
+    def rate(model: Any) -> float:
+        return torch.nan if model is None else evaluation.tokens_per_second(model, windows[0][:8])
+
     try:
-        speed = evaluation.tokens_per_second(opened(source), windows[0][:8])
+        speed = rate(opened(source, _WIDENED_UP_TO))
     except torch.OutOfMemoryError:  # which may be why it was quantized
         speed = torch.nan
     bars.advance(task)
-    after, prompt = opened(output), _QUESTION if tokenizer.chat_template else _OPENING
+    after, prompt = opened(output, size), _QUESTION if tokenizer.chat_template else _OPENING
     completion = evaluation.generate(after, evaluation.encode_prompt(tokenizer, prompt), 48)
     figures = quality._asdict() | {
         "tokens": sum(map(len, windows)),
         "dtype": dtype_name(after.dtype),
         "tokens_per_second_before": speed,
-        "tokens_per_second_after": evaluation.tokens_per_second(after, windows[0][:8]),
+        "tokens_per_second_after": rate(after),
         "backend": _backend(after),
         "prompt": prompt,
         "completion": tokenizer.decode(completion, skip_special_tokens=True),

@@ -34,6 +34,7 @@ class Decoding:
             blueprint.norm.weight,
             [b.traits.window for b in blueprint.blocks],
         )
+        self._repeats = 1 + blueprint.blocks[0].traits.repeats_rotary
         sizes = tuple(each.shape[-1] for each in self._rotaries(1))
         with borrowed_stack(model, blueprint._replace(rotary_sizes=sizes)) as stack:
             self._stack: Stack = stack
@@ -47,7 +48,7 @@ class Decoding:
         positions = self._positions + torch.arange(self._fed, self._fed + count).to(self._positions)
         embed = self._decoder.body.rotary_emb
         pairs = (embed(self._like, positions, *args, **more) for args, more in self._ends.rotaries)
-        return [torch.stack(pair, 2).transpose(0, 1) for pair in pairs]
+        return [torch.stack(pair, 2).tile(self._repeats).transpose(0, 1) for pair in pairs]
 
     def _make_room(self) -> None:
         length, slots = self._start + self._fed, self._stack.slots

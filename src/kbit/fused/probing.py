@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kbit.fused.blocks import NormKind, Traits, Workspace, block_steps
+from kbit.fused.blocks import BlockWeights, Buffers, NormKind, Traits, Workspace, block_steps
+from kbit.fused.mixtures import gating_of, routing_of
 from kbit.fused.modules import own_forward
 from kbit.fused.structure import Block, Decoder, Unfusable, check_norm, read_block
 from kbit.fused.surrogate import WINDOW, LowRank, noise, surrogate
+from kbit.fused.weights import mixture_of
 from kbit.kernels.reference.steps import run_step
 from kbit.kernels.steps import NO_WINDOW, Adapt, AddNorm, Gate, Slots, Step
 
@@ -73,7 +75,9 @@ def probe(model: nn.Module, decoder: Decoder) -> Findings:
 def _checked(block: Block) -> Block:
     for norm in filter(None, block.norms):
         check_norm(norm)
-    parts = block.layer, block.layer.self_attn, block.layer.mlp, block.activation, *block.norms
+    routed = [part for each in (block.router, block.experts) if each for part in each.modules()]
+    parts = [block.layer, block.layer.self_attn, block.mlp, block.dense, block.activation]
+    parts += [*block.norms, *routed]
     if not all(own_forward(part) for part in parts if part is not None):
         raise Unfusable("a forward method in it has been replaced")
     return block
@@ -141,13 +145,19 @@ def _traits(
 ) -> Traits:
     attention = block.layer.self_attn
     size, scale = getattr(attention, "head_dim", None), getattr(attention, "scaling", None)
-    head_norms = [norm.weight.shape for norm in block.norms[4:] if norm is not None]
-    if not size or not scale or {*head_norms} - {(size,)} or attention.layer_idx != index:
+    widths = tuple(tuple(len(linear.up) for linear in group) for group in block.linears)
+    # A norm of the queries or the keys takes a head, or all of a layer's output.
+    spans = [(size, width) for width in widths[0][:2]] if len(widths[0]) == 3 else [(size,)] * 2
+    pairs = zip(block.norms[4:], spans, strict=True)
+    fits = all(norm is None or norm.weight.numel() in own for norm, own in pairs)
+    is_clipped = getattr(getattr(attention, "config", None), "clip_qkv", None) is not None
+    if not (size and scale and fits) or is_clipped or attention.layer_idx != index:
         raise Unfusable("its attention is of another kind")
     known = Traits(
         tuple(None if norm is None else _norm_kind(norm) for norm in block.norms),
-        _curve(block.activation),
-        tuple(tuple(len(linear.up) for linear in group) for group in block.linears),
+        None if block.activation is None else _curve(block.activation),
+        block.experts and (routing_of(block), gating_of(block.experts, [*_CURVES])),
+        widths,
         size,
         block.linears[1][0].down.shape[1],
         float(scale),
@@ -159,8 +169,10 @@ def _traits(
         dict.fromkeys((float(getattr(attention, "attn_logit_softcapping", None) or 0), 0.0)),
         dict.fromkeys((None, window)),
     )
-    for rotary, softcap, own_window in choices:
-        traits = known._replace(rotary=rotary, softcap=softcap, window=own_window)
+    for repeats, (rotary, softcap, reach) in itertools.product((False, True), choices):
+        traits = known._replace(
+            rotary=rotary, repeats_rotary=repeats, softcap=softcap, window=reach
+        )
         with contextlib.suppress(RuntimeError, ValueError):  # of shapes that do not fit
             got = _by_steps(block, traits, call.input[0], [each.output for each in rotaries])
             if _agree(got - call.input[0], call.output[0] - call.input[0]):
@@ -175,21 +187,18 @@ def _by_steps(block: Block, traits: Traits, x: Tensor, rotaries: list[Any]) -> T
         for layer, out in zip(layers, outs, strict=True):
             yield Adapt(x, layer.down, layer.up, layer.factor, out.zero_())
 
-    buffers: dict[str, Tensor] = {}
-
-    def buffer(name: str, width: int) -> Tensor:
-        return buffers.setdefault(name, torch.empty(1, width))
-
     kv_width = (sum(traits.widths[0]) - traits.query_width) // 2
     keys, values = torch.empty(2, 1, kv_width // traits.head_size, _TOKENS, traits.head_size)
     slots, norms, result = Slots(1, x.device), traits.norms_of(block.norms), x.clone()
     slots.mask = torch.ones(1, _TOKENS, dtype=torch.bool)
     slots.layers = [(keys, values, 0, WINDOW if traits.window else NO_WINDOW)]
+    weights = BlockWeights(traits, norms, block.linears, block.sinks, mixture_of(block, x.dtype))
+    buffer, repeats = Buffers(x[:1]), 1 + traits.repeats_rotary
     for token, hidden in enumerate(result.split(1)):
-        turns = [torch.stack([part[:, token] for part in each], 1) for each in rotaries]
+        turns = [torch.stack([p[:, token] for p in each], 1).tile(repeats) for each in rotaries]
         space = Workspace(hidden, buffer, turns, slots, project)
         run_step(AddNorm(hidden, norms[0], buffer("normed", hidden.shape[1])))
-        for step in block_steps(space, 0, traits, norms, block.linears, norms[0]):
+        for step in block_steps(space, 0, weights, norms[0]):
             run_step(step)
         slots.advance()
     return result

@@ -8,19 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kbit.fused.blocks import Traits, Workspace, block_steps
+from kbit.fused.blocks import BlockWeights, Buffers, Traits, Workspace, block_steps
 from kbit.fused.weights import Weights
 from kbit.kernels import dispatch
 from kbit.kernels.steps import Adapt, AddNorm, Norm, Project, Run, Slots, Step
 
 CAPTURING = threading.Lock()
 """While a thread captures a graph, PyTorch lets no other draw random numbers on the GPU."""
-
-
-class BlockWeights(NamedTuple):
-    traits: Traits
-    norms: Sequence[Norm | None]
-    linears: Sequence[Sequence[Weights]]
 
 
 class Blueprint(NamedTuple):
@@ -52,18 +46,14 @@ class Stack:
 
     def __init__(self, blueprint: Blueprint) -> None:
         like, rows = blueprint.norm.weight, blueprint.rows
-        self._buffers: dict[tuple[str, int], Tensor] = {}
         self.hidden = like.new_zeros(rows, len(like))
+        self._buffer = Buffers(self.hidden)
         self.rotaries = [like.new_zeros(rows, 2, size) for size in blueprint.rotary_sizes]
         self.slots = Slots(len(blueprint.blocks), like.device)
         self._steps = [*self._all_steps(blueprint)]
         self._runs: list[Run] = dispatch.plan_steps(self._steps)
+        self._awaits_capture = like.is_cuda and dispatch.can_capture(self._steps)
         self.is_graph = False
-
-    def _buffer(self, name: str, width: int) -> Tensor:
-        if (name, width) not in self._buffers:
-            self._buffers[name, width] = self.hidden.new_zeros(len(self.hidden), width)
-        return self._buffers[name, width]
 
     def _all_steps(self, blueprint: Blueprint) -> Iterator[Step]:
         def project(x: Tensor, layers: Sequence[Weights], outs: Sequence[Tensor]) -> Iterator[Step]:
@@ -71,17 +61,18 @@ class Stack:
             for layer, out in zip(layers, outs, strict=True):
                 yield from (Adapt(x, *adapter, out) for adapter in layer.adapters)
 
-        space = Workspace(self.hidden, self._buffer, self.rotaries, self.slots, project)
+        shared = self.hidden, self._buffer, self.rotaries, self.slots
+        space = Workspace(*shared, project, blueprint.in_int8)
         firsts: list[Any] = [*(block.norms[0] for block in blueprint.blocks), blueprint.norm]
         yield AddNorm(self.hidden, firsts[0], self._buffer("normed", self.hidden.shape[1]))
         for index, block in enumerate(blueprint.blocks):
-            yield from block_steps(space, index, *block, firsts[index + 1])
+            yield from block_steps(space, index, block, firsts[index + 1])
 
     def run(self) -> Tensor:
         for run in self._runs:
             run()
         # The first run has compiled the kernels, which a capture could not.
-        if self.hidden.is_cuda and not self.is_graph and dispatch.can_capture(self._steps):
+        if self._awaits_capture and not self.is_graph:
             self._capture()
         self.slots.advance()
         return self._buffer("normed", self.hidden.shape[1])

@@ -12,13 +12,15 @@ import torch
 from torch import nn
 
 from kbit.fused import modules
-from kbit.fused.blocks import Traits
+from kbit.fused.blocks import BlockWeights, Traits
 from kbit.fused.probing import Findings, probe
-from kbit.fused.stack import BlockWeights, Blueprint, Stack, key_of
+from kbit.fused.stack import Blueprint, Stack, key_of
 from kbit.fused.structure import Decoder, Unfusable, read_block
-from kbit.fused.weights import weights_of
+from kbit.fused.weights import mixture_of, vector, weights_of
 from kbit.kernels.interface import KERNEL_TYPES
+from kbit.nn.base import PackedLayer
 from kbit.ops.activations import is_on
+from kbit.tree.adapters import unwrapped
 
 FLAG = "_kbit_optimized"  # in the model, so that a copy of it is optimized too
 _MOST_GRAPHS = 4
@@ -40,8 +42,8 @@ _lock = threading.RLock()
 def _code(module: nn.Module) -> Iterator[nn.Module]:
     """The modules whose code a probe runs: all but the layers with matrices."""
     yield module
-    for child in module._modules.values():
-        if child is not None and "in_features" not in vars(child):
+    for child in map(unwrapped, module._modules.values()):
+        if not (child is None or "in_features" in vars(child) or isinstance(child, PackedLayer)):
             yield from _code(child)
 
 
@@ -81,7 +83,8 @@ def _fuse_modules(decoder: Decoder, findings: Findings) -> None:
     for layer, traits in zip(decoder.body.layers, findings.blocks, strict=True):
         if isinstance(traits, Traits):
             block = read_block(layer)
-            modules.fuse_mlp(layer.mlp, block.activation, traits.curve)
+            if block.activation and traits.curve:
+                modules.fuse_mlp(block.dense, block.activation, traits.curve)
             for norm, kind in zip(block.norms, traits.norms, strict=True):
                 if kind:
                     modules.fuse_norm(norm, kind)
@@ -120,7 +123,10 @@ def read_blueprint(model: Any, decoder: Decoder, findings: Findings, rows: int) 
         widths = tuple(tuple(each.matrix.shape[0] for each in group) for group in linears)
         if widths != traits.widths:
             raise Unfusable("a layer of it has changed its size; call kbit.optimize again")
-        blocks.append(BlockWeights(traits, traits.norms_of(block.norms), linears))
+        others = vector(block.sinks, like.dtype), mixture_of(block, like.dtype)
+        blocks.append(BlockWeights(traits, traits.norms_of(block.norms), linears, *others))
+    if len({block.traits.repeats_rotary for block in blocks}) > 1:
+        raise Unfusable("its blocks take the rotary embedding in different ways")
     norms = [norm.weight, *(each.weight for block in blocks for each in block.norms if each)]
     if {(type(w), w.dtype, w.is_contiguous()) for w in norms} != {(nn.Parameter, like.dtype, True)}:
         raise Unfusable("its norms have another dtype than its embeddings, or are sharded")

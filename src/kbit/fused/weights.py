@@ -1,4 +1,4 @@
-"""Read what a linear layer multiplies by, as it stands now. Nothing is copied."""
+"""Read what a layer multiplies by, as it stands now. No large weight is copied."""
 
 from typing import Any, NamedTuple
 
@@ -6,19 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from kbit.formats.tensor import parts_of, spec_of
-from kbit.fused.structure import Unfusable
+from kbit.fused.structure import CORRECTION, Block, Unfusable
+from kbit.kernels.interface import KERNEL_TYPES
 from kbit.kernels.steps import Matrix
-from kbit.nn import Linear4bit, Linear8bitLt, QuantLinear
+from kbit.nn import Linear4bit, Linear8bitLt, QuantExperts, QuantLinear
+from kbit.nn.experts import Adapter
+from kbit.tree import adapters, grouping
 from kbit.tree.dense import packed_weight
 
 _PEFT = "peft.tuners.lora.layer", "peft.tuners.lora.bnb"
 _LORA_CLASSES = "Linear", "Linear4bit", "Linear8bitLt"
-
-
-class Adapter(NamedTuple):
-    down: Tensor
-    up: Tensor
-    factor: float
 
 
 class Weights(NamedTuple):
@@ -26,14 +23,20 @@ class Weights(NamedTuple):
     adapters: tuple[Adapter, ...] = ()
 
 
+class MixtureWeights(NamedTuple):
+    router: Tensor
+    bias: Tensor | None
+    correction: Tensor | None
+    first: Weights
+    second: Weights
+
+
 def weights_of(layer: Any, dtype: torch.dtype) -> Weights:
     """`dtype` is that of the activations."""
     kind = type(layer)
     if kind.__module__ in _PEFT and kind.__name__ in _LORA_CLASSES:
         return Weights(weights_of(layer.base_layer, dtype).matrix, _adapters(layer))
-    bias = layer._parameters.get("bias")
-    # Detached, since a layer of bitsandbytes' kind casts its bias in place when it is called.
-    bias = bias if bias is None else bias.detach().to(dtype).contiguous()
+    bias = vector(layer._parameters.get("bias"), dtype)
     if kind is QuantLinear and not layer._activations.grid:
         return Weights(Matrix(layer._spec, [*map(_plain, layer._parts())], bias))
     if kind in (Linear4bit, Linear8bitLt) and (weight := packed_weight(layer)):
@@ -45,21 +48,65 @@ def weights_of(layer: Any, dtype: torch.dtype) -> Weights:
     raise Unfusable(f"a {kind.__name__} in it does more than multiply in {dtype}")
 
 
+def mixture_of(block: Block, dtype: torch.dtype) -> MixtureWeights | None:
+    if block.experts is None:
+        return None
+    router, holder = map(adapters.unwrapped, (block.router, block.experts))
+    weight = _plain(router.weight)
+    for wrapper in adapters.wrappers_of(block.router):
+        for name in _active(wrapper):
+            if wrapper.parameter_name != "weight":
+                raise Unfusable("its adapters are not plain LoRA")
+            weight = weight.detach() + wrapper.get_delta_weight(name).detach()
+    if weight.dtype not in KERNEL_TYPES:
+        raise Unfusable(f"its router is in {weight.dtype}")
+    bias, correction = getattr(router, "bias", None), getattr(router, CORRECTION, None)
+    stacks = (_stack(block.experts, name, dtype) for name in grouping.stack_names(holder))
+    vectors = vector(bias, weight.dtype), vector(correction, torch.float32)
+    return MixtureWeights(weight, *vectors, *stacks)
+
+
+def _stack(experts: Any, name: str, dtype: torch.dtype) -> Weights:
+    holder, found = adapters.unwrapped(experts), list[Adapter]()
+    stack, transposed = getattr(holder, name), grouping.is_transposed(holder)
+    for wrapper in adapters.wrappers_of(experts):
+        if wrapper.parameter_name == name:
+            found += adapters.of_stack(wrapper, _active(wrapper), transposed)
+        elif wrapper.parameter_name not in grouping.stack_names(holder):
+            raise Unfusable("its adapters are not plain LoRA")
+    bias = vector(grouping.bias_of(holder, name), dtype)
+    if isinstance(stack, QuantExperts):
+        return Weights(Matrix(stack._matrix_spec, [*map(_plain, stack._parts())], bias), (*found,))
+    # On a GPU, the grouped matmul of transformers serves float ones better.
+    if type(stack) is not nn.Parameter or stack.dtype != dtype or not stack.is_cpu:
+        raise Unfusable("its experts are not quantized")
+    return Weights(Matrix(None, [stack.mT if transposed else stack], bias), (*found,))
+
+
+def vector(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Detached, since a layer of bitsandbytes' kind casts its bias in place when it is called."""
+    return None if tensor is None else tensor.detach().to(dtype).contiguous()
+
+
 def _plain(tensor: Tensor) -> Tensor:
     if type(tensor) is not nn.Parameter or not tensor.is_contiguous():
         raise Unfusable("a weight of it is strided, sharded or computed")
     return tensor
 
 
-def _adapters(layer: Any) -> tuple[Adapter, ...]:
+def _active(layer: Any) -> list[str]:
     if layer.merged and layer.disable_adapters:
         raise Unfusable("its adapters have yet to be unmerged")
+    names = () if layer.merged or layer.disable_adapters else layer.active_adapters
+    return [name for name in names if name in layer.lora_A]
+
+
+def _adapters(layer: Any) -> tuple[Adapter, ...]:
     found = []
-    for name in () if layer.merged or layer.disable_adapters else layer.active_adapters:
-        if name in layer.lora_A:
-            down, up = layer.lora_A[name], layer.lora_B[name]
-            is_plain = name not in layer.lora_variant and up.bias is None
-            if not is_plain or down.weight.dtype != up.weight.dtype or down.weight.itemsize > 4:
-                raise Unfusable("its adapters are not plain LoRA")
-            found.append(Adapter(_plain(down.weight), _plain(up.weight), layer.scaling[name]))
+    for name in _active(layer):
+        down, up = layer.lora_A[name], layer.lora_B[name]
+        is_plain = name not in layer.lora_variant and up.bias is None
+        if not is_plain or down.weight.dtype != up.weight.dtype or down.weight.itemsize > 4:
+            raise Unfusable("its adapters are not plain LoRA")
+        found.append(Adapter(_plain(down.weight), _plain(up.weight), layer.scaling[name]))
     return tuple(found)

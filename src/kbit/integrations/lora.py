@@ -13,11 +13,11 @@ from kbit.checkpoint import hub
 from kbit.checkpoint.pretrained import open_float_model
 from kbit.methods import quantize_tensor
 from kbit.methods.stochastic import round_with_generator
-from kbit.nn import QuantLinear
+from kbit.nn import QuantExperts, QuantLinear
 from kbit.nn.offloading import offloading_hook
 from kbit.nn.stored import StoredWeightLayer
 from kbit.nn.subclasses import has_own_weight, is_subclass
-from kbit.tree import dense, layers
+from kbit.tree import adapters, dense, experts, layers
 from kbit.tree.checks import check_model, is_finite
 from kbit.tree.replacing import record_broken_ties
 from kbit.tree.running import temporarily
@@ -81,19 +81,23 @@ def merge_lora(
 
     dtype, generator, sums = dense.float_dtype(base), torch.Generator().manual_seed(0), {}
     for name, layer in adapted.items():
-        old, packed = layer.base_layer, dense.packed_weight(layer.base_layer)
-        before = _values(old)
-        update = _merged(layer, before.clone(), lora) - before
-        start = before
+        old = layer.get_param() if adapters.is_wrapper(layer) else layer.base_layer
+        packed, start = dense.packed_weight(old), _values(old)
+        before, is_stack = start, isinstance(old, QuantExperts)
+        update = _take_update(layer) if is_stack else _merged(layer, before.clone(), lora) - before
         if packed and original is not None:
-            start = layers.weight_of(original, name).to(before)
+            start = _original_values(original, name, old).to(before)
         merged = start + update
         if not packed:  # in a parameter of its own, since the old one may be tied to another layer
             values = (merged.t() if layers.is_transposed(old) else merged).to(old.weight)
             old.weight = nn.Parameter(values.contiguous(), old.weight.requires_grad)
-            new = old
+            new, after = old, _values(old)
         elif not requantize:
-            new, before = dense.float_twin(old, merged.to(dtype or packed.dtype)), start
+            before, after = start, merged.to(dtype or packed.dtype)
+            if is_stack:
+                experts.restore(layer.get_base_layer(), layer.parameter_name, after)
+            else:
+                new = dense.float_twin(old, after)
         else:
             method = "search" if isinstance(old, StoredWeightLayer) else "rtn"
             weight = quantize_tensor(merged, packed.format, method=method)
@@ -101,9 +105,11 @@ def merge_lora(
             error = (weight.dequantize(torch.float32) - merged).norm()
             if original is None and update.norm() <= 4 * error:
                 weight = round_with_generator(merged, packed, generator)
-            (new := old)._take_weight(weight)
-        base.set_submodule(name, new)
-        change = _values(base.get_submodule(name)) - before
+            old._take_weight(weight)
+            new, after = old, _values(old)
+        if not is_stack:  # peft takes the wrappers of a stack away
+            base.set_submodule(name, new)
+        change = after - before
         pairs = (change, update), (update, update), (change, change), (before, before)
         sums[name] = [float((a * b).sum(dtype=torch.float64)) for a, b in pairs]
     _unload(wrapper, base)
@@ -123,6 +129,9 @@ def _adapted_layers(base: nn.Module, lora: Any, original: nn.Module | None) -> d
             raise ValueError(
                 f"{name} is offloaded; load the model without a device map to merge it"
             )
+        if adapters.is_wrapper(layer) and isinstance(layer.get_param(), QuantExperts):
+            name = f"{name.replace('.base_layer', '')}.{layer.parameter_name}"
+            inner = layer.get_param()
         if dense.packed_weight(inner):
             if objection := _objection(name, layer, lora):
                 raise objection
@@ -163,11 +172,20 @@ def _check_packed(name: str, layer: Any, original: nn.Module | None) -> None:
     dense.check_reversible(name, layer)
     if original is not None:
         try:
-            shape = layers.weight_of(original, name).shape
+            shape = _original_values(original, name, layer).shape
         except AttributeError:
             raise ValueError(f"the original model has no layer {name}") from None
         if shape != layer._weight_shape():
             raise ValueError(f"{name} has shape {tuple(shape)} in the original model")
+
+
+def _original_values(original: nn.Module, name: str, packed: Any) -> Tensor:
+    """In the arrangement of the packed layer's weight."""
+    if not isinstance(packed, QuantExperts):
+        return layers.weight_of(original, name)
+    stack: Tensor = getattr(*experts.holder_of(original, name))
+    stack = stack.transpose(1, 2) if packed.transposed else stack
+    return stack.flatten(0, -len(packed._spec.shape))
 
 
 def _check_plain(name: str, layer: Any) -> None:
@@ -179,6 +197,17 @@ def _check_plain(name: str, layer: Any) -> None:
 def _values(layer: nn.Module) -> Tensor:
     packed = dense.packed_weight(layer)
     return packed.dequantize(torch.float32) if packed else layers.dense_weight(layer).float()
+
+
+def _take_update(wrapper: Any) -> Tensor:
+    """That of a packed stack of experts. The wrapper is left with nothing to merge."""
+    stack = wrapper.get_param()
+    update = torch.zeros(stack._weight_shape(), dtype=torch.float32, device=stack.device)
+    by_expert = update.view(len(stack), -1, update.shape[-1])
+    for down, up, factor in adapters.of_stack(wrapper, wrapper.active_adapters, stack.transposed):
+        by_expert.baddbmm_(up.float(), down.float(), alpha=factor)
+    wrapper.lora_A.clear()
+    return update
 
 
 def _merged(layer: Any, weight: Tensor, lora: Any) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kbit.integrations import experts
 from kbit.integrations.patching import around
 from kbit.methods import quantize_tensor
 from kbit.nn import QuantLinear
@@ -31,13 +32,15 @@ def _count(original: _Method, model: nn.Module) -> tuple[int, int]:
 def _inject(original: _Method, tuner: Any, model: nn.Module, *args: Any, **options: Any) -> Any:
     """`prepare_model_for_kbit_training` casts parameters one by one, which no layer can notice."""
     dense.follow_dtype(model)
-    return original(tuner, model, *args, **options)
+    with experts.stacks_as_parameters(model):
+        return original(tuner, model, *args, **options)
 
 
 @around("peft.utils.other", "ModulesToSaveWrapper.update")
 def _copy_in_float(
     original: _Method, wrapper: Any, adapter_name: str, *args: Any, **options: Any
 ) -> Any:
+    experts.put_stacks_back(wrapper.original_module)
     is_new = adapter_name not in wrapper.modules_to_save and options.get("tied_module") is None
     if is_new and any(map(dense.packed_weight, wrapper.original_module.modules())):
         dense.dequantize(trained := copy.deepcopy(wrapper.original_module))

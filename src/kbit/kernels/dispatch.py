@@ -1,6 +1,7 @@
 """The one place that picks a backend."""
 
 import contextlib
+import functools
 import itertools
 import os
 import threading
@@ -16,13 +17,16 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.activations import WEIGHT_ONLY, Activations
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
-from kbit.formats.tensor import assemble
+from kbit.formats.rows import rows_of
+from kbit.formats.tensor import assemble, parts_of, spec_of
 from kbit.kernels import interface
 from kbit.kernels.interface import (
     KERNEL_TYPES,
     Backend,
     BackendUnavailableError,
     DequantizeKernel,
+    GroupedKernel,
+    Grouping,
     Kind,
     LinearKernel,
     Rounding,
@@ -32,7 +36,8 @@ from kbit.kernels.interface import (
     kind_of,
     require_gpu,
 )
-from kbit.kernels.steps import Attend, Project, Run, Step
+from kbit.kernels.reference.grouped import by_expert
+from kbit.kernels.steps import Attend, Experts, Project, Run, Step
 from kbit.kernels.update_args import Batch, Rule
 
 BACKENDS = ("cuda", "triton", "cpu", "reference")
@@ -52,6 +57,13 @@ class Plan(NamedTuple):
     fused: bool
     kernel: LinearKernel
     int8_activations: bool = False
+
+
+class GroupedPlan(NamedTuple):
+    """How a grouped matmul runs: in one kernel, or as a matmul for each expert in use."""
+
+    fused: bool
+    kernel: GroupedKernel
 
 
 plans: dict[Hashable, Any] = {}
@@ -279,6 +291,36 @@ def _dense(x: Tensor, weight: QuantizedTensor) -> Plan:
     return Plan(name, False, dense)
 
 
+def plan_grouped(x: Tensor, weight: QuantizedTensor, how: Grouping) -> GroupedPlan:
+    if x.dtype in KERNEL_TYPES and how.pairs and weight.numel():
+        for _, backend in candidates("plan_grouped", x.device, kind_of(weight.format)):
+            if kernel := backend.plan_grouped(x, weight, how):
+                return GroupedPlan(True, kernel)
+    spec, height = spec_of(weight), weight.shape[0] // how.experts
+    activations = Activations(int8="group") if how.in_int8 else WEIGHT_ONLY
+
+    def in_turn(x: Tensor, ids: Tensor, parts: Any, bias: Tensor | None, out: Tensor) -> None:
+        def product(rows: Tensor, expert: int) -> Tensor:
+            own = rows_of(stack, expert * height, (expert + 1) * height)
+            if how.backward:
+                dtype = dense_dtype(rows)
+                return rows.to(dtype) @ plan_dequantize(own, dtype)(parts_of(own))
+            kernel = plan_linear(rows, own, activations).kernel
+            return kernel(rows, parts_of(own), None if bias is None else bias[expert])
+
+        stack = assemble(spec, parts, torch.float32)
+        by_expert(x, ids, how.experts, out, product)
+
+    return GroupedPlan(False, in_turn)
+
+
+def _plan_experts(step: Experts) -> GroupedPlan:
+    spec, parts, _ = step.matrix
+    assert spec is not None
+    how = Grouping(step.experts, len(step.ids), in_int8=step.in_int8)
+    return plan_grouped(step.x, assemble(spec, parts, step.x.dtype), how)
+
+
 def plan_steps(steps: Iterable[Step]) -> list[Run]:
     """As few calls as will run them in order."""
     runs: list[Run] = []
@@ -288,17 +330,22 @@ def plan_steps(steps: Iterable[Step]) -> list[Run]:
     return runs
 
 
-def can_capture(steps: Iterable[Step]) -> bool:
-    """The reference's attention has the cache's length in Python, which a graph would freeze."""
+def can_capture(steps: Sequence[Step]) -> bool:
+    """The reference has the cache's length and the routing in Python. A graph would freeze them."""
     step = next(step for step in steps if isinstance(step, Attend))
     tuned = _serving("plan_step", step.x.device)[:-1]
-    return any(backend.plan_step(step) for backend in tuned)
+    routed = (step for step in steps if isinstance(step, Experts))
+    is_grouped = all(each.matrix.spec and _plan_experts(each).fused for each in routed)
+    return is_grouped and any(backend.plan_step(step) for backend in tuned)
 
 
 def plan_step(step: Step) -> list[Run]:
     for backend in _serving("plan_step", step.x.device):
         if run := backend.plan_step(step):
             return [run]
+    if isinstance(step, Experts):
+        operands = step.x, step.ids, step.matrix.parts, step.matrix.bias, step.out
+        return [functools.partial(_plan_experts(step).kernel, *operands)]
     assert isinstance(step, Project)
     if len(step.outs) > 1:
         pairs = zip(step.matrices, step.outs, strict=True)

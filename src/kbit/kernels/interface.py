@@ -37,6 +37,19 @@ NESTING_TOLERANCE = 1 / 16  # how far off a stored scale may be before its block
 # planned for, with the weight as the parts that `assemble` takes. It holds on to no tensor.
 DequantizeKernel = Callable[[Sequence[Tensor]], Tensor]
 LinearKernel = Callable[[Tensor, Sequence[Tensor], Tensor | None], Tensor]  # x, parts, bias
+GroupedKernel = Callable[[Tensor, Tensor, Sequence[Tensor], Tensor | None, Tensor], None]
+"""It takes x, the experts' ids, the parts, the bias, and the output to fill."""
+
+
+class Grouping(NamedTuple):
+    """A matmul with a stack of experts, as the step `Experts` defines it."""
+
+    experts: int
+    pairs: int
+    """Of a row of x and an expert: the number of ids, and of the output's rows."""
+    backward: bool = False
+    """By each expert's matrix itself, and not by its transpose."""
+    in_int8: bool = False
 
 
 class Scaling(NamedTuple):
@@ -136,6 +149,11 @@ class Backend(Protocol):
 
     def plan_int8_activations(self, x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         """The matmul in int8, if that is faster. It gets whole 4-bit runs, and no zero points."""
+
+    def plan_grouped(
+        self, x: Tensor, weight: QuantizedTensor, how: Grouping
+    ) -> GroupedKernel | None:
+        """A kernel for which the host does not read the ids. None leaves it to the next."""
 
     def plan_step(self, step: Step) -> Run | None:
         """None leaves it to the next. If the result's class has `joined`, that merges several."""

@@ -4,6 +4,7 @@ All activations of a step have one dtype and a row for each token. Rows may be s
 says so, and are otherwise contiguous.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -90,21 +91,88 @@ class Project(NamedTuple):
 
 
 class Adapt(NamedTuple):
-    """LoRA: `out += factor * x @ down.T @ up.T`. The two matrices may have another dtype."""
+    """LoRA: `out += factor * x @ down.T @ up.T`. The two matrices may have another dtype.
+
+    With `ids`, as in `Experts`, they are stacks with any strides.
+    """
 
     x: Tensor
     down: Tensor
     up: Tensor
     factor: float
     out: Tensor
+    ids: Tensor | None = None
 
 
 class Gate(NamedTuple):
-    """`out = x * sigmoid(a * x + b * x^3) * up`, for `curve = (a, b)`. Inputs may be strided."""
+    """`out = x * sigmoid(a * x + b * x^3) * (up + shift)`, for `curve = (a, b)`.
+
+    First `x` is cut off at `limit`, and so is the magnitude of `up`. Their rows may be strided, and
+    the two may take turns by columns.
+    """
 
     x: Tensor
     up: Tensor
     curve: tuple[float, float]
+    out: Tensor
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+class Routing(NamedTuple):
+    """How a router's logits choose `top_k` experts, and weigh them.
+
+    An expert's score is its softmax or its sigmoid. If only some groups are kept, they are those
+    whose two best scores have the largest sum. A weight is the score, over the sum of the chosen
+    ones if `normalized`, times `factor`.
+    """
+
+    top_k: int
+    by_sigmoid: bool = False
+    normalized: bool = True
+    factor: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+
+
+class Route(NamedTuple):
+    """Each row's experts, as int64 `ids`, and their float32 weights, as `out`.
+
+    The router's `weight` and `bias` may have another dtype than `x`. A float32 `correction` is
+    added to the scores for the choice alone.
+    """
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    correction: Tensor | None
+    how: Routing
+    ids: Tensor
+    out: Tensor
+
+
+class Experts(NamedTuple):
+    """`out[p] = x[p // k] @ weight[ids[p]].T + bias[ids[p]]`, where each row of `x` has `k` ids.
+
+    A packed weight has all experts' rows in turn, and a float one is 3-D with any strides. An id
+    that names none of the `experts` gives zeros.
+    """
+
+    x: Tensor
+    ids: Tensor
+    matrix: Matrix
+    experts: int
+    out: Tensor
+    in_int8: bool = False
+
+
+class Combine(NamedTuple):
+    """The weighted sum of each token's rows of `x`, plus `shared * sigmoid(shared_gate)`."""
+
+    x: Tensor
+    weights: Tensor
+    shared: Tensor | None
+    shared_gate: Tensor | None
     out: Tensor
 
 
@@ -113,7 +181,8 @@ class Attend(NamedTuple):
 
     Queries and keys are normed by head and rotated, and the new key and value go into the cache.
     `rotary` is (rows, 2, size): the cosines and sines for the first `size` values of each head.
-    Unless `softcap` is 0, a score `s` becomes `softcap * tanh(s / softcap)`.
+    Unless `softcap` is 0, a score `s` becomes `softcap * tanh(s / softcap)`. `sinks` has one more
+    score for each head, which takes its share of the softmax and has no value.
     """
 
     x: Tensor
@@ -128,8 +197,9 @@ class Attend(NamedTuple):
     slots: Slots
     layer: int
     out: Tensor
+    sinks: Tensor | None = None
 
 
-Step = AddNorm | Project | Adapt | Gate | Attend
+Step = AddNorm | Project | Adapt | Gate | Attend | Route | Experts | Combine
 Run = Callable[[], object]
 """A planned step. It may hold only addresses, so the step's tensors must outlive it."""

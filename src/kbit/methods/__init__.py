@@ -1,6 +1,6 @@
 """Choose one tensor's codes and scales."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.format import as_format
-from kbit.methods.gptq import Gptq
+from kbit.methods.gptq import ExpertInputs, Gptq
 from kbit.methods.rtn import round_to_nearest
 from kbit.methods.search import search_scales
 
@@ -18,6 +18,8 @@ class Observer(Protocol):
 
     rows: int
 
+    def __init__(self, width: int, device: torch.device) -> None: ...
+
     def add(self, x: Tensor, in_float: Tensor | None) -> None:
         """`in_float` is the same input in the float model, if that differs and is known."""
 
@@ -26,10 +28,15 @@ class Observer(Protocol):
     ) -> list[QuantizedTensor]:
         """The weights of those layers, or none if the inputs were of no use."""
 
+    @classmethod
+    def quantize_stack(
+        cls, weight: Tensor, format: Format, count: int, inputs: ExpertInputs
+    ) -> QuantizedTensor:
+        """The rows of `count` experts, each for its own inputs."""
+
 
 DATA_FREE = {"rtn": round_to_nearest, "search": search_scales}
-CALIBRATED: dict[str, Callable[[int, torch.device], Observer]] = {"gptq": Gptq}
-"""Each makes an observer, from the input's width."""
+CALIBRATED: dict[str, type[Observer]] = {"gptq": Gptq}
 FALLBACK = "search"  # for a layer that a calibrated method cannot observe
 
 

@@ -4,7 +4,8 @@ Each column's rounding error is made up for by the columns after it (Frantar et 
 The aim is the float model's output, so a layer also makes up for errors in the layers before it.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,8 +13,10 @@ from torch import Tensor
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.blocks import chunks
 from kbit.formats.levels import Levels, levels_of
+from kbit.formats.packing import pack, unpack
+from kbit.formats.rows import rows_of
 from kbit.formats.tensor import block_length
-from kbit.methods.codes import over, steps_of, with_positions
+from kbit.methods.codes import over, steps_of, with_codes, with_positions
 from kbit.methods.rtn import round_to_nearest
 from kbit.methods.search import with_searched_scales
 
@@ -21,6 +24,9 @@ from kbit.methods.search import with_searched_scales
 _DAMPING = 0.25
 _DRIFT_SHARE = 0.6  # of earlier layers' error that is made up for
 _PANEL = 128  # columns between two matmuls
+
+ExpertInputs = Callable[[int], tuple[Tensor, Tensor | None]]
+"""Gives an expert's inputs, and the same in the float model if that differs."""
 
 
 class Gptq:
@@ -45,15 +51,13 @@ class Gptq:
         self, weights: Sequence[Tensor], formats: Sequence[Format]
     ) -> list[QuantizedTensor]:
         """On the inputs that were seen, none is worse than by `rtn`."""
-        sums = [self.hessian] if self.drift is None else [self.hessian, self.drift]
-        if not (self.hessian.any() and all(each.isfinite().all() for each in sums)):
+        if not self._is_usable():
             return []
         order, factor = _factorize(self)
         nearest = [round_to_nearest(w, format) for w, format in zip(weights, formats, strict=True)]
         limits = [self.error(tensor, w) for tensor, w in zip(nearest, weights, strict=True)]
         results, pending = list(nearest), list(range(len(weights)))
-        # Undoing the drift of earlier layers can cost more than it gains; then less is undone.
-        for share in (0,) if self.drift is None else (_DRIFT_SHARE, _DRIFT_SHARE / 3, 0):
+        for share in self._shares():
             for format in dict.fromkeys(formats[i] for i in pending):
                 alike = [i for i in pending if formats[i] == format]
                 aims = [_aim(weights[i], self, share, order, factor) for i in alike]
@@ -62,6 +66,46 @@ class Gptq:
                         results[i] = found
                         pending.remove(i)
         return results
+
+    @classmethod
+    def quantize_stack(
+        cls, weight: Tensor, format: Format, count: int, inputs: ExpertInputs
+    ) -> QuantizedTensor:
+        """Scales come first and for all experts, since double quantization ties them together."""
+        energies = torch.stack([inputs(each)[0].float().square().sum(0) for each in range(count)])
+        importance = _importance(energies).nan_to_num(1, 1)
+        nearest = round_to_nearest(weight, format)
+        start = with_codes(weight, with_searched_scales(nearest, weight, importance))
+        codes, height = weight.new_empty(weight.shape, dtype=torch.uint8), len(weight) // count
+        for expert in range(count):
+            (observer := cls(weight.shape[1], weight.device)).add(*inputs(expert))
+            begin, end = expert * height, (expert + 1) * height
+            found = observer._improved(rows_of(start, begin, end), weight[begin:end], format)
+            codes[begin:end] = unpack(found.codes, format.bits, found.numel()).view(found.shape)
+        pieces = (codes.view(-1)[some] for some, _ in chunks(codes.numel(), 1))
+        return dataclasses.replace(start, codes=torch.cat([pack(p, format.bits) for p in pieces]))
+
+    def _improved(self, start: QuantizedTensor, weight: Tensor, format: Format) -> QuantizedTensor:
+        """`start` with better codes under the same scales, if there are such."""
+        if not self._is_usable():
+            return start
+        (order, factor), limit = _factorize(self), self.error(start, weight)
+        for share in self._shares():
+            aim = _aim(weight, self, share, order, factor)
+            (positions,) = _positions([aim], [start], format, order, factor)
+            codes = levels_of(format, start.device).codes.to(torch.uint8)[positions]
+            found = dataclasses.replace(start, codes=pack(codes, format.bits))
+            if self.error(found, weight) < limit:
+                return found
+        return start
+
+    def _is_usable(self) -> bool:
+        sums = [self.hessian] if self.drift is None else [self.hessian, self.drift]
+        return bool(self.hessian.any()) and all(each.isfinite().all() for each in sums)
+
+    def _shares(self) -> Sequence[float]:
+        """Undoing the drift of earlier layers can cost more than it gains; then less is undone."""
+        return (0,) if self.drift is None else (_DRIFT_SHARE, _DRIFT_SHARE / 3, 0)
 
     def error(self, tensor: QuantizedTensor, weight: Tensor) -> Tensor:
         """The squared error of the outputs."""
@@ -97,9 +141,27 @@ def _aim(weight: Tensor, inputs: Gptq, share: float, order: Tensor, factor: Tens
 def _round(
     weights: Sequence[Tensor], format: Format, inputs: Gptq, order: Tensor, factor: Tensor
 ) -> list[QuantizedTensor]:
-    diagonal = inputs.hessian.diagonal()
-    importance = diagonal / diagonal.mean() + 1e-3
+    importance = _importance(inputs.hessian.diagonal())
     starts = [with_searched_scales(round_to_nearest(w, format), w, importance) for w in weights]
+    found = _positions(weights, starts, format, order, factor)
+    return [
+        with_positions(start, (flat[some] for some, _ in chunks(len(flat), 1)))
+        for start, flat in zip(starts, found, strict=True)
+    ]
+
+
+def _importance(energies: Tensor) -> Tensor:
+    return energies / energies.mean(-1, keepdim=True) + 1e-3
+
+
+def _positions(
+    weights: Sequence[Tensor],
+    starts: Sequence[QuantizedTensor],
+    format: Format,
+    order: Tensor,
+    factor: Tensor,
+) -> list[Tensor]:
+    """For each weight, flat positions among the format's levels, under the scales of its start."""
 
     def by_column(matrices: Sequence[Tensor]) -> Tensor:
         return torch.cat([matrix.T[order] for matrix in matrices], 1).float()
@@ -113,13 +175,7 @@ def _round(
     zeros = None if starts[0].zeros is None else by_column([spread(s.zeros, s) for s in starts])
     levels = levels_of(format, factor.device)
     found = _feed_back(by_column(weights), steps, zeros, levels, factor / factor.diagonal())
-    results = []
-    for start, part in zip(
-        starts, found[order.argsort()].split([*map(len, weights)], 1), strict=True
-    ):
-        flat = part.T.reshape(-1)
-        results.append(with_positions(start, (flat[some] for some, _ in chunks(len(flat), 1))))
-    return results
+    return [part.T.reshape(-1) for part in found[order.argsort()].split([*map(len, weights)], 1)]
 
 
 def _feed_back(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kbit.formats import Format, QuantizedTensor
-from kbit.formats.blocks import as_blocks, chunks
+from kbit.formats.blocks import as_blocks, ceil_div, chunks
 from kbit.formats.codebooks import NF4
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels, levels_for, levels_of
@@ -69,7 +69,8 @@ def with_searched_scales(
 ) -> QuantizedTensor:
     """With new scales, for which the codes have yet to be chosen.
 
-    `importance` weighs the errors along the last dimension.
+    `importance` weighs the errors along the last dimension. If it has several rows, they serve
+    equal runs of the tensor's rows.
     """
     parts, levels = tensor.format._parts, levels_of(tensor.format, tensor.device)
     best = functools.partial(_best, values, importance, levels, block_length(tensor), tensor.zeros)
@@ -129,8 +130,10 @@ def _best(
     for some, own in chunks(len(flat), size := min(size, len(flat))):
         count, weights = len(flat[some]), None
         if importance is not None:
-            offset = some.start % len(importance)
-            weights = importance.repeat((offset + count) // len(importance) + 1)[offset:][:count]
+            table = importance.view(-1, width := importance.shape[-1])
+            first, end = some.start // width, ceil_div(some.start + count, width)
+            rows = torch.arange(first, end, device=flat.device) * table.numel() // len(flat)
+            weights = table[rows].view(-1)[some.start % width :][:count]
         elif count % size:  # the padding is not to count
             weights = candidates.new_ones(count)
         blocks = as_blocks(flat[some].float(), size).contiguous()

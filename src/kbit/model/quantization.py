@@ -9,6 +9,7 @@ from torch import nn
 from torch.types import Device
 
 from kbit.formats import Format
+from kbit.nn.lazy_weight import decoded
 from kbit.ptq.allocation import allocate_bits, check_calibratable
 from kbit.ptq.data import calibration_batches
 from kbit.ptq.driver import quantized_weights
@@ -17,6 +18,7 @@ from kbit.ptq.recipe import Recipe, make_recipe
 from kbit.ptq.report import Report, backend_of, describe_layer
 from kbit.tree.checks import check_model
 from kbit.tree.dense import mark
+from kbit.tree.experts import as_stored
 from kbit.tree.layers import is_linear, weight_of
 from kbit.tree.memory import model_bytes
 from kbit.tree.replacing import replace
@@ -115,13 +117,15 @@ def follow_recipe(
         # Quantize and install, a layer at a time.
         done, backends = {}, set()
         formats = {name: formats[name] for name in sharers}
-        for name, weight, used in quantized_weights(model, formats, recipe.method, data, device):
-            dense = weight_of(model, name).detach()
+        results = quantized_weights(model, formats, recipe.method, data, device)
+        for name, weight, used, tokens in results:
+            dense = decoded(weight_of(model, name)).detach()
             if weight is None:
                 skipped.append(SkippedLayer(name, "it has a NaN or an infinity", dense.nbytes))
             else:
-                done[name] = describe_layer(name, weight, dense, used)
+                done[name] = describe_layer(name, weight, dense, used, tokens)
                 backends.add(backend_of(weight, used))
+                weight = as_stored(model, name, weight)
                 replace(model, sharers[name], weight.to(dense.device), recipe.activations)
             del dense
             advance(name)

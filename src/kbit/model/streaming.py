@@ -13,7 +13,7 @@ from kbit.checkpoint.reader import read_checkpoint
 from kbit.model.pages import MappedFiles, trim_heap
 from kbit.model.quantization import Progress, follow_recipe
 from kbit.nn.base import PackedLayer
-from kbit.nn.lazy_weight import LazyWeight, Shortcuts
+from kbit.nn.lazy_weight import LazyWeight, Shortcuts, decoded
 from kbit.ptq.recipe import Recipe
 from kbit.ptq.report import Report
 from kbit.tree import experts, layers
@@ -31,16 +31,32 @@ def quantize_and_release(
 
     def release(name: str, done: int, total: int) -> None:
         if isinstance(operator.attrgetter(name)(model), PackedLayer):
-            mapped.release(weights.pop(name))
+            _release(mapped, weights.pop(name))
         trim_heap()
         progress(name, done, total)
 
     return follow_recipe(model, recipe, data, device, release)
 
 
+def _release(mapped: MappedFiles, weight: Tensor) -> None:
+    for each in weight._sources if isinstance(weight, LazyWeight) else [weight]:
+        mapped.release(each)
+
+
 def open_mapped(folder: Path) -> Any:
     """The model on the CPU and in its own dtype. Its float weights are read as they are used."""
-    return load_pretrained(folder, read_checkpoint(folder), None)
+    return load_pretrained(folder, read_checkpoint(folder), None, lazy=True)
+
+
+def open_resident(folder: Path, device: torch.device, dtype: torch.dtype | None, most: int) -> Any:
+    """At full speed; or None if more than `most` bytes would have to be put together in RAM."""
+    model = open_mapped(folder)
+    lazy = {n: each for n, each in experts.all_stacks(model).items() if type(each) is LazyWeight}
+    if device.type == "cpu" and sum(each.nbytes for each in lazy.values()) > most:
+        return None
+    for name, stack in lazy.items():
+        setattr(*experts.holder_of(model, name), nn.Parameter(decoded(stack).to(device, dtype)))
+    return model.to(device, dtype)
 
 
 def open_streamed(folder: Path, device: torch.device, dtype: torch.dtype | None) -> Any:
@@ -49,7 +65,9 @@ def open_streamed(folder: Path, device: torch.device, dtype: torch.dtype | None)
     mapped, large = MappedFiles(), {}
     for module in model.modules():
         for name in ["weight"] if layers.is_replaceable(module) else experts.stacks_of(module):
-            if (weight := module._parameters[name]).numel() >= _STREAMED_FROM:
+            if type(weight := module._parameters[name]) is LazyWeight:
+                large[module, name], module._parameters[name] = weight, None
+            elif weight.numel() >= _STREAMED_FROM:
                 large[module, name], module._parameters[name] = weight.detach(), None
     model.to(device, dtype)
     for (module, name), weight in large.items():
@@ -59,8 +77,8 @@ def open_streamed(folder: Path, device: torch.device, dtype: torch.dtype | None)
 
 def _streamed(stored: Tensor, mapped: MappedFiles, device: torch.device, dtype: torch.dtype) -> Any:
     def fetch(rows: Tensor) -> Tensor:
-        values = rows.to(device, dtype, copy=True)
-        mapped.release(rows)
+        values = decoded(rows).to(device, dtype, copy=type(rows) is not LazyWeight)
+        _release(mapped, rows)
         return values
 
     def multiply(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -76,6 +94,6 @@ def _streamed(stored: Tensor, mapped: MappedFiles, device: torch.device, dtype: 
         mapped.release(stored)
         return rows
 
-    like = torch.empty_like(stored, dtype=dtype, device="meta")
+    like = torch.empty(stored.shape, dtype=dtype, device="meta")
     shortcuts = Shortcuts(multiply, look_up) if stored.dim() == 2 else None
     return LazyWeight(lambda: fetch(stored), like, device, shortcuts)

@@ -1,38 +1,89 @@
 """`QuantExperts`: the stacked weights of a mixture of experts, packed."""
 
+import dataclasses
 import functools
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kbit._torch import tree_map_only
 from kbit.formats import QuantizedTensor
-from kbit.formats.format import with_plain_scales
-from kbit.formats.tensor import TensorSpec, block_length, block_scales
+from kbit.formats.rows import rows_of
+from kbit.formats.tensor import TensorSpec, assemble, parts_of, spec_of
+from kbit.kernels.reference.grouped import low_rank
+from kbit.layouts import read_tensor, state_keys
 from kbit.nn.lazy_weight import LazyWeight, Shortcuts
 from kbit.nn.stored import StoredWeightLayer
-from kbit.ops.codec import dequantize_parts
+from kbit.ops.grouped import grouped_linear
 from kbit.ops.matmul import linear_on_parts
+
+_OF_TENSORS = "shape", "dtype", "device", "size", "dim", "ndim", "transpose", "data"
+
+
+class Adapter(NamedTuple):
+    """LoRA adds `factor * up @ down` to a weight. For a stack of experts, both are stacks."""
+
+    down: Tensor
+    up: Tensor
+    factor: float
 
 
 class QuantExperts(StoredWeightLayer):
     """Stands in for a parameter of shape (experts, out, in), or if `transposed` (experts, in, out).
 
-    The model's own loop over the experts in use runs on: `F.linear(x, stack[i])`, or transposed
-    `x @ stack[i]`, multiplies straight from the codes. Any other use of it decodes it for a moment.
+    Calling it multiplies rows by the experts that they are routed to. In a model's own loop,
+    `F.linear(x, stack[i])`, or transposed `x @ stack[i]`, also multiplies straight from the codes.
+    Any other use of it decodes it for a moment.
 
     Args:
-        weight: All experts' rows, as one matrix of shape (experts * out, in).
+        weight: All experts' rows, in the shape (experts * out, in) or (experts, out, in).
         count: The number of experts.
     """
 
+    _adapters: Sequence[Adapter] = ()  # peft's, for the length of a call
+
     def __init__(self, weight: QuantizedTensor, count: int, transposed: bool = False) -> None:
         super().__init__()
-        height, _ = self._set_matrix(weight)
-        if count < 1 or height % count:
-            raise ValueError(f"{height} rows do not divide among {count} experts")
+        if len(weight.shape) == 3 and weight.shape[0] == count:
+            self._set_weight(weight)
+        else:
+            self._set_matrix(weight)
+        if count < 1 or weight.shape[0] % count:
+            raise ValueError(f"{weight.shape[0]} rows do not divide among {count} experts")
         self.count, self.transposed = count, transposed
+
+    def forward(self, input: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Multiply each row by its experts, in one grouped matmul.
+
+        Args:
+            input: Of shape (rows, in).
+            ids: The int64 experts of each row, of shape (rows, k). One that is out of range gives
+                zeros.
+            bias: Of shape (experts, out).
+
+        Returns:
+            The products, of shape (rows, k, out). `input` and `bias` get gradients.
+        """
+        if ids.dim() != 2 or ids.shape[:1] != input.shape[:1]:
+            sizes = f"{tuple(input.shape)} and {tuple(ids.shape)}"
+            raise ValueError(f"expected an input and ids with the same rows, not shapes {sizes}")
+        flat = ids.reshape(-1)
+        y = grouped_linear(input, flat, self._matrix_spec, self._parts(), bias, self.count)
+        for down, up, factor in self._adapters if flat.numel() else ():
+            y = y.add(low_rank(input, flat, down.to(y.dtype), up.to(y.dtype)), alpha=factor)
+        return y.view(*ids.shape, y.shape[1])
+
+    @property
+    def _matrix_spec(self) -> TensorSpec:
+        *rows, width = (spec := self._spec).shape
+        return spec if len(rows) == 1 else spec._replace(shape=(math.prod(rows), width))
+
+    @property
+    def _matrix(self) -> QuantizedTensor:
+        return assemble(self._matrix_spec, self._fetched_parts(), self._dtype)
 
     def __len__(self) -> int:
         return self.count
@@ -40,49 +91,54 @@ class QuantExperts(StoredWeightLayer):
     def __getitem__(self, index: Any) -> Tensor:
         if isinstance(index, Tensor) and not index.dim() and index.dtype != torch.bool:
             index = int(index)
-        if type(index) is not int or (sliced := self._slice(range(self.count)[index])) is None:
+        if type(index) is not int:
             return self.stacked[index]
-        spec, parts = sliced
+        index, height = range(self.count)[index], self._matrix_spec.shape[0] // self.count
+        own = rows_of(self._matrix, index * height, (index + 1) * height)
 
         def decode() -> Tensor:
-            dense = dequantize_parts(parts, *spec, self._dtype)
+            dense = self._adapted(own.dequantize(), index)
             return dense.t() if self.transposed else dense
 
-        like = _meta_matrix(*spec.shape, self._dtype, self.transposed)
-        known = Shortcuts(lambda x, bias: linear_on_parts(x, spec, parts, bias))
-        return LazyWeight(decode, like, parts[0].device, known._replace(transposed=self.transposed))
-
-    def _slice(self, expert: int) -> tuple[TensorSpec, list[Tensor]] | None:
-        """None unless each expert has whole bytes and blocks."""
-        weight = self.quantized_weight
-        format, size = weight.format, weight.numel() // self.count
-        if not size or size % block_length(weight) or size * format.bits % 8:
-            return None
-        blocks = size // block_length(weight)
-        first, end = expert * blocks, (expert + 1) * blocks
-        scales = weight.scales[first:end]
-        if format.nested:
-            scales = block_scales(weight, torch.arange(first, end, device=weight.device))
-        table = [] if weight.codebook is None else [weight.codebook]
-        zeros = [] if weight.zeros is None else [weight.zeros[first:end]]
-        shape = weight.shape[0] // self.count, weight.shape[1]
-        parts = [weight.codes.view(self.count, -1)[expert], scales, *table, *zeros]
-        return TensorSpec(with_plain_scales(format), format.block_size, False, shape), parts
+        if self._adapters:  # autograd would not see them within a lazy weight
+            return decode()
+        like = _meta_matrix(*own.shape, self._dtype, self.transposed)
+        known = Shortcuts(lambda x, bias: linear_on_parts(x, spec_of(own), parts_of(own), bias))
+        return LazyWeight(decode, like, own.device, known._replace(transposed=self.transposed))
 
     @property
     def stacked(self) -> Tensor:
         """The parameter that this stands in for, read-only."""
-        stack: Tensor = self.weight.view(self.count, -1, self._spec.shape[1])
+        stack = self._adapted(self.weight.view(self.count, -1, self._spec.shape[-1]), slice(None))
         return stack.transpose(1, 2) if self.transposed else stack
 
+    def _adapted(self, dense: Tensor, experts: int | slice) -> Tensor:
+        for down, up, factor in self._adapters:
+            dense = dense + (up[experts] @ down[experts] * factor).to(dense.dtype)
+        return dense
+
     def __getattr__(self, name: str) -> Any:
-        is_of_tensors = name in ("shape", "dtype", "device", "size", "dim", "ndim", "transpose")
-        return getattr(self.stacked, name) if is_of_tensors else super().__getattr__(name)
+        return getattr(self.stacked, name) if name in _OF_TENSORS else super().__getattr__(name)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(cls, lambda stack: stack.stacked, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    def _take_weight(self, weight: QuantizedTensor) -> None:
+        super()._take_weight(dataclasses.replace(weight, shape=torch.Size(self._spec.shape)))
+
+    def _takes_untransposed(self, shape: Sequence[int]) -> bool:
+        """kbit 0.1.0 stored the rows of Llama 4's stacks as they stand, and as a matrix."""
+        count, *sizes = self._spec.shape
+        return self.transposed and len(sizes) == 2 and (*shape,) == (count * sizes[1], sizes[0])
+
+    def _read_weight(self, entries: dict[str, Any], key: str) -> QuantizedTensor | Tensor:
+        weight = read_tensor(entries, key) if state_keys(entries, key) else None
+        if weight is None or not self._takes_untransposed(weight.shape):
+            return super()._read_weight(entries, key)
+        self.transposed = False
+        return weight
 
     def extra_repr(self) -> str:
         return f"shape={tuple(self.shape)}, format=({self.format})"

@@ -36,6 +36,7 @@ class LazyWeight(Tensor):
     _decode: Callable[[], Tensor]
     _like: Tensor
     _shortcuts: Shortcuts | None
+    _sources: Sequence[Tensor] = ()  # mapped from files, if it is put together from those
     _is_hf_initialized = True  # or transformers would fill it with random numbers
 
     @staticmethod
@@ -86,6 +87,11 @@ class LazyWeight(Tensor):
             raise RuntimeError(READ_ONLY)
         args, kwargs = tree_map_only(LazyWeight, lambda lazy: lazy._decode(), (args, kwargs))
         return func(*args, **kwargs)
+
+
+def decoded(tensor: Tensor) -> Tensor:
+    """For values that are about to be read several times."""
+    return tensor._decode() if isinstance(tensor, LazyWeight) else tensor
 
 
 def _by_shortcut(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:

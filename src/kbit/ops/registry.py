@@ -14,6 +14,10 @@ Operator = Callable[..., torch.Tensor]
 
 _FORMAT = "str format_name, int? block_size, bool nested"
 _LINEAR = f"(Tensor x, Tensor[] parts, Tensor? bias, {_FORMAT}, int[] shape) -> Tensor"
+_GROUPED = (
+    "(Tensor x, Tensor ids, Tensor[] parts, Tensor? bias, int count, bool backward, "
+    f"{_FORMAT}, int[] shape) -> Tensor"
+)
 
 _library = torch.library.Library("kbit", "DEF")
 _library.define(f"quantize(Tensor values, {_FORMAT}, Tensor? codebook=None) -> Tensor[]")
@@ -22,6 +26,8 @@ _library.define(f"dequantize(Tensor[] parts, {_FORMAT}, int[] shape, ScalarType 
 # `linear` has a gradient. Compilers expand it to `linear_forward`, which has none to pay for.
 _library.define(f"linear{_LINEAR}")
 _library.define(f"linear_forward{_LINEAR}")
+_library.define(f"grouped_linear{_GROUPED}")
+_library.define(f"grouped_linear_forward{_GROUPED}")
 _library.define(
     f"embedding(Tensor indices, Tensor[] parts, {_FORMAT}, int[] shape, ScalarType dtype) -> Tensor"
 )

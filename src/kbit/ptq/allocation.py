@@ -13,6 +13,7 @@ from kbit._torch import tree_leaves
 from kbit.formats import Format
 from kbit.formats.tensor import part_specs
 from kbit.methods import quantize_tensor
+from kbit.nn.lazy_weight import decoded
 from kbit.ptq.data import sample_tokens
 from kbit.ptq.padding import Padding
 from kbit.ptq.plan import Plan
@@ -52,7 +53,7 @@ def check_calibratable(model: nn.Module, plan: Plan, bits: float | None) -> None
         if not is_finite(layers.weight_of(model, name)):
             raise ValueError(f"{name} has a NaN or an infinity, so nothing can be calibrated")
     if bits is not None:
-        _budget([layers.weight_of(model, name).shape for name in plan.undecided], bits)
+        _budget([layers.outline_of(model, name).shape for name in plan.undecided], bits)
 
 
 def allocate_bits(
@@ -63,18 +64,18 @@ def allocate_bits(
     device: torch.device,
     advance: Callable[[str], None],
 ) -> dict[str, Format]:
-    shapes = {name: layers.weight_of(model, name).shape for name in names}
+    shapes = {name: layers.outline_of(model, name).shape for name in names}
     room = _budget(list(shapes.values()), bits)
     sensitivities = _sensitivities(model, names, data, device)
     options: dict[str, list[tuple[int, float, Format]]] = {}
     for name in names:
-        weight = layers.weight_of(model, name).detach().to(device)
+        weight = decoded(layers.weight_of(model, name)).detach().to(device)
         rows, columns = sensitivities[name]
         options[name] = []
         for format in LADDER:
             method = "rtn" if format.bits == 8 else "search"
-            decoded = quantize_tensor(weight, format, method=method).dequantize().float()
-            harm = float(rows @ (decoded - weight).square() @ columns)
+            rounded = quantize_tensor(weight, format, method=method).dequantize().float()
+            harm = float(rows @ (rounded - weight).square() @ columns)
             options[name].append((stored_bytes(format, weight.shape), harm, format))
         advance(name)
     return _spend(options, room)
@@ -100,7 +101,7 @@ def _sensitivities(
         parameter.requires_grad_().register_post_accumulate_grad_hook(
             lambda parameter, name=name: note(name, parameter)
         )
-        height, width = layers.weight_of(copy, name).shape
+        height, width = layers.outline_of(copy, name).shape
         sums[name] = torch.zeros(height, device=device), torch.zeros(width, device=device)
     with torch.enable_grad():
         for batch in data[:_MOST_BATCHES]:

@@ -52,7 +52,7 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
         check_override(pattern, covered, bool(format), groups, skipped)
     plan = Plan({}, {}, skipped)
     for first, *others in groups:
-        weight, format = layers.weight_of(model, first), asked.get(first, recipe.format)
+        weight, format = layers.outline_of(model, first), asked.get(first, recipe.format)
         if format is None and first in asked:
             skipped.append(SkippedLayer(first, "it was asked to stay float", weight.nbytes))
             continue

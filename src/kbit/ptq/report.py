@@ -14,6 +14,7 @@ from kbit.formats.tensor import block_length
 from kbit.kernels import dispatch
 from kbit.kernels.interface import kind_of
 from kbit.methods.search import squared_error
+from kbit.ptq.routed import FEW_TOKENS
 from kbit.tree.selection import SkippedLayer
 
 
@@ -30,6 +31,8 @@ class QuantizedLayer:
     """It is `"search"` for a layer that `"gptq"` could not observe."""
     error: float
     """The norm of the weight's change over that of the weight."""
+    tokens: tuple[int, ...] | None = None
+    """For a calibrated stack of experts, how many tokens were routed to each."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,17 @@ class Report:
             ]
         if unseen := [layer.name for layer in self.quantized if layer.method != self.method]:
             lines.append(f"By search, for want of usable inputs: {some_names(unseen)}")
-        return "\n".join(lines + skipped_lines(self.skipped))
+        return "\n".join(lines + _routing_lines(self.quantized) + skipped_lines(self.skipped))
+
+
+def _routing_lines(layers: Sequence[QuantizedLayer]) -> list[str]:
+    by_holder = {each.name.rpartition(".")[0]: each.tokens for each in layers if each.tokens}
+    if not (counts := sorted(count for each in by_holder.values() for count in each)):
+        return []
+    spread = f"{counts[0]:,} to {counts[-1]:,} tokens (median {counts[len(counts) // 2]:,})"
+    rare = sum(count < FEW_TOKENS for count in counts)
+    rest = f"; {rare:,} saw under {FEW_TOKENS}, and lean on a sample of all" if rare else ""
+    return [f"{len(counts):,} experts saw {spread}{rest}"]
 
 
 def _format_name(layer: QuantizedLayer) -> str:
@@ -100,7 +113,7 @@ def format_bytes(count: int) -> str:
 
 
 def describe_layer(
-    name: str, weight: QuantizedTensor, dense: Tensor, method: str
+    name: str, weight: QuantizedTensor, dense: Tensor, method: str, tokens: tuple[int, ...] | None
 ) -> QuantizedLayer:
     error = math.nan
     if not dense.is_meta:
@@ -108,7 +121,7 @@ def describe_layer(
         norm = torch.linalg.vector_norm(values, dtype=wide)
         error = float((squared_error(weight, values).sqrt() / norm).nan_to_num(0))
     sizes = tuple(weight.shape), dense.nbytes, weight.nbytes
-    return QuantizedLayer(name, *sizes, weight.format, method, error)
+    return QuantizedLayer(name, *sizes, weight.format, method, error, tokens)
 
 
 def backend_of(weight: QuantizedTensor, method: str) -> str:

@@ -13,7 +13,7 @@ from kbit.nn import QuantEmbedding, QuantExperts
 from kbit.nn.bnb.parameter_layer import ParameterLayer
 from kbit.nn.conv import CONVOLUTIONS, SETTINGS
 from kbit.nn.stored import StoredWeightLayer
-from kbit.tree import layers
+from kbit.tree import experts, layers
 from kbit.tree.checks import check_model
 from kbit.tree.memory import memory_key
 from kbit.tree.replacing import inherit, put
@@ -89,16 +89,15 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     shared: dict[object, Any] = {}
     while packed:  # each is freed as its twin takes its place
         layer = packed.pop()
-        weight, twin = packed_weight(layer), None
+        weight = packed_weight(layer)
         assert weight is not None
         if isinstance(layer, QuantExperts):
-            values = weight.dequantize(dtype).view(len(layer), -1, weight.shape[1])
-            stack = nn.Parameter((values.mT if layer.transposed else values).contiguous())
-        else:
-            twin = float_twin(layer, weight.dequantize(dtype))
-            twin.weight = shared.setdefault(memory_key(weight.codes), twin.weight)
+            experts.restore(model, names.pop(layer)[0], weight.dequantize(dtype))
+            continue
+        twin = float_twin(layer, weight.dequantize(dtype))
+        twin.weight = shared.setdefault(memory_key(weight.codes), twin.weight)
         for name in names.pop(layer):
-            put(model, name, stack if twin is None else twin)
+            put(model, name, twin)
     unmark(model)
 
 

@@ -114,6 +114,14 @@ def weight_of(model: nn.Module, name: str, values: Tensor | None = None) -> Tens
     return values.t() if is_transposed(layer) else values
 
 
+def outline_of(model: nn.Module, name: str) -> Tensor:
+    """`weight_of`, on the meta device. A transposed stack would be copied for its shape."""
+    if not experts.is_stack(model, name):
+        return torch.empty_like(weight_of(model, name), device="meta")
+    stack = getattr(*experts.holder_of(model, name))
+    return weight_of(model, name, torch.empty(stack.shape, dtype=stack.dtype, device="meta"))
+
+
 def module_names(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Each module, with every name under which the model holds it."""
     names = defaultdict(list)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from kbit.functional.quant_state import state_parts
 from kbit.nn import QuantEmbedding
+from kbit.nn.lazy_weight import LazyWeight
 from kbit.nn.stored import StoredWeightLayer
 
 
@@ -37,6 +38,6 @@ def packed_surplus(model: nn.Module, embeddings: bool = True) -> int:
 
 def memory_key(tensor: Tensor) -> object:
     """Equal for two tensors that are the same view of the same memory."""
-    if tensor.is_meta or tensor.is_sparse or not tensor.numel():
+    if tensor.is_meta or tensor.is_sparse or not tensor.numel() or isinstance(tensor, LazyWeight):
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -58,14 +58,12 @@ def inherit(new: nn.Module, old: nn.Module) -> None:
     take_hook(new, old)
 
 
-def put(model: nn.Module, name: str, new: nn.Module | nn.Parameter) -> None:
+def put(model: nn.Module, name: str, new: nn.Module) -> None:
     if name:
         parent, _, child = name.rpartition(".")
         setattr(model.get_submodule(parent), child, new)
-    elif isinstance(new, nn.Module):  # a lone layer has no parent, so it turns into the new one
+    else:  # a lone layer has no parent, so it turns into the new one
         model.__class__, model.__dict__ = type(new), vars(new)
-    else:
-        raise TypeError("a lone stack of experts cannot become a parameter in place")
 
 
 def tie(sharers: Sequence[nn.Module]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kbit._torch import tree_map_only
+from kbit.nn.lazy_weight import LazyWeight, decoded
 
 
 def call(model: nn.Module, batch: Any) -> Any:
@@ -55,8 +56,8 @@ def working_copy(module: nn.Module, device: torch.device) -> Any:
     """In evaluation mode and frozen. It shares the weights that need no move or cast."""
     memo: dict[int, Any] = {}
     for tensor in *module.parameters(), *module.buffers():
-        value = moved(tensor.detach(), device, working_dtype(device))
-        if type(tensor) in (Tensor, nn.Parameter):
+        value = moved(decoded(tensor).detach(), device, working_dtype(device))
+        if type(tensor) in (Tensor, nn.Parameter, LazyWeight):
             memo[id(tensor)] = value if type(tensor) is Tensor else nn.Parameter(value, False)
     return copy.deepcopy(module, memo).eval()
 

@@ -56,10 +56,15 @@ def select(
         for layer, why in _protected(part).items()
         if why != _HEAD or not wanted(names[layer][0])
     }
+    routers: dict[nn.Module, str] = {}
     for part in names if packing else ():
         protected |= dict.fromkeys(giving_dtypes(part), "the model takes a dtype from its weight")
+        routers |= dict.fromkeys(experts.routers_in(part), "it is a router")
     reasons = {
-        module: _reason(module, aliases, skip, unsuited) or protected.get(module)
+        module: _exclusion(module, aliases, skip)
+        or routers.get(module)
+        or _reason(module, unsuited)
+        or protected.get(module)
         for module, aliases in names.items()
         if isinstance(module, PackedLayer) or layers.is_linear(module) or _matrices(module)
     }
@@ -67,8 +72,9 @@ def select(
 
     for module in list(reasons) if packing else ():
         stacks = experts.stacks_of(module)
-        own = [owners[memory_key(module.get_parameter(stack))] for stack in stacks]
+        own = [owners[memory_key(getattr(module, stack))] for stack in stacks]
         free = not _exclusion(module, names[module], skip) and module not in protected
+        free = free and module not in routers
         if stacks and free and all(sharers == [module] for sharers in own):
             groups += [[f"{names[module][0]}.{stack}".lstrip(".")] for stack in stacks]
             del reasons[module]
@@ -134,8 +140,8 @@ def _exclusion(module: nn.Module, names: list[str], skip: Sequence[str]) -> str 
     return None
 
 
-def _reason(module: Any, names: list[str], skip: Sequence[str], unsuited: Objection) -> str | None:
-    if objection := _exclusion(module, names, skip) or unsuited(module):
+def _reason(module: Any, unsuited: Objection) -> str | None:
+    if objection := unsuited(module):
         return objection
     if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
         return "its forward method has been replaced"

@@ -19,6 +19,8 @@ from kbit.kernels.cpu import library, steps
 from kbit.kernels.interface import (
     KERNEL_TYPES,
     DequantizeKernel,
+    GroupedKernel,
+    Grouping,
     LinearKernel,
     Rounding,
     Scaling,
@@ -31,13 +33,15 @@ from kbit.kernels.interface import (
 )
 from kbit.kernels.memory import address_of
 from kbit.kernels.reference.int8 import outlier_product
-from kbit.kernels.steps import Matrix, Project, Run, Step
+from kbit.kernels.steps import Experts, Matrix, Project, Run, Step
 from kbit.kernels.update_args import RULES, Batch, Rule, code_tables, table_of, totals
 
 OFFERS = {
     "quantize": (4, 8),
     "plan_dequantize": (1, 2, 3, 4, 8, "int8"),
-    **dict.fromkeys(("plan_linear", "plan_rounded_linear"), (1, 2, 3, 4, 8, "int8")),
+    **dict.fromkeys(
+        ("plan_linear", "plan_rounded_linear", "plan_grouped"), (1, 2, 3, 4, 8, "int8")
+    ),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
     "plan_int8_activations": (4,),
     "plan_step": ("int8",),
@@ -115,13 +119,19 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
 
 
 def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> LinearKernel | None:
-    return _linear(_best()[1].linear, x, weight, grid) if _fuses(x, weight) else None
+    fuses = _fuses(x.numel() // weight.shape[1], x.dtype, weight)
+    return _linear(_best()[1].linear, x, weight, grid) if fuses else None
 
 
-def _fuses(x: Tensor, weight: QuantizedTensor) -> bool:
+def _fuses(rows: int, dtype: torch.dtype, weight: QuantizedTensor) -> bool:
     width = weight.shape[1]
     fits = (width % 8 == 0 and has_row_scales(weight)) or has_whole_runs(weight)
-    return fits and not _dense_wins(x.numel() // width, width, x.dtype)
+    return fits and kind_of(weight.format) != "other" and not _dense_wins(rows, width, dtype)
+
+
+def _takes_int8(weight: QuantizedTensor) -> bool:
+    is_plain = kind_of(weight.format) == 4 and weight.zeros is None and has_whole_runs(weight)
+    return is_plain and bool(_best()[1].int8_activation_linear)
 
 
 def _dense_wins(rows: int, width: int, dtype: torch.dtype) -> bool:
@@ -156,13 +166,34 @@ def _linear_args(
     x: Tensor, weight: QuantizedTensor, grid: Grid
 ) -> tuple[Callable[..., bytes], bytes]:
     pack, sizes = linear_args(weight, x.numel() // weight.shape[1])
-    return pack, sizes + struct.pack("q", KERNEL_TYPES.index(x.dtype)) + _grid_args(grid)
+    return pack, sizes + struct.pack("2q", 0, KERNEL_TYPES.index(x.dtype)) + _grid_args(grid)
+
+
+def plan_grouped(x: Tensor, weight: QuantizedTensor, how: Grouping) -> GroupedKernel | None:
+    """The backward pass is left to PyTorch's matmul, as that of a linear layer is."""
+    args = None if how.backward else _grouped_args(x, weight, how)
+    return args and (lambda *operands: _check(_best()[1].grouped(args(*operands))))
+
+
+def _grouped_args(x: Tensor, weight: QuantizedTensor, how: Grouping) -> Callable[..., bytes] | None:
+    in_int8 = how.in_int8 and _takes_int8(weight)
+    if not (in_int8 or _fuses(how.pairs // how.experts, x.dtype, weight)):
+        return None
+    pack, sizes = _linear_args(x, weight, _NO_GRID)
+
+    def args(x: Tensor, ids: Tensor, parts: Sequence[Tensor], bias: Tensor, out: Tensor) -> bytes:
+        routing = struct.pack("Q3q", address_of(ids), how.experts, how.pairs, in_int8)
+        return pack(*_addresses(x, bias, out, *parts)) + sizes + routing
+
+    return args
 
 
 def plan_step(step: Step) -> Run | None:
     if isinstance(step, Project):
         pairs = zip(step.matrices, step.outs, strict=True)
         records = [_product(step.x, matrix, out, step.in_int8) for matrix, out in pairs]
+    elif isinstance(step, Experts):
+        records = [_grouped_product(step)]
     else:
         records = [steps.record_of(step)]
     return steps.Program(_run_steps, b"".join(records)) if all(records) else None
@@ -177,13 +208,19 @@ def _product(x: Tensor, matrix: Matrix, out: Tensor, in_int8: bool) -> bytes:
     if matrix.spec is None:
         return steps.dense_record(x, matrix, out) if len(x) <= _MOST_DENSE_ROWS else b""
     weight = assemble(matrix.spec, matrix.parts, x.dtype)
-    kind, can_round = kind_of(weight.format), bool(_best()[1].int8_activation_linear)
-    in_int8 &= can_round and kind == 4 and weight.zeros is None and has_whole_runs(weight)
-    if kind == "other" or not (in_int8 or _fuses(x, weight)):
+    in_int8 &= _takes_int8(weight)
+    if not (in_int8 or _fuses(len(x), x.dtype, weight)):
         return b""
     pack, sizes = _linear_args(x, weight, _NO_GRID)
     args = pack(*_addresses(x, matrix.bias, out, *matrix.parts)) + sizes
     return steps.record(steps.PACKED_IN_INT8 if in_int8 else steps.PACKED, args)
+
+
+def _grouped_product(step: Experts) -> bytes:
+    x, ids, (spec, parts, bias), count, out, in_int8 = step
+    how = Grouping(count, len(ids), in_int8=in_int8)
+    args = spec and _grouped_args(x, assemble(spec, parts, x.dtype), how)
+    return steps.record(steps.GROUPED, args(x, ids, parts, bias, out)) if args else b""
 
 
 def quantize_rows(

@@ -9,7 +9,7 @@ from kbit._torch import LIBRARY
 from kbit.kernels.interface import BackendUnavailableError
 
 INSTRUCTION_SETS = ("avx512", "avx512bw", "avx2", "portable")  # best first
-_INTERFACE_VERSION = 3
+_INTERFACE_VERSION = 4
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
 
@@ -24,6 +24,7 @@ class Kernels(ctypes.Structure):
             "dequantize",
             "linear",
             "int8_activation_linear",
+            "grouped",
             "quantize_rows",
             "int8_matmul",
             "round_to_grid",

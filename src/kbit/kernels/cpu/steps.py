@@ -8,9 +8,11 @@ from torch import Tensor
 
 from kbit.kernels.interface import KERNEL_TYPES
 from kbit.kernels.memory import address_of
-from kbit.kernels.steps import Adapt, AddNorm, Attend, Gate, Matrix, Norm
+from kbit.kernels.steps import Adapt, AddNorm, Attend, Combine, Gate, Matrix, Norm, Route
 
-_ADD_NORM, _GATE, _ATTEND, _ADAPT, _DENSE, PACKED, PACKED_IN_INT8 = range(7)  # StepKind of api.h
+# StepKind of api.h
+_ADD_NORM, _GATE, _ATTEND, _ADAPT, _DENSE, PACKED, PACKED_IN_INT8 = range(7)
+_ROUTE, GROUPED, _COMBINE = range(7, 10)
 
 
 @dataclass(frozen=True)
@@ -48,20 +50,31 @@ def dense_record(x: Tensor, matrix: Matrix, out: Tensor) -> bytes:
     return record(_DENSE, _at(x, matrix.parts[0], matrix.bias, out) + sizes)
 
 
-def record_of(step: AddNorm | Gate | Attend | Adapt) -> bytes:
+def record_of(step: AddNorm | Gate | Attend | Adapt | Route | Combine) -> bytes:
+    """Empty if the core has no such step."""
     x = step.x
     if isinstance(step, AddNorm):
         args = _at(x, step.delta, step.out) + _norm(step.norm) + _norm(step.delta_norm)
         return record(_ADD_NORM, args + _sizes(*x.shape, like=x) + struct.pack("d", step.factor))
     if isinstance(step, Gate):
-        sizes = _sizes(*x.shape, x.stride(0), step.up.stride(0), like=x)
-        return record(_GATE, _at(x, step.up, step.out) + sizes + struct.pack("2f", *step.curve))
+        sizes = _sizes(*x.shape, x.stride(0), step.up.stride(0), x.stride(1), like=x)
+        numbers = struct.pack("4f", *step.curve, step.limit, step.shift)
+        return record(_GATE, _at(x, step.up, step.out) + sizes + numbers)
+    if isinstance(step, Route):
+        top_k, by_sigmoid, normalized, factor, *groups = step.how
+        args = _at(x, step.weight, step.bias, step.correction, step.ids, step.out)
+        args += _sizes(len(x), *step.weight.shape, top_k, by_sigmoid, normalized, *groups, like=x)
+        return record(_ROUTE, args + _sizes(like=step.weight) + struct.pack("d", factor))
+    if isinstance(step, Combine):
+        return record(_COMBINE, _at(*step) + _sizes(*step.weights.shape, x.shape[1], like=x))
     if isinstance(step, Adapt):
+        if step.ids is not None:
+            return b""
         sizes = _sizes(*x.shape, *step.up.shape, like=x) + _sizes(like=step.up)
         args = _at(x, step.down, step.up, step.out) + sizes
         return record(_ADAPT, args + struct.pack("d", step.factor))
     table, size = step.slots.table, step.head_size
-    args = _at(x, step.k, step.v, step.rotary, step.out, table, table[1 + step.layer])
+    args = _at(x, step.k, step.v, step.rotary, step.sinks, step.out, table, table[1 + step.layer])
     args += _norm(step.q_norm) + _norm(step.k_norm)
     heads = x.shape[1] // size, step.k.shape[1] // size
     turning = 0 if step.rotary is None else step.rotary.shape[2]

@@ -3,12 +3,16 @@
 import torch
 
 from kbit.kernels.cuda import compiler
+from kbit.kernels.cuda.grouped import plan_grouped
 from kbit.kernels.cuda.int8_matmul import int8_matmul
 from kbit.kernels.cuda.linear import plan_linear
 from kbit.kernels.cuda.steps import plan_step
 from kbit.kernels.interface import BackendUnavailableError, require_gpu
 
-OFFERS = {"plan_linear": (1, 2, 3, 4, 8, "int8"), "int8_matmul": ("int8",), "plan_step": ("int8",)}
+OFFERS = {
+    **dict.fromkeys(("plan_linear", "plan_grouped"), (1, 2, 3, 4, 8, "int8")),
+    **dict.fromkeys(("int8_matmul", "plan_step"), ("int8",)),
+}
 
 
 def load() -> str:

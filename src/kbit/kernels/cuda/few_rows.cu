@@ -15,6 +15,7 @@
 //   WEIGHTS  weights of one width and format, which share out the thread blocks in their order
 //   EARLY    if not 0, the previous kernel does not write the weight. Then a thread block sets up
 //            while that still runs, and draws this many bytes of its codes into L2
+//   GROUPED  1 if the weight is a stack of experts. Then blockIdx.y is a row of y, with its own id
 
 #include "weight.cuh"
 
@@ -201,6 +202,10 @@ __device__ inline void prefetch_codes(const u8* start, int bytes) {
 
 struct AllArgs {
   Args each[WEIGHTS];
+#if GROUPED
+  const i64* ids;
+  i64 count, ids_per_row;
+#endif
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -214,10 +219,24 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const Args& args = all.each[which];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int quad = lane / 4, member = lane % 4;  // a fragment's row, and the place within it
+  const int first_column = block * kTileRows;    // of y
+#if GROUPED
+  const int height = int(args.out_features) / int(all.count);
+  const int first_y = blockIdx.y, first_x = first_y / int(all.ids_per_row), x_rows = 1;
+  const int last_row = min(height - first_column, kTileRows) - 1;
+  await_previous_kernel();  // it may be choosing the experts
+  const i64 expert = all.ids[first_y];
+  if (expert < 0 || expert >= all.count) {
+    if (threadIdx.x <= last_row) args.y[i64(first_y) * height + first_column + threadIdx.x] = 0;
+    return;
+  }
+  const int first_row = int(expert) * height + first_column;
+#else
   const int height = int(args.out_features);
-  const int first_row = block * kTileRows, first_x = blockIdx.y * 8 * BATCHES;
+  const int first_row = first_column, first_x = blockIdx.y * 8 * BATCHES, first_y = first_x;
   const int x_rows = min(int(args.rows) - first_x, 8 * BATCHES);
   const int last_row = min(height - first_row, kTileRows) - 1;
+#endif
   const u8* codes = args.codes + i64(first_row) * kRowBytes;
 
   const u32 ring = shared_address(kTableBytes + warp * DEPTH * kSlotBytes);
@@ -225,7 +244,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   prefetch_scales(args, i64(first_row) * WIDTH, i64(first_row + last_row + 1) * WIDTH, threadIdx.x,
                   kThreads);
-  if (!EARLY) await_previous_kernel();
+  if (!EARLY && !GROUPED) await_previous_kernel();
 
   // Starts copying the warp's `step`th tile from `chunk` on. Past the end, it copies zeros.
   const auto fetch = [&](int slot, int chunk, int step) {
@@ -331,7 +350,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       for (int w = 0; w < WARPS; w++) value += sums[(w * 8 + x_row) * kSumStride + row];
       Finish finish;
       finish.load(args, first_row + row);
-      args.y[i64(first_x + 8 * b + x_row) * height + first_row + row] =
+      args.y[i64(first_y + 8 * b + x_row) * height + first_column + row] =
           u16(round_pair(finish(value), 0));
     }
   }

@@ -28,9 +28,14 @@ def _shared_bytes(
 
 
 def choose(
-    rows: int, shape: Sequence[int], format: Format, dtype: torch.dtype, device: Device
+    rows: int,
+    shape: Sequence[int],
+    format: Format,
+    dtype: torch.dtype,
+    device: Device,
+    times: int = 1,
 ) -> Kernel | None:
-    """Share the weight evenly among as few waves of thread blocks as possible."""
+    """Share `times` such weights evenly among as few waves of thread blocks as possible."""
     if rows > _MAX_ROWS:
         return None
     height, width = shape
@@ -40,7 +45,7 @@ def choose(
     warps, depth = {1: (16, 2), 2: (8, 3)}.get(batches, (8, 4))
     depth = _DEPTHS.get(format.bits, depth)
     longest = 128 if batches == 1 else 64  # long groups stage fewer scales, but take registers
-    work = ceil_div(height, 16) * slices
+    work = ceil_div(height, 16) * slices * times
     for most in range(_MAX_TILES, 0, -1):
         tiles = ceil_div(work, device.processors * ceil_div(work, device.processors * most))
         shared_bytes = _shared_bytes(tiles, warps, depth, width, format, longest)
@@ -53,11 +58,22 @@ def choose(
                 "DEPTH": depth,
                 "WEIGHTS": 1,
                 "EARLY": 0,
+                "GROUPED": 0,
             }
             grid = ceil_div(height, 16 * tiles), ceil_div(rows, 8 * batches)
             defines = weight.defines(width, format, dtype, longest) | own
             return Kernel("few_rows", defines, grid, 32 * warps, shared_bytes)
     return None
+
+
+def for_pairs(
+    pairs: int, shape: Sequence[int], format: Format, dtype: torch.dtype, device: Device
+) -> Kernel | None:
+    """For as many lone rows, each with an expert of this shape."""
+    kernel = choose(1, shape, format, dtype, device, pairs) if pairs < 2**16 else None
+    if kernel is None:
+        return None
+    return kernel._replace(defines=kernel.defines | {"GROUPED": 1}, grid=(kernel.grid[0], pairs))
 
 
 def for_step(kernel: Kernel, heights: Sequence[int]) -> Kernel:

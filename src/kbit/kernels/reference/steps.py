@@ -5,12 +5,27 @@ import functools
 import torch
 from torch import Tensor
 
-from kbit.kernels.steps import Adapt, AddNorm, Attend, Gate, Norm, Project, Run, Step
+from kbit.kernels.reference.grouped import by_expert, low_rank
+from kbit.kernels.steps import (
+    Adapt,
+    AddNorm,
+    Attend,
+    Combine,
+    Experts,
+    Gate,
+    Norm,
+    Project,
+    Route,
+    Run,
+    Step,
+)
 
 
 def plan_step(step: Step) -> Run | None:
     """It leaves packed weights to dispatch, which has a matmul for each."""
     if isinstance(step, Project) and any(matrix.spec for matrix in step.matrices):
+        return None
+    if isinstance(step, Experts) and step.matrix.spec:
         return None
     return functools.partial(run_step, step)
 
@@ -46,13 +61,54 @@ def _project(step: Project) -> None:
 
 @run_step.register
 def _adapt(step: Adapt) -> None:
-    step.out.add_(step.x.to(step.down.dtype) @ step.down.T @ step.up.T, alpha=step.factor)
+    if step.ids is None:
+        update = step.x.to(step.down.dtype) @ step.down.T @ step.up.T
+    else:
+        update = low_rank(step.x, step.ids, step.down, step.up)
+    step.out.add_(update, alpha=step.factor)
 
 
 @run_step.register
 def _gate(step: Gate) -> None:
-    x, (a, b) = step.x.float(), step.curve
-    step.out.copy_(x * (x * (a + b * x * x)).sigmoid() * step.up)
+    x, (a, b) = step.x.float().clamp_max(step.limit), step.curve
+    up = step.up.float().clamp(-step.limit, step.limit) + step.shift
+    step.out.copy_(x * (x * (a + b * x * x)).sigmoid() * up)
+
+
+@run_step.register
+def _route(step: Route) -> None:
+    how, logits = step.how, step.x.float() @ step.weight.float().T
+    logits = logits if step.bias is None else logits + step.bias
+    scores = logits.sigmoid() if how.by_sigmoid else logits.softmax(1)
+    choices = scores if step.correction is None else scores + step.correction
+    if how.kept_groups < how.groups:
+        grouped = choices.unflatten(1, (how.groups, -1))
+        merits = grouped.topk(2).values.sum(2, keepdim=True)
+        left = merits.topk(how.groups - how.kept_groups, 1, largest=False).indices
+        choices = grouped.scatter(1, left.expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+    weights = scores.gather(1, step.ids.copy_(choices.topk(how.top_k).indices))
+    total = weights.sum(1, keepdim=True) + 1e-20 if how.normalized else 1
+    step.out.copy_(weights / total * how.factor)
+
+
+@run_step.register
+def _experts(step: Experts) -> None:
+    _, (stack,), bias = step.matrix
+
+    def product(rows: Tensor, expert: int) -> Tensor:
+        own = None if bias is None else bias[expert]
+        return torch.nn.functional.linear(rows, stack[expert], own)
+
+    by_expert(step.x, step.ids, step.experts, step.out, product)
+
+
+@run_step.register
+def _combine(step: Combine) -> None:
+    total = (step.x.unflatten(0, step.weights.shape) * step.weights[..., None]).sum(1)
+    if step.shared is not None:
+        share = 1 if step.shared_gate is None else step.shared_gate.float().sigmoid()
+        total += step.shared * share
+    step.out.copy_(total)
 
 
 def _heads(x: Tensor, norm: Norm | None, step: Attend) -> Tensor:
@@ -77,4 +133,7 @@ def _attend(step: Attend) -> None:
     if step.softcap:
         scores = (scores / step.softcap).tanh() * step.softcap
     scores[..., :-1].masked_fill_(~step.slots.mask[:, None, None, begin:length], -torch.inf)
-    step.out.copy_((scores.softmax(-1) @ values[:, :, seen].float()).flatten(1))
+    weights = scores.softmax(-1)
+    if step.sinks is not None:
+        weights *= (scores.logsumexp(-1) - step.sinks.view(queries.shape[1:3])).sigmoid()[..., None]
+    step.out.copy_((weights @ values[:, :, seen].float()).flatten(1))

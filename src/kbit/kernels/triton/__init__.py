@@ -6,6 +6,7 @@ import triton
 from kbit.kernels.interface import BackendUnavailableError, require_gpu
 from kbit.kernels.triton.cache import despite_cache
 from kbit.kernels.triton.codec import plan_dequantize, quantize
+from kbit.kernels.triton.grouped import plan_grouped
 from kbit.kernels.triton.int8_codec import quantize_rows
 from kbit.kernels.triton.int8_matmul import int8_matmul
 from kbit.kernels.triton.launcher import INTERPRETED
@@ -19,7 +20,7 @@ from kbit.kernels.triton.update import measure, update
 OFFERS = {
     "quantize": (4, 8),
     "nest": (8,),
-    **dict.fromkeys(("plan_dequantize", "plan_linear"), (1, 2, 3, 4, 8, "int8")),
+    **dict.fromkeys(("plan_dequantize", "plan_linear", "plan_grouped"), (1, 2, 3, 4, 8, "int8")),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
     "plan_step": ("int8",),
     "update": (8, 32),

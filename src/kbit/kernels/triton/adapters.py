@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from kbit.formats.blocks import ceil_div
 from kbit.kernels.steps import Adapt
@@ -56,13 +57,17 @@ def up_kernel(
     tl.store(out + row * height + n, result.to(out.dtype.element_ty), n < height)
 
 
+def narrow_product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` in float32, with a program for each result."""
+    out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+    options: dict[str, Any] = {**overlap_options(x.device), "num_warps": 8, "TILE": _TILE}
+    launch(down_kernel, (len(weight), len(x)), [x, weight, out], WIDTH=x.shape[1], **options)
+    return out
+
+
 def adapt(step: Adapt) -> None:
-    (rows, width), (height, rank) = step.x.shape, step.up.shape
-    inner = step.x.new_empty(rows, rank, dtype=torch.float32)
+    rows, (height, rank), inner = len(step.x), step.up.shape, narrow_product(step.x, step.down)
     options: dict[str, Any] = {**overlap_options(step.x.device), "num_warps": 8}
-    launch(
-        down_kernel, (rank, rows), [step.x, step.down, inner], WIDTH=width, TILE=_TILE, **options
-    )
     tile = triton.next_power_of_2(rank)
     options |= {"RANK": rank, "TILE_N": _TILE // tile, "TILE_R": tile}
     grid = ceil_div(height, _TILE // tile), rows

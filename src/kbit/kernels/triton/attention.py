@@ -144,7 +144,9 @@ def attend_kernel(
 def merge_kernel(
     out: tl.tensor,
     partials: tl.tensor,
+    sinks: tl.tensor,
     splits: tl.tensor,
+    HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     TILE_D: tl.constexpr,
     TILE_S: tl.constexpr,
@@ -157,7 +159,10 @@ def merge_kernel(
     tops = tl.load(own + TILE_D, s < splits, other=-float("inf"))
     totals = tl.load(own + TILE_D + 1, s < splits, other=0)
     weights = tl.exp(tops - tl.max(tops))
-    result = tl.sum(sums * weights[:, None], 0) / tl.sum(totals * weights)
+    total = tl.sum(totals * weights)
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + head % HEADS).to(tl.float32) - tl.max(tops))
+    result = tl.sum(sums * weights[:, None], 0) / total
     tl.store(out + head * SIZE + d, result.to(out.dtype.element_ty), d < SIZE)
 
 
@@ -189,4 +194,5 @@ def attend(step: Attend) -> None:
         **overlap,
     )
     options: dict[str, Any] = {**overlap, "SIZE": size, "TILE_D": tile, "TILE_S": _MOST_SPLITS}
-    launch(merge_kernel, (rows * heads,), [step.out, partials], splits, **options)
+    tensors = step.out, partials, step.sinks
+    launch(merge_kernel, (rows * heads,), tensors, splits, HEADS=heads, **options)

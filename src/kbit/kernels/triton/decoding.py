@@ -10,7 +10,7 @@ from torch import Tensor
 from kbit.formats import QuantizedTensor
 from kbit.formats.presets import INT8_MAX
 from kbit.formats.scales import SCALES_PER_OUTER
-from kbit.formats.tensor import PART_NAMES, part_names
+from kbit.formats.tensor import PART_NAMES, block_length, part_names
 
 INT8_STEP = tl.constexpr(1 / INT8_MAX)
 _SCALES_PER_OUTER = tl.constexpr(SCALES_PER_OUTER)
@@ -83,6 +83,40 @@ def decode(
     if UNIT != 1:
         values *= UNIT
     return values
+
+
+@triton.jit
+def load_tile(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    codebook: tl.tensor,
+    outer_scales: tl.tensor,
+    scale_codebook: tl.tensor,
+    scale_offset: tl.tensor,
+    zeros: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    UNIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """The values of int64 `rows`, from column `start` on. Past the end, the last run repeats."""
+    RUN: tl.constexpr = 16 if BLOCK % 32 else 32  # columns that never cross a block
+    UNITS: tl.constexpr = RUN // 2 if BITS == 3 else RUN * BITS // 8  # in a run
+    within = tl.minimum(start // RUN + tl.arange(0, COLUMNS // RUN), WIDTH // RUN - 1)
+    run = (rows * (WIDTH // RUN))[:, None] + within
+    packed = load_units(codes, run[:, :, None] * UNITS + tl.arange(0, UNITS), None, BITS)
+    block = run // (BLOCK // RUN)
+    scale = load_scales(scales, outer_scales, scale_codebook, scale_offset, block)
+    values = decode(packed, codebook, scale[:, :, None], zeros, block[:, :, None], BITS, UNIT)
+    return tl.reshape(values, (rows.shape[0], COLUMNS))
+
+
+def has_runs(weight: QuantizedTensor) -> bool:
+    """Whether `load_tile` can read it."""
+    return weight.shape[1] % 32 == block_length(weight) % 16 == 0
 
 
 def spreader(weight: QuantizedTensor) -> Callable[[Sequence[Tensor]], Sequence[Tensor | None]]:

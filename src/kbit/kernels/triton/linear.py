@@ -12,7 +12,7 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.blocks import ceil_div
 from kbit.formats.tensor import block_length
 from kbit.kernels.interface import LinearKernel
-from kbit.kernels.triton.decoding import decode, load_scales, load_units, part_dtypes, spreader
+from kbit.kernels.triton.decoding import has_runs, load_tile, part_dtypes, spreader
 from kbit.kernels.triton.launcher import planned
 
 
@@ -37,20 +37,26 @@ def linear_kernel(
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:
-    RUN: tl.constexpr = 16 if BLOCK % 32 else 32  # columns that never cross a block
-    RUNS: tl.constexpr = TILE_K // RUN
-    UNITS: tl.constexpr = RUN // 2 if BITS == 3 else RUN * BITS // 8  # in a run
     n = tl.program_id(0).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
-    first_run = tl.minimum(n, height - 1) * (WIDTH // RUN)
+    rows = tl.minimum(n, height - 1)
     totals = (tl.zeros((TILE_N, TILE_K), tl.float32),) * ROWS
     for start in range(0, WIDTH, TILE_K):
-        # Past the end of a row, the last run is read again and meets zeros in x.
-        run = first_run[:, None] + tl.minimum(start // RUN + tl.arange(0, RUNS), WIDTH // RUN - 1)
-        packed = load_units(codes, run[:, :, None] * UNITS + tl.arange(0, UNITS), None, BITS)
-        block = run // (BLOCK // RUN)
-        scale = load_scales(scales, outer_scales, scale_codebook, scale_offset, block)
-        values = decode(packed, codebook, scale[:, :, None], zeros, block[:, :, None], BITS, UNIT)
-        weight = tl.reshape(values, (TILE_N, TILE_K))
+        weight = load_tile(
+            codes,
+            scales,
+            codebook,
+            outer_scales,
+            scale_codebook,
+            scale_offset,
+            zeros,
+            rows,
+            start,
+            BITS,
+            BLOCK,
+            UNIT,
+            WIDTH,
+            TILE_K,
+        )
         k = start + tl.arange(0, TILE_K)[None, :]
         updated = ()
         for row in tl.static_range(ROWS):
@@ -77,7 +83,7 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
     height, width = weight.shape
     rows = math.prod(x.shape[:-1])
     tiles = choose_tiles(rows, x.dtype)
-    if tiles is None or width % 32 or block_length(weight) % 16:
+    if tiles is None or not has_runs(weight):
         return None
     run = planned(
         linear_kernel,

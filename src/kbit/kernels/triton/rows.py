@@ -1,5 +1,7 @@
 """RMSNorm with the residual sum before it, and the gated activation."""
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -83,6 +85,9 @@ def gate_kernel(
     width: tl.tensor,
     linear: tl.tensor,
     cubic: tl.tensor,
+    STEP: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -90,9 +95,14 @@ def gate_kernel(
     tiles = tl.cdiv(width, TILE)
     row = (tl.program_id(0) // tiles).to(tl.int64)
     i = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
-    gate = tl.load(x + row * x_stride + i, i < width).to(tl.float32)
-    result = gate * tl.sigmoid(gate * (linear + cubic * gate * gate))
-    result *= tl.load(up + row * up_stride + i, i < width).to(tl.float32)
+    gate = tl.load(x + row * x_stride + i * STEP, i < width).to(tl.float32)
+    other = tl.load(up + row * up_stride + i * STEP, i < width).to(tl.float32)
+    if LIMIT is not None:  # by comparisons, which let a NaN through
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        other = tl.where(other > LIMIT, LIMIT, tl.where(other < -LIMIT, -LIMIT, other))
+    if SHIFT != 0:
+        other += SHIFT
+    result = gate * tl.sigmoid(gate * (linear + cubic * gate * gate)) * other
     tl.store(out + row * width + i, result.to(x.dtype.element_ty), i < width)
 
 
@@ -103,6 +113,9 @@ def gate(step: Gate) -> None:
         (rows * ceil_div(width, _GATE_TILE),),
         [step.x, step.up, step.out],
         *(step.x.stride(0), step.up.stride(0), width, *step.curve),
+        STEP=step.x.stride(1),
+        LIMIT=float(step.limit) if math.isfinite(step.limit) else None,
+        SHIFT=float(step.shift),
         TILE=_GATE_TILE,
         **overlap_options(step.x.device),
     )

@@ -2,8 +2,8 @@
 
 import functools
 
-from kbit.kernels.steps import Adapt, AddNorm, Attend, Gate, Run, Step
-from kbit.kernels.triton import adapters, attention, rows
+from kbit.kernels.steps import Adapt, AddNorm, Attend, Combine, Gate, Route, Run, Step
+from kbit.kernels.triton import adapters, attention, routing, rows
 
 
 def plan_step(step: Step) -> Run | None:
@@ -11,7 +11,11 @@ def plan_step(step: Step) -> Run | None:
         return functools.partial(rows.add_norm, step)
     if isinstance(step, Attend) and step.head_size <= attention.LARGEST_HEAD:
         return functools.partial(attention.attend, step)
-    if isinstance(step, Adapt) and len(step.x) <= adapters.MOST_ROWS:
+    if isinstance(step, Route) and len(step.x) <= routing.MOST_ROWS:
+        return functools.partial(routing.route, step)
+    if isinstance(step, Combine):
+        return functools.partial(routing.combine, step)
+    if isinstance(step, Adapt) and step.ids is None and len(step.x) <= adapters.MOST_ROWS:
         is_low_rank = len(step.down) <= adapters.HIGHEST_RANK
         return functools.partial(adapters.adapt, step) if is_low_rank else None
     return functools.partial(rows.gate, step) if isinstance(step, Gate) else None

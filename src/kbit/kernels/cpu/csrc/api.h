@@ -55,8 +55,16 @@ struct LinearArgs {
   Weight weight;
   int64_t rows, out_features;
   int64_t in_features;  // a multiple of 32, or with row scales of 8
+  int64_t first_row;    // of the scales and zero points, if the codes are a part of a weight's
   Dtype dtype;
   Grid input_grid;  // x is rounded to it, unless its scale is 0
+};
+
+// `all` has the rows of all experts. y has a row for each id.
+struct GroupedArgs {
+  LinearArgs all;
+  const int64_t* ids;
+  int64_t count, pairs, in_int8;
 };
 
 struct QuantizeRowsArgs {
@@ -129,7 +137,18 @@ struct UpdateArgs {
 };
 
 // kernels/steps.py says what the steps do.
-enum StepKind : int64_t { kAddNorm, kGate, kAttend, kAdapt, kDense, kPacked, kPackedInInt8 };
+enum StepKind : int64_t {
+  kAddNorm,
+  kGate,
+  kAttend,
+  kAdapt,
+  kDense,
+  kPacked,
+  kPackedInInt8,
+  kRoute,
+  kGrouped,
+  kCombine
+};
 
 // Its arguments follow it, and then the next step. A size of 0 ends the list.
 struct Step {
@@ -155,9 +174,28 @@ struct AddNormArgs {
 struct GateArgs {
   const void *x, *up;
   void* out;
-  int64_t rows, width, x_stride, up_stride;
+  int64_t rows, width, x_stride, up_stride, column_stride;
   Dtype dtype;
-  float linear, cubic;
+  float linear, cubic, limit, shift;
+};
+
+struct RouteArgs {
+  const void *x, *weight, *bias;  // the bias may be null
+  const float* correction;        // or null
+  int64_t* ids;
+  float* out;
+  int64_t rows, count, width, top_k, by_sigmoid, normalized, groups, kept_groups;
+  Dtype dtype, own_dtype;
+  double factor;
+};
+
+struct CombineArgs {
+  const void* x;
+  const float* weights;
+  const void *shared, *shared_gate;  // or null
+  void* out;
+  int64_t rows, top_k, width;
+  Dtype dtype;
 };
 
 struct DenseArgs {
@@ -188,7 +226,7 @@ struct CachedLayer {
 };
 
 struct AttendArgs {
-  const void *q, *k, *v, *rotary;
+  const void *q, *k, *v, *rotary, *sinks;
   void* out;
   const CachedTokens* tokens;
   const CachedLayer* layer;
@@ -208,6 +246,7 @@ struct Kernels {
   bool (*dequantize)(const DequantizeArgs*);
   bool (*linear)(const LinearArgs*);
   bool (*int8_activation_linear)(const LinearArgs*);  // or null; for 4 bits without zero points
+  bool (*grouped)(const GroupedArgs*);
   bool (*quantize_rows)(const QuantizeRowsArgs*);
   bool (*int8_matmul)(const Int8MatmulArgs*);
   bool (*round_to_grid)(const RoundingArgs*);

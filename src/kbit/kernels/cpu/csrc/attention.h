@@ -138,9 +138,12 @@ class Attention {
 
   void merge(int64_t head) const {
     const int64_t at = padded(size_);
-    float top = kHidden, total = 0;
+    const T* const sinks = static_cast<const T*>(args_.sinks);
+    const float sink = sinks ? load_first(sinks + head % args_.heads, 1)[0] : kHidden;
+    float top = sink;
     for (int64_t s = 0; s < spans_; s++)
       top = partial(head, s)[at] > top ? partial(head, s)[at] : top;
+    float total = exponential(splat(sink - top))[0];
     for (int64_t s = 0; s < spans_; s++) {
       float* const own = partial(head, s) + at;
       own[0] = exponential(splat(own[0] - top))[0], total += own[0] * own[1];

@@ -156,6 +156,8 @@ struct Run {
 
 // Set within a list of steps, where one job follows another before any thread has gone to sleep.
 thread_local bool threads_are_awake = false;
+// Set while a thread runs a whole kernel as its piece of a larger job.
+thread_local bool is_within_job = false;
 
 // Calls `body(begin, end)` over [0, count), on several threads if that pays. `cost` is the
 // number of values that one item touches, and `begin` is a multiple of `step`. A body that can
@@ -171,7 +173,7 @@ bool parallel_for(int64_t count, int64_t cost, Body body, int64_t step = 8) {
   };
   const bool awake = threads_are_awake;
   const int64_t grain = ceil_div(awake ? 1 << 15 : 1 << 18, cost);  // as long as a thread's start
-  if (!thread_pool || count < 2 * grain) return attempt(0, count);
+  if (!thread_pool || is_within_job || count < 2 * grain) return attempt(0, count);
   // Threads take pieces as they go, because cores that are shared differ in speed. The first are
   // long, since each starts with nothing prefetched.
   int64_t next = 0;

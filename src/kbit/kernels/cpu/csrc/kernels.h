@@ -17,6 +17,6 @@ constexpr auto int8_activation_linear = nullptr;
 #endif
 
 const kbit::Kernels kbit::KBIT_KERNELS = {
-    quantize,      dequantize,  linear,        int8_activation_linear,
-    quantize_rows, int8_matmul, round_to_grid, best_scales,
-    update,        run_steps};
+    quantize,    dequantize,    linear,      int8_activation_linear,
+    grouped,     quantize_rows, int8_matmul, round_to_grid,
+    best_scales, update,        run_steps};

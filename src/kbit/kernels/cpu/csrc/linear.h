@@ -32,8 +32,8 @@ bool multiply_narrow_codes(const LinearArgs& args, const X& x) {
                           Vec(&values)[kVecs]) {
     decoder.decode<kBits>(packed, values);
     if (!kPlain && args.weight.zeros) {
-      for (Vec& v : values)
-        v -= args.weight.zeros[block_of(args.weight, row * args.in_features + column)];
+      const int64_t at = (args.first_row + row) * args.in_features + column;
+      for (Vec& v : values) v -= args.weight.zeros[block_of(args.weight, at)];
     }
     for (int v = 0; v < kVecs; v++) values[v] *= scale(kPlain || v < kVecs / 2 ? 0 : kRun / 2);
   };
@@ -43,7 +43,8 @@ bool multiply_narrow_codes(const LinearArgs& args, const X& x) {
 // These have a scale per row.
 template <bool kZeros, class X>
 bool multiply_signed_bytes(const LinearArgs& args, const X& x) {
-  const float unit = args.weight.unit, *zeros = args.weight.zeros;
+  const float unit = args.weight.unit;
+  const float* const zeros = kZeros ? args.weight.zeros + args.first_row : nullptr;
   const auto decode = [=](const uint8_t* packed, int64_t row, int64_t, auto scale,
                           Vec(&values)[kVecs]) {
     for (int v = 0; v < kVecs; v++) {

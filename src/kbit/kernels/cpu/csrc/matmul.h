@@ -34,6 +34,7 @@ class RowScales {
       : shift(shift_for(args)),
         stride(shift == kWholeRow ? 1 : args.in_features >> shift),
         weight_(args.weight),
+        first_row_(args.first_row),
         buffer_(most_rows * stride + kLongRun),
         decoder_(weight_.outer_scales ? weight_.scale_codebook : kNoCodebook) {}
 
@@ -46,7 +47,7 @@ class RowScales {
 
   // The result is valid until the next call, and a Vec may be loaded from any of its scales.
   const float* of_rows(int64_t row, int64_t rows) const {
-    const int64_t first = row * stride, count = rows * stride;
+    const int64_t first = (first_row_ + row) * stride, count = rows * stride;
     if (shift != kWholeRow && shift != weight_.block_shift) {
       repeat(first, count);
     } else if (weight_.outer_scales) {
@@ -93,6 +94,7 @@ class RowScales {
   }
 
   const Weight weight_;
+  const int64_t first_row_;
   const Buffer<float> buffer_;
   const ByteDecoder decoder_;
 };

@@ -68,16 +68,28 @@ bool run(const AddNormArgs args, T) {
   });
 }
 
+// As `load_first`, from every `stride`th element.
+template <class T>
+Vec load_spaced(const T* from, int64_t stride, int64_t count) {
+  if (stride == 1) return load_first(from, count);
+  T gathered[kLanes] = {};
+  for (int64_t i = 0; i < lesser(count, kLanes); i++) gathered[i] = from[i * stride];
+  return load(gathered);
+}
+
 template <class T>
 bool run(const GateArgs args, T) {
+  const int64_t step = args.column_stride;
+  const Vec limit = splat(args.limit);
   return parallel_for(args.rows, 8 * args.width, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; row++) {
       const T* gate = static_cast<const T*>(args.x) + row * args.x_stride;
       const T* up = static_cast<const T*>(args.up) + row * args.up_stride;
       for (int64_t i = 0, left; (left = args.width - i) > 0; i += kLanes) {
-        const Vec x = load_first(gate + i, left);
-        const Vec y =
-            x * sigmoid(x * (args.linear + args.cubic * x * x)) * load_first(up + i, left);
+        Vec x = load_spaced(gate + i * step, step, left),
+            y = load_spaced(up + i * step, step, left);
+        x = x > limit ? limit : x, y = y > limit ? limit : y < -limit ? -limit : y;
+        y = x * sigmoid(x * (args.linear + args.cubic * x * x)) * (y + args.shift);
         store_first(static_cast<T*>(args.out) + row * args.width + i, y, left);
       }
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 
 namespace kbit {
@@ -29,6 +30,12 @@ bool run_step(StepKind kind, const void* args) {
       return linear(static_cast<const LinearArgs*>(args));
     case kPackedInInt8:
       return KBIT_KERNELS.int8_activation_linear(static_cast<const LinearArgs*>(args));
+    case kRoute:
+      return run_typed<RouteArgs>(args);
+    case kGrouped:
+      return grouped(static_cast<const GroupedArgs*>(args));
+    case kCombine:
+      return run_typed<CombineArgs>(args);
   }
   return false;
 }
