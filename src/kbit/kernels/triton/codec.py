@@ -181,7 +181,7 @@ def dequantize_kernel(
     index = run[:, None] * 8 + tl.arange(0, 8)[None, :]
     block = tl.minimum(run[:, None] * 8 if BLOCK % 8 == 0 else index, count - 1) // BLOCK
     scale = load_scales(scales, outer_scales, scale_codebook, scale_offset, block)
-    values = decode(packed, codebook, scale, zeros, block, BITS, UNIT)
+    values = decode(packed, codebook, scale, zeros, block, BITS, UNIT, FOR_DOT=False)
     tl.store(out + index, values.to(out.dtype.element_ty), index < count)
 
 

@@ -62,6 +62,7 @@ def decode(
     block: tl.tensor,
     BITS: tl.constexpr,
     UNIT: tl.constexpr,
+    FOR_DOT: tl.constexpr,
 ) -> tl.tensor:
     """The values of a tile of units. The last axis grows by the codes in a unit."""
     if codebook is None:
@@ -76,7 +77,11 @@ def decode(
                     codes = tl.interleave(
                         codes >> (4 >> halving), codes & (1 << (4 >> halving)) - 1
                     )
-        values = tl.load(codebook + codes)
+        if FOR_DOT:  # in a loop with `tl.dot`, each load would become an asynchronous copy
+            table, flat = tl.load(codebook + tl.arange(0, 1 << BITS)), tl.reshape(codes, (codes.numel,))
+            values = tl.reshape(tl.gather(table, flat, 0), codes.shape)
+        else:
+            values = tl.load(codebook + codes)
     if zeros is not None:
         values -= tl.load(zeros + block)
     values *= scale
@@ -101,6 +106,7 @@ def load_tile(
     UNIT: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
+    FOR_DOT: tl.constexpr,
 ) -> tl.tensor:
     """The values of int64 `rows`, from column `start` on. Past the end, the last run repeats."""
     RUN: tl.constexpr = 16 if BLOCK % 32 else 32  # columns that never cross a block
@@ -110,7 +116,8 @@ def load_tile(
     packed = load_units(codes, run[:, :, None] * UNITS + tl.arange(0, UNITS), None, BITS)
     block = run // (BLOCK // RUN)
     scale = load_scales(scales, outer_scales, scale_codebook, scale_offset, block)
-    values = decode(packed, codebook, scale[:, :, None], zeros, block[:, :, None], BITS, UNIT)
+    scale, block = scale[:, :, None], block[:, :, None]
+    values = decode(packed, codebook, scale, zeros, block, BITS, UNIT, FOR_DOT)
     return tl.reshape(values, (rows.shape[0], COLUMNS))
 
 

@@ -130,6 +130,7 @@ def grouped_kernel(
                 UNIT,
                 WIDTH,
                 TILE_OUT if BACKWARD else TILE_IN,
+                FOR_DOT=True,
             ).to(inputs.dtype)
             weight = tl.trans(weight) if BACKWARD else weight
             total = tl.dot(weight, inputs, total, input_precision="ieee")

@@ -56,6 +56,7 @@ def linear_kernel(
             UNIT,
             WIDTH,
             TILE_K,
+            FOR_DOT=False,
         )
         k = start + tl.arange(0, TILE_K)[None, :]
         updated = ()
