@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from kbit.checkpoint import hub
 from kbit.checkpoint.pretrained import open_float_model
+from kbit.formats import QuantizedTensor
 from kbit.methods import quantize_tensor
 from kbit.methods.stochastic import round_with_generator
 from kbit.nn import QuantExperts, QuantLinear
@@ -132,10 +133,10 @@ def _adapted_layers(base: nn.Module, lora: Any, original: nn.Module | None) -> d
         if adapters.is_wrapper(layer) and isinstance(layer.get_param(), QuantExperts):
             name = f"{name.replace('.base_layer', '')}.{layer.parameter_name}"
             inner = layer.get_param()
-        if dense.packed_weight(inner):
+        if packed := dense.packed_weight(inner):
             if objection := _objection(name, layer, lora):
                 raise objection
-            _check_packed(name, inner, original)
+            _check_packed(name, inner, packed, original)
         elif has_own_weight(inner):
             raise TypeError(
                 f"{name} is a {type(inner).__module__}.{type(inner).__name__}, which would round "
@@ -168,14 +169,16 @@ def _objection(name: str, layer: Any, lora: Any) -> Exception | None:
     return None
 
 
-def _check_packed(name: str, layer: Any, original: nn.Module | None) -> None:
+def _check_packed(
+    name: str, layer: Any, packed: QuantizedTensor, original: nn.Module | None
+) -> None:
     dense.check_reversible(name, layer)
     if original is not None:
         try:
             shape = _original_values(original, name, layer).shape
         except AttributeError:
             raise ValueError(f"the original model has no layer {name}") from None
-        if shape != layer._weight_shape():
+        if shape != packed.shape:
             raise ValueError(f"{name} has shape {tuple(shape)} in the original model")
 
 
@@ -184,8 +187,7 @@ def _original_values(original: nn.Module, name: str, packed: Any) -> Tensor:
     if not isinstance(packed, QuantExperts):
         return layers.weight_of(original, name)
     stack: Tensor = getattr(*experts.holder_of(original, name))
-    stack = stack.transpose(1, 2) if packed.transposed else stack
-    return stack.flatten(0, -len(packed._spec.shape))
+    return (stack.transpose(1, 2) if packed.transposed else stack).flatten(0, 1)
 
 
 def _check_plain(name: str, layer: Any) -> None:
@@ -202,7 +204,7 @@ def _values(layer: nn.Module) -> Tensor:
 def _take_update(wrapper: Any) -> Tensor:
     """That of a packed stack of experts. The wrapper is left with nothing to merge."""
     stack = wrapper.get_param()
-    update = torch.zeros(stack._weight_shape(), dtype=torch.float32, device=stack.device)
+    update = torch.zeros(stack._matrix_spec.shape, dtype=torch.float32, device=stack.device)
     by_expert = update.view(len(stack), -1, update.shape[-1])
     for down, up, factor in adapters.of_stack(wrapper, wrapper.active_adapters, stack.transposed):
         by_expert.baddbmm_(up.float(), down.float(), alpha=factor)

@@ -82,7 +82,8 @@ class QuantExperts(StoredWeightLayer):
         return spec if len(rows) == 1 else spec._replace(shape=(math.prod(rows), width))
 
     @property
-    def _matrix(self) -> QuantizedTensor:
+    def quantized_weight(self) -> QuantizedTensor:
+        """A view of all experts' rows, of shape (experts * out, in)."""
         return assemble(self._matrix_spec, self._fetched_parts(), self._dtype)
 
     def __len__(self) -> int:
@@ -94,7 +95,7 @@ class QuantExperts(StoredWeightLayer):
         if type(index) is not int:
             return self.stacked[index]
         index, height = range(self.count)[index], self._matrix_spec.shape[0] // self.count
-        own = rows_of(self._matrix, index * height, (index + 1) * height)
+        own = rows_of(self.quantized_weight, index * height, (index + 1) * height)
 
         def decode() -> Tensor:
             dense = self._adapted(own.dequantize(), index)

@@ -47,6 +47,10 @@ class StoredWeightLayer(PackedLayer):
     @property
     def quantized_weight(self) -> QuantizedTensor:
         """A view of the stored weight."""
+        return self._stored_weight
+
+    @property
+    def _stored_weight(self) -> QuantizedTensor:
         return assemble(self._spec, self._fetched_parts(), self._dtype)
 
     @property
@@ -138,7 +142,7 @@ class StoredWeightLayer(PackedLayer):
             header = layer_state.write_header(self._spec, self._dtype, grid)
             destination[prefix + layer_state.HEADER] = header
         else:
-            destination.update(write_tensor(self.quantized_weight, prefix + "weight"))
+            destination.update(write_tensor(self._stored_weight, prefix + "weight"))
             destination.update(write_input_grid(grid, prefix + "weight"))
         with self._without_weight():
             super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -161,7 +165,7 @@ class StoredWeightLayer(PackedLayer):
         self._set_weight(dataclasses.replace(weight, dtype=self._dtype))
 
     def _load_weight(self, weight: QuantizedTensor | Tensor, stored: Tensor, assign: bool) -> None:
-        current = self.quantized_weight
+        current = self._stored_weight
         if isinstance(weight, Tensor):
             weight = quantize_tensor(weight, self.format)
         elif bnb_int8.holds(weight.format):  # which records no dtype

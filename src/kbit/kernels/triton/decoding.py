@@ -78,7 +78,10 @@ def decode(
                         codes >> (4 >> halving), codes & (1 << (4 >> halving)) - 1
                     )
         if FOR_DOT:  # in a loop with `tl.dot`, each load would become an asynchronous copy
-            table, flat = tl.load(codebook + tl.arange(0, 1 << BITS)), tl.reshape(codes, (codes.numel,))
+            table, flat = (
+                tl.load(codebook + tl.arange(0, 1 << BITS)),
+                tl.reshape(codes, (codes.numel,)),
+            )
             values = tl.reshape(tl.gather(table, flat, 0), codes.shape)
         else:
             values = tl.load(codebook + codes)
