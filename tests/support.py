@@ -2,18 +2,31 @@
 
 import io
 import os
+import re
 import subprocess
 import sys
 
 import torch
 
 import kbit
-from kbit.formats.presets import PRESETS
+from kbit.formats.presets import GGUF_PRESETS, PRESETS
 from kbit.formats.tensor import parts_of
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+# Those that hold other tools' files, at their true size.
+COMPACT_FORMATS = [
+    *map(kbit.Format, GGUF_PRESETS),
+    *(kbit.Format(name, 128) for name in ("int4-fp16", "uint4-fp16", "uint8-bf16", "fp8_tiles")),
+    *(kbit.Format(name, 32) for name in ("int5", "uint3", "affine6", "uint4-fp16-actorder")),
+    kbit.Format("offset4"),
+]
+_IS_COMPACT = re.compile(r"i?q\d.*|uint\d|offset\d|(int|affine)[56]|fp8_tiles").fullmatch
 LAYER_FORMATS = [
-    *(kbit.Format(name) for name in PRESETS if name != "dynamic8" and "custom" not in name),
+    *(
+        kbit.Format(name)
+        for name in PRESETS
+        if name != "dynamic8" and "custom" not in name and not _IS_COMPACT(name)
+    ),
     *(kbit.Format(name, nested=True) for name in ("nf4", "int4", "nf3")),
     kbit.Format("custom", codebook=[-1, -0.3, 0, 0.4, 1]),
 ]

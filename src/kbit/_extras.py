@@ -10,6 +10,7 @@ EXTRAS = {
     "cuda": "gpu",
     "datasets": "hf",
     "diffusers": "diffusers",
+    "gguf": "hf",
     "huggingface_hub": "hf",
     "matplotlib": "plot",
     "onnx": "onnx",

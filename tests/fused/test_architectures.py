@@ -148,6 +148,8 @@ def test_no_architecture_changes(name):
     except TooOdd as error:
         pytest.skip(str(error))
     report = kbit.optimize(fast := copy.deepcopy(plain))
+    if name == "qwen3_omni_moe_thinker":
+        pytest.skip("its default configuration cannot take an attention mask")
     if report.obstacle is None:
         assert_generates_like(fast, plain)
     elif report.fused:

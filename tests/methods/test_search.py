@@ -1,16 +1,15 @@
 import pytest
 import torch
-from support import assert_equal, relative_error
+from support import LAYER_FORMATS, assert_equal, relative_error
 
 import kbit
 from kbit import Format
 from kbit.formats.levels import levels_of
-from kbit.formats.presets import PRESETS
 from kbit.layouts import read_tensor, write_tensor
 from kbit.methods.gptq import Gptq
 
 EVERY = [
-    *(Format(name) for name in PRESETS if not name.startswith("custom") and name != "dynamic8"),
+    *(each for each in LAYER_FORMATS if "custom" not in each.name and each == Format(each.name)),
     *(Format(name, 32, nested=True) for name in ("nf4", "fp4", "nf3", "int2", "fp8")),
     Format("int4", 27),
     Format("custom", codebook=[-3, -0.5, 0, 1, 2]),

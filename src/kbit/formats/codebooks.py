@@ -30,6 +30,10 @@ NF4: Codebook = (
 # The same construction with three bits. Its positive half is every other value of NF4's.
 NF3: Codebook = (-1.0, -0.4786291718482971, -0.21714182198047638, 0.0, *NF4[9::2])
 
+# The levels of GGUF's IQ4_NL and IQ4_XS. None of them is zero.
+_IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+IQ4: Codebook = tuple(map(float, _IQ4))
+
 # bitsandbytes' FP4. It is not E2M1, whose smallest step would be 1/12.
 _FP4_MAGNITUDES = (0.0, 1 / 192, 2 / 3, 1.0, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 FP4: Codebook = _FP4_MAGNITUDES + tuple(0.0 - value for value in _FP4_MAGNITUDES)

@@ -1,5 +1,6 @@
 """`Format`: a preset, with its options chosen."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 
 from kbit.formats.codebooks import Codebook
-from kbit.formats.presets import BLOCK_SIZES, PRESETS, Preset
-from kbit.formats.scales import DOUBLE_QUANTIZED, NO_OFFSET, SCALES_PER_OUTER, TwoLevelScales
+from kbit.formats.presets import BLOCK_SIZES, PRESETS, Preset, preset_of
+from kbit.formats.scales import DOUBLE_QUANTIZED, E4M3, E4M3_ALIGNED, FLOAT32, TwoLevelScales
 
 
 @dataclass(frozen=True, init=False)
@@ -17,7 +18,8 @@ class Format:
 
     Args:
         name: `"nf4"`, `"fp4"` or `"int8"`, as in bitsandbytes; `"int2"` to `"int4"`, `"ternary"`,
-            `"binary"` or another of kbit's own; or for tensors but not layers, `"dynamic8"`.
+            `"binary"` or another of kbit's own, which `"-fp16"` or `"-bf16"` gives 16-bit scales;
+            a type of GGUF, such as `"q4_k"`; or for tensors but not layers, `"dynamic8"`.
         block_size: Consecutive values that share a scale: any number in kbit's own formats, and
             else a power of two from 32 to 4096. int8 has one scale per row, and None here.
         nested: Double quantization: store each scale in 8 bits. MXFP4 and NVFP4 always do.
@@ -31,6 +33,7 @@ class Format:
     block_size: int | None
     nested: bool
     _table: Codebook = field(repr=False)
+    _is_aligned: bool = field(default=False, repr=False, compare=False)
 
     def __init__(
         self,
@@ -43,17 +46,17 @@ class Format:
         table: Codebook = ()
         if codebook is not None:
             name, table = _custom(name, codebook)
-        if not isinstance(name, str) or name not in PRESETS:
+        if not isinstance(name, str) or (preset := preset_of(name)) is None:
             known = ", ".join(known for known in PRESETS if not known.startswith("custom"))
             raise ValueError(f"unknown format {name!r}; choose from {known}, or give a codebook")
         if not isinstance(nested, bool):
             raise TypeError(f"nested must be True or False, not {nested!r}")
-        preset = PRESETS[name]
-        codes, sizes = preset.codes, preset.block_sizes
+        sizes = preset.block_sizes
         is_two_level = isinstance(preset.scales, TwoLevelScales)
         if preset.block_size is None and (block_size is not None or nested):
             raise ValueError(f"{name} has one plain scale per row: no block size, and no nesting")
-        if nested and not is_two_level and (preset.offset.dtype or codes.table is None):
+        is_plain = preset.scales is FLOAT32 and not (preset.offset.numbers or preset.ordered)
+        if nested and not is_two_level and (not is_plain or preset.codes.table is None):
             raise ValueError(f"{name} has no nested scales")
         if block_size is not None:
             _check_block_size(name, block_size, sizes or (BLOCK_SIZES if nested else None))
@@ -65,9 +68,12 @@ class Format:
     @property
     def _parts(self) -> Preset:
         """What this format is made of. All behaviour follows from these, and none from its name."""
-        preset = PRESETS[self.name]
+        preset = preset_of(self.name)
+        assert preset is not None
         if self._table:
             preset = preset._replace(codes=preset.codes._replace(table=self._table))
+        if self._is_aligned:
+            preset = preset._replace(scales=E4M3_ALIGNED)
         nests = self.nested and not isinstance(preset.scales, TwoLevelScales)
         return preset._replace(scales=DOUBLE_QUANTIZED) if nests else preset
 
@@ -84,15 +90,14 @@ class Format:
     @property
     def bits_per_weight(self) -> float:
         """Storage for one value of a large tensor, scales included."""
-        stored = self._parts.scales.dtype, self._parts.offset.dtype
-        block_bits = sum(8 * dtype.itemsize for dtype in stored if dtype)
-        outer_bits = 32 / SCALES_PER_OUTER * self.nested
-        return self.bits + ((block_bits + outer_bits) / self.block_size if self.block_size else 0)
+        stored = self._parts.scales, self._parts.offset.numbers
+        block_bits = sum(each.bits_per_block for each in stored if each)
+        return self.bits + (block_bits / self.block_size if self.block_size else 0)
 
     def __str__(self) -> str:
         if self.block_size is None:
             return self.name
-        is_optional = self._parts.scales is not PRESETS[self.name].scales
+        is_optional = self._parts.scales is DOUBLE_QUANTIZED
         return f"{self.name}, blocks of {self.block_size}{', nested' * is_optional}"
 
 
@@ -120,9 +125,22 @@ def _custom(name: str, codebook: Sequence[float]) -> tuple[str, Codebook]:
 
 
 def with_plain_scales(format: Format) -> str:
-    """The name of a format with the same codes and offsets, and float32 scales in any blocks."""
-    is_table = format.codebook is not None and format._parts.offset is NO_OFFSET
-    return f"custom{format.bits}" if is_table else format.name
+    """The name of a format with the same codes, and float32 scales and offsets in any blocks."""
+    (codes, *_), offset = format._parts, format._parts.offset
+    if offset.numbers:
+        name = f"{'affine' if offset.is_zero_point else 'offset'}{codes.bits}"
+    elif codes.table is None:
+        name = "sint8" if codes.unit == 1 else format.name
+    else:
+        name = f"custom{codes.bits}" if f"custom{codes.bits}" in PRESETS else f"int{codes.bits}"
+    return name
+
+
+def for_a_model(format: Format) -> Format:
+    """Runtimes fuse layers such as q, k and v, and NVFP4 then has one outer scale for them all."""
+    if format._parts.scales is E4M3:
+        object.__setattr__(format := copy.copy(format), "_is_aligned", True)
+    return format
 
 
 def as_format(

@@ -23,6 +23,12 @@ def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
     return _regroup(packed, 8, bits)[:count]
 
 
+def codes_at(packed: Tensor, bits: int, at: Tensor) -> Tensor:
+    """The codes with these flat indices, as int64."""
+    first, last = (packed.index_select(0, (at * bits + bit) // 8) for bit in (0, bits - 1))
+    return ((first.long() << 8 | last) >> 16 - bits - at * bits % 8) & (1 << bits) - 1
+
+
 def _regroup(fields: Tensor, width: int, new_width: int) -> Tensor:
     """Read a stream of `width`-bit fields as `new_width`-bit ones, through words that hold both."""
     word_bits = math.lcm(width, new_width)

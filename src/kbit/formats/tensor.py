@@ -13,7 +13,8 @@ from kbit._torch import is_sharded
 from kbit.formats.blocks import ceil_div
 from kbit.formats.format import Format
 from kbit.formats.packing import packed_size
-from kbit.formats.scales import PartSpecs
+from kbit.formats.presets import ACT_ORDER
+from kbit.formats.scales import PartSpecs, TiledScales
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 PART_NAMES = (
@@ -24,6 +25,8 @@ PART_NAMES = (
     "scale_codebook",
     "scale_offset",
     "zeros",
+    "outer_zeros",
+    "columns",
 )
 _INTEGERS = {torch.float32: torch.int32, torch.float16: torch.int16, torch.bfloat16: torch.int16}
 
@@ -56,7 +59,11 @@ def part_specs(format: Format, shape: Sequence[int]) -> PartSpecs:
     """Each part that the format has, in the order of `PART_NAMES`."""
     count, parts = math.prod(shape), format._parts
     blocks = ceil_div(count, format.block_size) if format.block_size else math.prod(shape[:-1])
-    specs = parts.scales.parts(blocks) | parts.offset.parts(blocks)
+    specs = parts.scales.parts(blocks, shape)
+    if parts.offset.numbers:
+        specs |= parts.offset.numbers.parts(blocks, shape)
+    if parts.ordered:
+        specs["columns"] = torch.int32, math.prod(shape[-1:])
     specs["codes"] = torch.uint8, packed_size(count, parts.codes.bits)
     if parts.codes.table is not None:
         specs["codebook"] = torch.float32, 2**parts.codes.bits
@@ -69,7 +76,9 @@ def part_names(format: Format) -> tuple[str, ...]:
 
 def block_length(tensor: "QuantizedTensor") -> int:
     """The values that share a scale."""
-    return tensor.format.block_size or math.prod(tensor.shape[-1:])
+    size, width = tensor.format.block_size, math.prod(tensor.shape[-1:])
+    is_tiled = size and isinstance(tensor.format._parts.scales, TiledScales)
+    return math.gcd(size or 0, width) if is_tiled else size or width
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,7 +88,9 @@ class QuantizedTensor:
     In row-major order, value `i` is `codebook[code i] * scale[i // block_size]`. With nested
     scales, scale `j` is `scale_codebook[scales[j]] * outer_scales[j // 256] + scale_offset`.
     In int8 it is `code i * scale[row] / 127`, with the byte read as signed. With zero points,
-    `zeros[i // block_size]` is subtracted before scaling.
+    `zeros[i // block_size]` is subtracted before scaling, and with offsets it is added after it.
+    Scales and zeros may be packed integers, times `outer_scales` and `outer_zeros`. With `columns`,
+    all this gives a matrix whose column `j` is the tensor's column `columns[j]`.
     All parts are flat and contiguous, and the constructor checks that they fit together.
     """
 
@@ -94,6 +105,8 @@ class QuantizedTensor:
     scale_codebook: Tensor | None = None
     scale_offset: Tensor | None = None
     zeros: Tensor | None = None
+    outer_zeros: Tensor | None = None
+    columns: Tensor | None = None
 
     def __post_init__(self) -> None:
         check_float_type(self.dtype)
@@ -157,6 +170,31 @@ class QuantizedTensor:
 def block_scales(tensor: QuantizedTensor, blocks: Tensor | None = None) -> Tensor:
     """The float32 scale of each block, or of those at the flat indices `blocks`."""
     return tensor.format._parts.scales.decode(tensor, blocks)
+
+
+def block_zeros(tensor: QuantizedTensor, blocks: Tensor | None = None) -> Tensor | None:
+    """Likewise the zero points or offsets, if it has any."""
+    numbers, _, sign = tensor.format._parts.offset
+    if numbers is None:
+        return None
+    return numbers.decode(tensor, blocks) if sign > 0 else numbers.decode(tensor, blocks).neg()
+
+
+def in_stored_order(tensor: QuantizedTensor) -> QuantizedTensor:
+    """The tensor with its columns in the order in which they are stored."""
+    if tensor.columns is None:
+        return tensor
+    format = Format(tensor.format.name.removesuffix(ACT_ORDER), tensor.format.block_size)
+    return replace(tensor, format=format, columns=None)
+
+
+def in_order(stored: Tensor, columns: Tensor | None) -> Tensor:
+    """Values of `in_stored_order`, with their columns back in place."""
+    return (
+        stored
+        if columns is None
+        else torch.zeros_like(stored).index_copy_(-1, columns.long(), stored)
+    )
 
 
 def as_integers(part: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from kbit.checkpoint import hub
 from kbit.checkpoint.pretrained import open_float_model
 from kbit.formats import QuantizedTensor
+from kbit.formats.format import for_a_model
 from kbit.methods import quantize_tensor
 from kbit.methods.stochastic import round_with_generator
 from kbit.nn import QuantExperts, QuantLinear
@@ -101,7 +102,7 @@ def merge_lora(
                 new = dense.float_twin(old, after)
         else:
             method = "search" if isinstance(old, StoredWeightLayer) else "rtn"
-            weight = quantize_tensor(merged, packed.format, method=method)
+            weight = quantize_tensor(merged, for_a_model(packed.format), method=method)
             # An update of several steps survives nearest rounding, and may outgrow the old scales.
             error = (weight.dequantize(torch.float32) - merged).norm()
             if original is None and update.norm() <= 4 * error:

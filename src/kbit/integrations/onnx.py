@@ -13,7 +13,7 @@ from kbit._torch import convolve, uncompiled
 from kbit.formats import QuantizedTensor
 from kbit.formats.blocks import as_blocks
 from kbit.formats.packing import unpack
-from kbit.formats.tensor import block_length, block_scales
+from kbit.formats.tensor import block_length, block_scales, block_zeros
 from kbit.kernels.reference.rounding import nearest_levels
 from kbit.nn import QuantEmbedding, QuantLinear
 from kbit.nn.base import PackedLayer
@@ -31,13 +31,17 @@ class _Weight(nn.Module):
 
     scales: Tensor
     table: Tensor | None
+    offsets: Tensor | None
+    places: Tensor | None
 
     def __init__(self, weight: QuantizedTensor) -> None:
         super().__init__()
         self.shape, self.dtype = weight.shape, weight.dtype
-        table, zeros = weight.codebook, weight.zeros
+        table, zeros, offsets = weight.codebook, block_zeros(weight), None
+        if not weight.format._parts.offset.is_zero_point:
+            zeros, offsets = None, zeros
         codes = unpack(weight.codes, weight.format.bits, weight.numel()).view(torch.int8)
-        if table is not None and _fits(table, 4):
+        if table is not None and _fits(table, 4 if zeros is None else 8):
             codes, table = table.to(torch.int8)[codes.int()], None
         elif table is not None:
             codes = (codes.view(torch.uint8).int() - len(table) // 2).to(torch.int8)
@@ -47,6 +51,8 @@ class _Weight(nn.Module):
         self.register_buffer(_ZEROS, None if zeros is None else zeros.to(torch.int8))
         self.register_buffer("scales", block_scales(weight) * weight.format._parts.codes.unit)
         self.register_buffer("table", table)
+        self.register_buffer("offsets", offsets)
+        self.register_buffer("places", None if weight.columns is None else weight.columns.argsort())
 
     def forward(self) -> Tensor:
         levels, zeros = self.get_buffer(_LEVELS), self._buffers[_ZEROS]
@@ -61,9 +67,12 @@ class _Weight(nn.Module):
         ).to(levels.device)
         if self.table is not None:
             values = self.table[values.long() + len(self.table) // 2] * self.scales[:, None]
+        if self.offsets is not None:
+            values = values + self.offsets[:, None]
         if values.numel() > self.shape.numel():
             values = values.view(-1)[: self.shape.numel()]
-        return values.view(self.shape).to(self.dtype)
+        values = values.view(self.shape).to(self.dtype)
+        return values if self.places is None else values.index_select(-1, self.places)
 
 
 def _fits(values: Tensor, bits: int) -> bool:

@@ -18,7 +18,7 @@ from kbit.formats.activations import WEIGHT_ONLY, Activations
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
 from kbit.formats.rows import rows_of
-from kbit.formats.tensor import assemble, parts_of, spec_of
+from kbit.formats.tensor import assemble, in_order, in_stored_order, parts_of, spec_of
 from kbit.kernels import interface
 from kbit.kernels.interface import (
     KERNEL_TYPES,
@@ -241,6 +241,9 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
     shape = weight.shape
     if not weight.numel():
         return lambda parts: parts[0].new_empty(shape, dtype=dtype)
+    if weight.columns is not None:
+        stored = plan_dequantize(in_stored_order(weight), dtype)
+        return lambda parts: in_order(stored(parts[:-1]), parts[-1])
     _, backend = pick("plan_dequantize", weight.device, kind_of(weight.format))
     if dtype in KERNEL_TYPES:
         return backend.plan_dequantize(weight, dtype)
@@ -255,6 +258,13 @@ def dense_dtype(x: Tensor) -> torch.dtype:
 
 
 def plan_linear(x: Tensor, weight: QuantizedTensor, activations: Activations = WEIGHT_ONLY) -> Plan:
+    if weight.columns is not None:  # the input is put in the stored order
+        stored = plan_linear(x, in_stored_order(weight), activations)
+        return stored._replace(
+            kernel=lambda x, parts, bias: stored.kernel(
+                x.index_select(-1, parts[-1]), parts[:-1], bias
+            )
+        )
     grid = activations.grid if x.numel() else None
     takes_int8 = activations.int8 == "group" and x.is_cpu and weight.zeros is None
     in_int8 = takes_int8 and has_whole_runs(weight) and _fused("plan_int8_activations", x, weight)

@@ -24,6 +24,7 @@ the dynamic code and 32 is float32.
 """
 
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+KERNEL_PARTS = PART_NAMES[: PART_NAMES.index("zeros") + 1]
 
 BFLOAT16_UNIT = next((name for name in ("amx_bf16", "avx512_bf16") if CPU_FEATURES.get(name)), None)
 """The instructions that make PyTorch's bfloat16 matmul fast on this CPU, if it has any."""
@@ -102,6 +103,7 @@ class BackendUnavailableError(RuntimeError):
 def kind_of(format: Format) -> Kind:
     parts = format._parts
     known = parts.scales is FLOAT32 or type(parts.scales) is TwoLevelScales
+    known = known and parts.codes.bits in (1, 2, 3, 4, 8) and not parts.ordered
     if not known or parts.offset not in (NO_OFFSET, ZERO_POINT):
         return "other"
     return "int8" if parts.codes.table is None else parts.codes.bits
@@ -200,7 +202,7 @@ def weight_args(weight: QuantizedTensor, tensors: int) -> tuple[Callable[..., by
     The function packs the addresses of some tensors and the weight's parts. The bytes follow them.
     """
     names = part_names(weight.format)
-    slots = "".join("Q" if name in names else "8x" for name in PART_NAMES)
+    slots = "".join("Q" if name in names else "8x" for name in KERNEL_PARTS)
     size = block_length(weight)
     shift = size.bit_length() - 1 if size.bit_count() == 1 else -1
     sizes = struct.pack("3qd", weight.format.bits, size, shift, weight.format._parts.codes.unit)

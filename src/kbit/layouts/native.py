@@ -46,7 +46,8 @@ def read(entries: Mapping[str, Any], key: str) -> tuple[TensorSpec, torch.dtype,
         header = decode_json(entries.get(f"{key}.{_HEADER}"))
         check_version(header.pop("version", None))
         check_header(header, FIELDS)
-        format = Format(header["quant_type"], header["blocksize"], f"{key}.outer_scales" in entries)
+        nested = any(f"{key}.{name}" in entries for name in ("scale_codebook", "scale_offset"))
+        format = Format(header["quant_type"], header["blocksize"], nested)
         if not holds(format):
             raise ValueError(f"{format.name} is not stored this way")
     except ValueError as error:
@@ -59,8 +60,14 @@ def read(entries: Mapping[str, Any], key: str) -> tuple[TensorSpec, torch.dtype,
         if name not in specs and part is not None:
             raise CheckpointError(f"{key}.{name} is there, but {format.name} has none")
         state += [part] * (name in specs)
+    if "columns" in specs and not (state[-1].is_meta or _is_permutation(state[-1].flatten())):
+        raise CheckpointError(f"{key}.columns does not have each column once")
     spec = TensorSpec(format.name, format.block_size, format.nested, tuple(header["shape"]))
     return spec, DTYPES_BY_NAME[header["dtype"]], state
+
+
+def _is_permutation(places: Tensor) -> bool:
+    return places.sort().values.equal(torch.arange(len(places)).to(places))
 
 
 def write_input_grid(grid: Grid | None, key: str) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from kbit.formats.blocks import as_blocks, chunks
 from kbit.formats.grid import Grid
 from kbit.formats.levels import levels_for, levels_of
 from kbit.formats.packing import pack
-from kbit.formats.tensor import block_length, block_scales, part_specs
+from kbit.formats.tensor import block_length, block_scales, block_zeros, part_specs
 from kbit.kernels import dispatch
 from kbit.kernels.reference.rounding import nearest_levels
 
@@ -32,14 +32,23 @@ def over(values: Tensor, steps: Tensor) -> Tensor:
     return values / steps.masked_fill(steps == 0, math.inf)
 
 
+def zeros_of(tensor: QuantizedTensor) -> Tensor | None:
+    """Each block's zero point. An offset is one too, in units of its step."""
+    zeros = block_zeros(tensor)
+    if zeros is None or tensor.format._parts.offset.is_zero_point:
+        return zeros
+    return over(-zeros, steps_of(tensor))
+
+
 def without_codes(
-    values: Tensor, format: Format, scales: Sequence[Tensor], zeros: Tensor | None
+    values: Tensor, format: Format, scales: Sequence[Tensor], zeros: Sequence[Tensor]
 ) -> QuantizedTensor:
-    """A tensor like `values`, with the parts that store its scales. Its codes are not set."""
+    """A tensor like `values`, with the parts that store its scales and zeros, and no codes set."""
     specs = part_specs(format, values.shape)
     codes = values.new_empty(specs["codes"][1], dtype=torch.uint8)
     table = [codes.new_tensor(format.codebook, dtype=torch.float32)] if format.codebook else []
-    parts: Any = codes, scales[0], *table, *scales[1:], *([] if zeros is None else [zeros])
+    order = [torch.arange(specs["columns"][1]).to(codes.device).int()] if "columns" in specs else []
+    parts: Any = codes, scales[0], *table, *scales[1:], *zeros, *order
     return QuantizedTensor(
         format, values.shape, values.dtype, **dict(zip(specs, parts, strict=True))
     )
@@ -56,7 +65,8 @@ def with_codes(
     values: Tensor, like: QuantizedTensor, round: Rounder | None = None
 ) -> QuantizedTensor:
     """`like` with the codes that are nearest to `values`, or to what `round` makes of them."""
-    format, flat = like.format, values.reshape(-1)
+    values = values if like.columns is None else values.index_select(-1, like.columns)
+    format, flat, all_zeros = like.format, values.reshape(-1), zeros_of(like)
     codes, size = format._parts.codes, block_length(like)
     if codes.absmax and codes.table and codes.bits < 8 and not round:
         levels = levels_for(codes.table, like.device)
@@ -69,7 +79,7 @@ def with_codes(
     )
 
     def positions(some: slice, blocks: slice) -> Tensor:
-        zeros = None if like.zeros is None else like.zeros[blocks]
+        zeros = None if all_zeros is None else all_zeros[blocks]
         scaled = over(as_blocks(flat[some].float(), size), steps[blocks, None]).nan_to_num_(0)
         scaled = round(scaled, zeros) if round else scaled
         scaled = scaled if zeros is None else scaled.add_(zeros[:, None]).nan_to_num_(0)

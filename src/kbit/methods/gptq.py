@@ -16,7 +16,7 @@ from kbit.formats.levels import Levels, levels_of
 from kbit.formats.packing import pack, unpack
 from kbit.formats.rows import rows_of
 from kbit.formats.tensor import block_length
-from kbit.methods.codes import over, steps_of, with_codes, with_positions
+from kbit.methods.codes import over, steps_of, with_codes, with_positions, zeros_of
 from kbit.methods.rtn import round_to_nearest
 from kbit.methods.search import with_searched_scales
 
@@ -172,7 +172,7 @@ def _positions(
         return each[: like.numel()].view(like.shape)
 
     steps = by_column([spread(steps_of(start), start) for start in starts])
-    zeros = None if starts[0].zeros is None else by_column([spread(s.zeros, s) for s in starts])
+    zeros = None if starts[0].zeros is None else by_column([spread(zeros_of(s), s) for s in starts])
     levels = levels_of(format, factor.device)
     found = _feed_back(by_column(weights), steps, zeros, levels, factor / factor.diagonal())
     return [part.T.reshape(-1) for part in found[order.argsort()].split([*map(len, weights)], 1)]

@@ -12,6 +12,12 @@ from kbit.kernels.interface import Rounding
 _MEAN_MAGNITUDES = {SIGNS: 1.0, TERNARY: 1.53, integers(2): 1.31}
 
 
+def extremes(blocks: Tensor) -> Tensor:
+    """Each row's value of the largest magnitude, in float32."""
+    least, most = blocks.aminmax(dim=1)
+    return least.where(-least > most, most).float()
+
+
 def covering(blocks: Tensor, grid: Grid, zero_point: bool) -> tuple[Tensor, Tensor | None]:
     least, most = blocks.aminmax(dim=1)
     least, most = least.clamp_max(0), most.clamp_min(0)

@@ -5,29 +5,39 @@ of very different sizes that gives negative, infinite or wildly wrong ones, so e
 safeguard. None of them changes how a file is decoded.
 """
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from kbit.formats.blocks import ceil_div
+from kbit.formats.blocks import as_blocks, ceil_div
 from kbit.formats.levels import levels_for
+from kbit.formats.packing import pack
 from kbit.formats.scales import (
     DOUBLE_QUANTIZED,
     E4M3,
+    E4M3_ALIGNED,
     E8M0,
     SCALES_PER_OUTER,
+    Offset,
+    PackedScales,
     Scales,
+    TiledScales,
     TwoLevelScales,
+    tiles_of,
 )
 from kbit.formats.tensor import TensorSpec
 from kbit.kernels import dispatch
 from kbit.kernels.interface import NESTING_TOLERANCE
 from kbit.methods.codes import over
+from kbit.methods.ranges import extremes
 from kbit.ops.codec import dequantize_parts
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 _E4M3_MAX, _E4M3_TINY = 448, 2**-6
+_ROOM = 24  # for a tensor that is 16 times larger, and for a search to go three codes down
 
 
 def store_scales(encoding: Scales, sizes: Tensor, top: float, dtype: torch.dtype) -> list[Tensor]:
@@ -35,10 +45,35 @@ def store_scales(encoding: Scales, sizes: Tensor, top: float, dtype: torch.dtype
     if encoding is DOUBLE_QUANTIZED:
         return nest_scales(sizes / top, dtype)[0]
     if not isinstance(encoding, TwoLevelScales):
-        return [(sizes / top).to(encoding.dtype)]
+        return store_numbers(encoding, sizes / top)
     codes, shared = _FLOAT_ENCODERS[encoding](sizes, top)
     outer = shared.repeat(ceil_div(len(codes), SCALES_PER_OUTER))
     return [codes.to(torch.uint8), outer, outer.new_tensor(encoding.table), outer.new_zeros(1)]
+
+
+def store_numbers(encoding: Scales, numbers: Tensor) -> list[Tensor]:
+    """The parts that hold the nearest ones, as floats or packed."""
+    if not isinstance(encoding, PackedScales):
+        return [numbers.to(encoding.dtype)]
+    lowest, highest, outer = encoding.lowest, encoding.lowest + 2**encoding.bits - 1, []
+    if encoding.per_outer:
+        sharers = as_blocks(numbers, encoding.per_outer)
+        outer = [(extremes(sharers) / (lowest or highest)).half()]
+        numbers = over(sharers, outer[0].float()[:, None]).view(-1)[: len(numbers)]
+    codes = numbers.nan_to_num(0).round_().clamp_(lowest, highest).sub_(lowest)
+    return [pack(codes.to(torch.uint8), encoding.bits), *outer]
+
+
+def store_zeros(offset: Offset, zeros: Tensor | None) -> list[Tensor]:
+    if offset.numbers is None or zeros is None:
+        return []
+    return store_numbers(offset.numbers, zeros if offset.sign > 0 else -zeros)
+
+
+def by_tile(encoding: TiledScales, sizes: Tensor, shape: Sequence[int]) -> Tensor:
+    """The largest of the blocks' sizes in each tile."""
+    largest = sizes.new_zeros(encoding.parts(0, shape)["scales"][1])
+    return largest.scatter_reduce_(0, tiles_of(shape, None, sizes.device), sizes, "amax")
 
 
 def _as_e8m0(sizes: Tensor, top: float) -> tuple[Tensor, Tensor]:
@@ -46,15 +81,21 @@ def _as_e8m0(sizes: Tensor, top: float) -> tuple[Tensor, Tensor]:
     return codes.where(sizes.isfinite(), 255), sizes.new_ones(())
 
 
-def _as_e4m3(sizes: Tensor, top: float) -> tuple[Tensor, Tensor]:
+def _as_e4m3(sizes: Tensor, top: float, aligned: bool = False) -> tuple[Tensor, Tensor]:
+    """Under a power of two, and with room below, the codes can move to a larger one exactly."""
     finite = sizes.isfinite()
     shared = sizes.where(finite, 0).max() / (top * _E4M3_MAX) if len(sizes) else sizes.new_ones(())
-    wanted = over(sizes / top, shared).clamp(_E4M3_TINY, _E4M3_MAX)
+    shared = shared.log2().ceil().exp2() if aligned else shared
+    wanted = over(sizes / top, shared).clamp(_E4M3_TINY * (_ROOM if aligned else 1), _E4M3_MAX)
     return wanted.to(torch.float8_e4m3fn).view(torch.uint8).where(finite, 127), shared
 
 
 # Each gives the codes, with its NaN for what is not finite, and a factor for the whole tensor.
-_FLOAT_ENCODERS = {E8M0: _as_e8m0, E4M3: _as_e4m3}
+_FLOAT_ENCODERS: dict[Scales, Callable[[Tensor, float], tuple[Tensor, Tensor]]] = {
+    E8M0: _as_e8m0,
+    E4M3: _as_e4m3,
+    E4M3_ALIGNED: functools.partial(_as_e4m3, aligned=True),
+}
 
 
 def nest_scales(scales: Tensor, dtype: torch.dtype) -> tuple[list[Tensor], Tensor | None]:

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from kbit.formats.format import with_plain_scales
-from kbit.formats.tensor import TensorSpec, assemble, block_length, block_scales
+from kbit.formats.packing import codes_at
+from kbit.formats.tensor import (
+    TensorSpec,
+    assemble,
+    block_length,
+    block_scales,
+    block_zeros,
+    in_order,
+)
 from kbit.ops.registry import implement
 
 
@@ -34,8 +42,8 @@ def _embedding(indices: Tensor, parts: list[Tensor], *description: Any) -> Tenso
 
     def scales_and_zeros(at: Tensor) -> list[Tensor]:
         blocks = at // block_length(weight)
-        zeros = [] if weight.zeros is None else [weight.zeros.index_select(0, blocks)]
-        return [block_scales(weight, blocks), *zeros]
+        both = block_scales(weight, blocks), block_zeros(weight, blocks)
+        return [each for each in both if each is not None]
 
     run = math.gcd(width, block_length(weight))  # values in a row that are sure to share a scale
     on_bytes = width * format.bits % 8 == 0
@@ -45,19 +53,14 @@ def _embedding(indices: Tensor, parts: list[Tensor], *description: Any) -> Tenso
         scales, *zeros = scales_and_zeros(positions(run))
         table = [] if weight.codebook is None else [weight.codebook]
         spec = TensorSpec(with_plain_scales(format), format.block_size and run, False, shape)
-        return assemble(spec, [codes, scales, *table, *zeros], dtype).dequantize()
+        values = assemble(spec, [codes, scales, *table, *zeros], dtype).dequantize()
+        return in_order(values, weight.columns)
     assert weight.codebook is not None
     at = positions(1)
-    first, last = (
-        weight.codes.index_select(0, (at * format.bits + bit) // 8) for bit in (0, format.bits - 1)
-    )
-    shift = 16 - format.bits - at * format.bits % 8
-    codes = (first.long() << 8 | last) >> shift & (2**format.bits - 1)
+    levels = weight.codebook[codes_at(weight.codes, format.bits, at)]
     scales, *zeros = scales_and_zeros(at)
-    values = format._parts.offset.decode(
-        weight.codebook[codes], scales, zeros[0] if zeros else None
-    )
-    return values.view(shape).to(dtype)
+    values = format._parts.offset.apply(levels, scales, zeros[0] if zeros else None)
+    return in_order(values.view(shape).to(dtype), weight.columns)
 
 
 def _embedding_for_tracing(indices: Tensor, parts: list[Tensor], *description: Any) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from kbit.formats import Format
+from kbit.formats.format import for_a_model
 from kbit.nn.offloading import offloading_hook
 from kbit.nn.subclasses import is_subclass
 from kbit.ptq.recipe import Recipe
@@ -58,7 +59,7 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
             continue
         plan.sharers[first] = [first, *others]
         if format:
-            plan.formats[first] = _for_shape(format, weight.shape)
+            plan.formats[first] = for_a_model(_for_shape(format, weight.shape))
     return plan
 
 

@@ -103,6 +103,6 @@ class WeightQuantizer(Quantizer):
         grid = self._present_grid(bounds)
         format = packed_format(self.scheme, bits_of(grid), size)
         like = without_codes(
-            weight, format, [scales.clone()], None if zeros is None else zeros.clone()
+            weight, format, [scales.clone()], [] if zeros is None else [zeros.clone()]
         )
         return with_codes(weight, like, to_grid(grid))

@@ -7,7 +7,7 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.blocks import CHUNK, as_blocks, chunks
 from kbit.formats.levels import Levels
 from kbit.formats.packing import pack, packed_size, unpack
-from kbit.formats.tensor import assemble, block_length, block_scales, spec_of
+from kbit.formats.tensor import assemble, block_length, block_scales, block_zeros, spec_of
 from kbit.kernels.interface import BOOST, DequantizeKernel
 
 
@@ -47,7 +47,7 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
 
 
 def _dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
-    parts, scales = weight.format._parts, block_scales(weight)
+    parts, scales, all_zeros = weight.format._parts, block_scales(weight), block_zeros(weight)
     out, bits = weight.codes.new_empty(weight.shape, dtype=dtype), parts.codes.bits
     size = min(block_length(weight), out.numel())
     for some, own in chunks(out.numel(), size, CHUNK):
@@ -57,7 +57,7 @@ def _dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
             levels = packed.view(torch.int8).float()
         else:
             levels = weight.codebook.index_select(0, unpack(packed, bits, len(target)).int())
-        zeros = None if weight.zeros is None else weight.zeros[own, None]
-        blocks = parts.offset.decode(as_blocks(levels, size), scales[own, None], zeros)
+        zeros = None if all_zeros is None else all_zeros[own, None]
+        blocks = parts.offset.apply(as_blocks(levels, size), scales[own, None], zeros)
         target.copy_(blocks.mul_(parts.codes.unit).view(-1)[: len(target)])
     return out

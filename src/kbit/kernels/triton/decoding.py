@@ -10,7 +10,8 @@ from torch import Tensor
 from kbit.formats import QuantizedTensor
 from kbit.formats.presets import INT8_MAX
 from kbit.formats.scales import SCALES_PER_OUTER
-from kbit.formats.tensor import PART_NAMES, block_length, part_names
+from kbit.formats.tensor import block_length, part_names
+from kbit.kernels.interface import KERNEL_PARTS
 
 INT8_STEP = tl.constexpr(1 / INT8_MAX)
 _SCALES_PER_OUTER = tl.constexpr(SCALES_PER_OUTER)
@@ -130,13 +131,13 @@ def has_runs(weight: QuantizedTensor) -> bool:
 
 
 def spreader(weight: QuantizedTensor) -> Callable[[Sequence[Tensor]], Sequence[Tensor | None]]:
-    """A function that puts each part at its place in `PART_NAMES`."""
+    """A function that puts each part at its place in `KERNEL_PARTS`."""
     names = part_names(weight.format)
-    if names == PART_NAMES[: len(names)]:
+    if names == KERNEL_PARTS[: len(names)]:
         return lambda parts: parts
-    return lambda parts: [parts[names.index(n)] if n in names else None for n in PART_NAMES]
+    return lambda parts: [parts[names.index(n)] if n in names else None for n in KERNEL_PARTS]
 
 
 def part_dtypes(weight: QuantizedTensor) -> list[torch.dtype]:
-    """The dtypes of all of `PART_NAMES`, whether or not the weight has those parts."""
-    return [torch.uint8, weight.scales.dtype, *[torch.float32] * (len(PART_NAMES) - 2)]
+    """The dtypes of all of `KERNEL_PARTS`, whether or not the weight has those parts."""
+    return [torch.uint8, weight.scales.dtype, *[torch.float32] * (len(KERNEL_PARTS) - 2)]
