@@ -23,7 +23,13 @@ from kbit.tree.dense import mark
 from kbit.tree.layers import is_pretrained
 
 
-def save(model: nn.Module, path: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
+def save(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    layout: str | None = None,
+) -> None:
     """Save a model as safetensors. If this is interrupted, what was at `path` is still there.
 
     A transformers model becomes an ordinary bitsandbytes checkpoint, if that library can run it.
@@ -32,13 +38,17 @@ def save(model: nn.Module, path: str | os.PathLike[str], *, tokenizer: Any = Non
         model: Any module, quantized or not.
         path: A folder, in which other files are kept; or a `.safetensors` file for tensors alone.
         tokenizer: Saved in the folder too.
+        layout: `"compressed-tensors"` for vLLM, or `"gguf"`, which a `.gguf` path implies.
 
     Raises:
         ValueError: The model has transformers' own adapters, and `path` is a folder.
         FileExistsError: `path` has the model that this one wraps or adapts, which would be lost.
     """
     check_model(model)
-    write_checkpoint(uncompiled(model), Path(path).expanduser(), tokenizer)
+    target = Path(path).expanduser()
+    if layout == "gguf" or target.suffix == ".gguf":
+        raise ValueError("kbit does not write GGUF")
+    write_checkpoint(uncompiled(model), target, tokenizer, *[layout] * (layout is not None))
 
 
 def load(
