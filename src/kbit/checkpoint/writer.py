@@ -19,7 +19,9 @@ from kbit.tree import layers
 from kbit.tree.running import temporarily
 
 
-def write_checkpoint(model: Any, target: Path, tokenizer: Any) -> None:
+def write_checkpoint(model: Any, target: Path, tokenizer: Any, layout: str | None = None) -> None:
+    if layout is not None:
+        raise ValueError(f"unknown layout {layout!r}")
     state, is_file = model.state_dict(), target.suffix == ".safetensors"
     for key, value in state.items():
         if not isinstance(value, Tensor) or value.is_meta or value.is_sparse:
