@@ -216,7 +216,8 @@ def lacks_kernel(backend, name, width, block_size, **_):
         return width % 32 or block_size % 16
     if backend == "cuda" and (width % 32 or "affine" in name):
         return True
-    return block_size != width and (name in ("sint8", "affine8") or block_size.bit_count() > 1)
+    lacks_table = backend == "cuda" and name == "sint8"
+    return block_size != width and (lacks_table or block_size.bit_count() > 1)
 
 
 @pytest.mark.parametrize("name", OWN)

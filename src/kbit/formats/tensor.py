@@ -190,11 +190,9 @@ def in_stored_order(tensor: QuantizedTensor) -> QuantizedTensor:
 
 def in_order(stored: Tensor, columns: Tensor | None) -> Tensor:
     """Values of `in_stored_order`, with their columns back in place."""
-    return (
-        stored
-        if columns is None
-        else torch.zeros_like(stored).index_copy_(-1, columns.long(), stored)
-    )
+    if columns is None:
+        return stored
+    return stored.gather(-1, columns.argsort().expand(stored.shape))
 
 
 def as_integers(part: Tensor) -> Tensor:

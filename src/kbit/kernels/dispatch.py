@@ -266,7 +266,8 @@ def plan_linear(x: Tensor, weight: QuantizedTensor, activations: Activations = W
             )
         )
     grid = activations.grid if x.numel() else None
-    takes_int8 = activations.int8 == "group" and x.is_cpu and weight.zeros is None
+    is_symmetric4 = weight.format.bits == 4 and weight.zeros is None
+    takes_int8 = activations.int8 == "group" and x.is_cpu and is_symmetric4
     in_int8 = takes_int8 and has_whole_runs(weight) and _fused("plan_int8_activations", x, weight)
     if grid and not in_int8 and (rounding := _fused("plan_rounded_linear", x, weight, grid)):
         return rounding

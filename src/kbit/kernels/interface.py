@@ -1,5 +1,6 @@
 """What a backend provides. Its arguments are already checked, contiguous and not empty."""
 
+import itertools
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
@@ -16,11 +17,12 @@ from kbit.formats.tensor import PART_NAMES, block_length, part_names
 from kbit.kernels.steps import Run, Step
 from kbit.kernels.update_args import Batch, Rule
 
-Kind = int | Literal["int8", "other"]
+Kind = int | Literal["int8", "compact", "other"]
 """A kind of codes: indices of this many bits into a codebook, or signed integers.
 
-"other" is any whose scales or offsets only the reference can decode. For optimizer state, 8 is
-the dynamic code and 32 is float32.
+Those have float32 or two-level scales, and any zero points in float32. "compact" is any that has
+5 or 6 bits, or another of the encodings in `formats/scales.py`, and "other" what only the reference
+can decode. For optimizer state, 8 is the dynamic code and 32 is float32.
 """
 
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -102,11 +104,14 @@ class BackendUnavailableError(RuntimeError):
 
 def kind_of(format: Format) -> Kind:
     parts = format._parts
-    known = parts.scales is FLOAT32 or type(parts.scales) is TwoLevelScales
-    known = known and parts.codes.bits in (1, 2, 3, 4, 8) and not parts.ordered
-    if not known or parts.offset not in (NO_OFFSET, ZERO_POINT):
+    bits, table = parts.codes[:2]
+    is_usual = parts.scales is FLOAT32 or type(parts.scales) is TwoLevelScales
+    steps = (high - low for low, high in itertools.pairwise(table or ()))
+    if parts.ordered or bits == 7 or (bits in (5, 6) and {*steps} != {1}):
         return "other"
-    return "int8" if parts.codes.table is None else parts.codes.bits
+    if not is_usual or bits in (5, 6) or parts.offset not in (NO_OFFSET, ZERO_POINT):
+        return "compact"
+    return "int8" if table is None else bits
 
 
 def require_gpu() -> None:
@@ -196,13 +201,15 @@ class Backend(Protocol):
         """
 
 
-def weight_args(weight: QuantizedTensor, tensors: int) -> tuple[Callable[..., bytes], bytes]:
+def weight_args(
+    weight: QuantizedTensor, tensors: int, known: Sequence[str] = KERNEL_PARTS
+) -> tuple[Callable[..., bytes], bytes]:
     """How the argument blocks of the C++ and CUDA kernels start, in two pieces.
 
     The function packs the addresses of some tensors and the weight's parts. The bytes follow them.
     """
     names = part_names(weight.format)
-    slots = "".join("Q" if name in names else "8x" for name in KERNEL_PARTS)
+    slots = "".join("Q" if name in names else "8x" for name in known)
     size = block_length(weight)
     shift = size.bit_length() - 1 if size.bit_count() == 1 else -1
     sizes = struct.pack("3qd", weight.format.bits, size, shift, weight.format._parts.codes.unit)

@@ -60,6 +60,9 @@ def read(entries: Mapping[str, Any], key: str) -> tuple[TensorSpec, torch.dtype,
         if name not in specs and part is not None:
             raise CheckpointError(f"{key}.{name} is there, but {format.name} has none")
         state += [part] * (name in specs)
+    is_computed = format.bits in (5, 6) and not state[1].is_meta  # kernels do not look these up
+    if is_computed and (*state[1].flatten()[:65].tolist(),) != format.codebook:
+        raise CheckpointError(f"{key}.codebook is not that of {format.name}")
     if "columns" in specs and not (state[-1].is_meta or _is_permutation(state[-1].flatten())):
         raise CheckpointError(f"{key}.columns does not have each column once")
     spec = TensorSpec(format.name, format.block_size, format.nested, tuple(header["shape"]))

@@ -16,6 +16,7 @@ from kbit.formats.packing import packed_size
 from kbit.formats.tensor import assemble
 from kbit.kernels import interface
 from kbit.kernels.cpu import library, steps
+from kbit.kernels.cpu.weights import can_multiply, weight_args
 from kbit.kernels.interface import (
     KERNEL_TYPES,
     DequantizeKernel,
@@ -25,11 +26,7 @@ from kbit.kernels.interface import (
     Rounding,
     Scaling,
     Search,
-    has_row_scales,
     has_whole_runs,
-    kind_of,
-    linear_args,
-    weight_args,
 )
 from kbit.kernels.memory import address_of
 from kbit.kernels.reference.int8 import outlier_product
@@ -38,12 +35,12 @@ from kbit.kernels.update_args import RULES, Batch, Rule, code_tables, table_of, 
 
 OFFERS = {
     "quantize": (4, 8),
-    "plan_dequantize": (1, 2, 3, 4, 8, "int8"),
     **dict.fromkeys(
-        ("plan_linear", "plan_rounded_linear", "plan_grouped"), (1, 2, 3, 4, 8, "int8")
+        ("plan_dequantize", "plan_linear", "plan_rounded_linear", "plan_grouped"),
+        (1, 2, 3, 4, 8, "int8", "compact"),
     ),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
-    "plan_int8_activations": (4,),
+    "plan_int8_activations": (4, "compact"),
     "plan_step": ("int8",),
     "update": (8, 32),
 }
@@ -124,14 +121,12 @@ def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> Linea
 
 
 def _fuses(rows: int, dtype: torch.dtype, weight: QuantizedTensor) -> bool:
-    width = weight.shape[1]
-    fits = (width % 8 == 0 and has_row_scales(weight)) or has_whole_runs(weight)
-    return fits and kind_of(weight.format) != "other" and not _dense_wins(rows, width, dtype)
+    return can_multiply(weight) and not _dense_wins(rows, weight.shape[1], dtype)
 
 
 def _takes_int8(weight: QuantizedTensor) -> bool:
-    is_plain = kind_of(weight.format) == 4 and weight.zeros is None and has_whole_runs(weight)
-    return is_plain and bool(_best()[1].int8_activation_linear)
+    is_plain = weight.format.bits == 4 and weight.zeros is None and has_whole_runs(weight)
+    return is_plain and can_multiply(weight) and bool(_best()[1].int8_activation_linear)
 
 
 def _dense_wins(rows: int, width: int, dtype: torch.dtype) -> bool:
@@ -165,8 +160,9 @@ def _linear(
 def _linear_args(
     x: Tensor, weight: QuantizedTensor, grid: Grid
 ) -> tuple[Callable[..., bytes], bytes]:
-    pack, sizes = linear_args(weight, x.numel() // weight.shape[1])
-    return pack, sizes + struct.pack("2q", 0, KERNEL_TYPES.index(x.dtype)) + _grid_args(grid)
+    (pack, sizes), rows = weight_args(weight, 3), x.numel() // weight.shape[1]
+    sizes += struct.pack("5q", rows, *weight.shape, 0, KERNEL_TYPES.index(x.dtype))
+    return pack, sizes + _grid_args(grid)
 
 
 def plan_grouped(x: Tensor, weight: QuantizedTensor, how: Grouping) -> GroupedKernel | None:

@@ -15,9 +15,9 @@ from kbit.kernels.reference.update import measure, update
 
 OFFERS = {
     "quantize": range(1, 9),
-    "plan_dequantize": (*range(1, 9), "int8", "other"),
+    "plan_dequantize": (*range(1, 9), "int8", "compact", "other"),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
-    "plan_int8_activations": (4,),
+    "plan_int8_activations": (4, "compact"),
     "plan_step": ("int8",),
     "update": (8, 32),
 }

@@ -16,7 +16,7 @@ void kbit::prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] int6
 #endif
 }
 
-int kbit_interface_version() { return 4; }
+int kbit_interface_version() { return 5; }
 
 const kbit::Kernels* kbit_kernels(const char* instruction_set) {
 #ifdef KBIT_X86

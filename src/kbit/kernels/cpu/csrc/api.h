@@ -9,19 +9,37 @@ namespace kbit {
 
 enum Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
 
-// Scales are float32, or 8-bit codes if `outer_scales` is set. Without a codebook, the codes are
-// signed bytes, and are also multiplied by `unit`.
+// As in formats/scales.py. The first three are those of Dtype.
+enum EncodingKind : int64_t {
+  kPlainFloat32,
+  kPlainFloat16,
+  kPlainBFloat16,
+  kTwoLevel,
+  kPackedWhole,
+  kTiled
+};
+
+struct Encoding {
+  EncodingKind kind;
+  int64_t bits, lowest, outer_shift;  // if packed. 2 to the last, from 8 to 32, share an outer one
+};
+
+// Without a codebook, the codes are signed bytes, and are also multiplied by `unit`. A codebook of
+// 5 or 6 bits has consecutive whole numbers.
 struct Weight {
   const uint8_t* codes;
   const void* scales;
   const float* codebook;
-  const float* outer_scales;
+  const void* outer_scales;
   const float* scale_codebook;
   const float* scale_offset;
-  const float* zeros;  // or null
+  const void *zeros, *outer_zeros;  // or null
   int64_t bits, block_size;
   int64_t block_shift;  // log2 of the block size, or -1 if that is not whole
   double unit;
+  Encoding scale_encoding, zero_encoding;
+  int64_t offset_sign;  // by which the zeros are added after scaling, or 0 for zero points
+  int64_t width;
 };
 
 struct Grid {

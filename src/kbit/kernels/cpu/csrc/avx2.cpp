@@ -24,6 +24,20 @@ template <class Index>
   return look_up_eight(table, at);
 }
 
+// The low two bytes of each lane say which of `kCount`, 8 or 16, it gets there. The others are
+// junk.
+template <int kCount>
+Ints pick_bytes(const uint8_t* from, Ints which) {
+  static_assert(kCount == 8);
+  return Ints(_mm256_shuffle_epi8(_mm256_set1_epi64x(read<int64_t>(from)), __m256i(which)));
+}
+
+// Signed bytes as 16-bit integers.
+template <class Bytes, class Shorts>
+Shorts widen_bytes(Bytes bytes, Shorts) {
+  return Shorts(_mm256_cvtepi8_epi16(__m128i(bytes)));
+}
+
 // Each lane is two 16-bit integers, and gets the sum of their products.
 inline Ints multiply_pairs(Ints a, Ints b) {
   return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));

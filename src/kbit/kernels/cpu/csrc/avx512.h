@@ -19,6 +19,20 @@ template <class Index>
                             look_up_eight(table, at + 8), 1);
 }
 
+template <int kCount>
+Ints pick_bytes(const uint8_t* from, Ints which) {
+  if constexpr (kCount == 8) {
+    return Ints(_mm512_shuffle_epi8(_mm512_set1_epi64(read<int64_t>(from)), __m512i(which)));
+  } else {
+    return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(from)), __m512i(which)));
+  }
+}
+
+template <class Bytes, class Shorts>
+Shorts widen_bytes(Bytes bytes, Shorts) {
+  return Shorts(_mm512_cvtepi8_epi16(__m256i(bytes)));
+}
+
 inline Ints multiply_pairs(Ints a, Ints b) {
   return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }

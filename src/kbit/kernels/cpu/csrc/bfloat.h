@@ -22,7 +22,7 @@ struct InPairs {
 // It was measured to pay only on AMD's cores.
 bool suits_pairs(const LinearArgs& args) {
   const Weight& weight = args.weight;
-  return args.dtype == kBFloat16 && args.rows > 1 && weight.bits < 8 && !weight.zeros &&
+  return args.dtype == kBFloat16 && args.rows > 1 && weight.bits <= 4 &&
          RowScales::shift_for(args) > 4 && __builtin_cpu_supports("avx512bf16") &&
          __builtin_cpu_is("amd");
 }

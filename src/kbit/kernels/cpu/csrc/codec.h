@@ -2,6 +2,7 @@
 #pragma once
 
 #include "encoders.h"
+#include "numbers.h"
 
 namespace kbit {
 namespace {
@@ -108,23 +109,26 @@ bool quantize(const QuantizeArgs* args) {
   });
 }
 
-template <class T, int kBits>
-void dequantize_runs(const DequantizeArgs args, int64_t begin, int64_t end) {
+// `levels(packed, values)` decodes a run.
+template <class T, int kBits, class Levels>
+void dequantize_runs(const DequantizeArgs args, int64_t begin, int64_t end, Levels levels) {
   const Weight& weight = args.weight;
-  const Decoder decoder(Table(weight).values);
   for (int64_t first = begin * kRun; first < end * kRun; first += kRun) {
-    int64_t block = block_of(weight, first);
+    int64_t index = block_of(weight, first);
+    BlockMap block(weight, index);
     Vec values[kVecs];
-    decoder.decode<kBits>(Run<kBits>(weight.codes, first, args.count).packed, values);
-    for (Vec& v : values) v = from_decoder_order(v);
-    if (first + kRun <= (block + 1) * weight.block_size) {
-      for (Vec& v : values) v = (v - block_zero(weight, block)) * block_scale(weight, block);
+    levels(Run<kBits>(weight.codes, first, args.count).packed, values);
+    if (first + kRun <= (index + 1) * weight.block_size) {
+      for (Vec& v : values) v = block(v);
+    } else if (weight.block_size == kRun / 2 && first + kRun <= args.count) {
+      const BlockMap second(weight, index + 1);
+      for (int v = 0; v < kVecs; v++) values[v] = (v < kVecs / 2 ? block : second)(values[v]);
     } else {
       float flat[kRun];
       memcpy(flat, values, sizeof flat);
       for (int64_t i = 0; i < lesser(kRun, args.count - first); i++) {
-        block += first + i == (block + 1) * weight.block_size;
-        flat[i] = (flat[i] - block_zero(weight, block)) * block_scale(weight, block);
+        if (first + i == (index + 1) * weight.block_size) block = BlockMap(weight, ++index);
+        flat[i] = block(flat[i]);
       }
       memcpy(values, flat, sizeof flat);
     }
@@ -138,17 +142,17 @@ template <class T, class Decode>
 void dequantize_bytes(const DequantizeArgs args, int64_t begin, int64_t end, Decode decode) {
   const int64_t length = args.weight.block_size;
   for (int64_t block = begin; block < end; block++) {
-    const float scale = block_scale(args.weight, block), zero = block_zero(args.weight, block);
+    const BlockMap own(args.weight, block);
     const int64_t last = lesser((block + 1) * length, args.count);
-    for_each_run<kLongRun>(
-        args.weight.codes, block * length, last, [&](const uint8_t* run, int64_t first) {
-          Vec values[4];
-          decode(run, values);
-          T out[kLongRun];
-          for (int v = 0; v < 4; v++)
-            store(out + v * kLanes, (values[v] - zero) * scale * float(args.weight.unit));
-          copy_first(static_cast<T*>(args.out) + first, out, last - first);
-        });
+    for_each_run<kLongRun>(args.weight.codes, block * length, last,
+                           [&](const uint8_t* run, int64_t first) {
+                             Vec values[4];
+                             decode(run, values);
+                             T out[kLongRun];
+                             for (int v = 0; v < 4; v++)
+                               store(out + v * kLanes, own(values[v]) * float(args.weight.unit));
+                             copy_first(static_cast<T*>(args.out) + first, out, last - first);
+                           });
   }
 }
 
@@ -166,6 +170,23 @@ void dequantize_bytes(const DequantizeArgs& args, int64_t begin, int64_t end) {
   });
 }
 
+template <class T>
+void dequantize_narrow(const DequantizeArgs& args, int64_t begin, int64_t end) {
+  if (args.weight.bits > 4) {
+    const int lowest = args.weight.codebook[0];
+    return args.weight.bits == 5 ? dequantize_runs<T, 5>(args, begin, end, WholeLevels<5>{lowest})
+                                 : dequantize_runs<T, 6>(args, begin, end, WholeLevels<6>{lowest});
+  }
+  const Decoder decoder(Table(args.weight).values);
+  with_bits(args.weight.bits, [&](auto bits) {
+    constexpr int kBits = bits.value;
+    dequantize_runs<T, kBits>(args, begin, end, [=](const uint8_t* packed, Vec(&values)[kVecs]) {
+      decoder.decode<kBits>(packed, values);
+      for (Vec& v : values) v = from_decoder_order(v);
+    });
+  });
+}
+
 bool dequantize(const DequantizeArgs* args) {
   return with_dtype(args->dtype, [&](auto element) {
     using T = decltype(element);
@@ -173,8 +194,7 @@ bool dequantize(const DequantizeArgs* args) {
     const int64_t length = args->weight.bits == 8 ? args->weight.block_size : kRun;
     return parallel_for(ceil_div(args->count, length), length, [&](int64_t begin, int64_t end) {
       if (args->weight.bits == 8) return dequantize_bytes<T>(*args, begin, end);
-      with_bits(args->weight.bits,
-                [&](auto bits) { dequantize_runs<T, bits.value>(*args, begin, end); });
+      dequantize_narrow<T>(*args, begin, end);
     });
   });
 }

@@ -44,6 +44,8 @@ To bit_cast(From from) {
   return to;
 }
 
+inline float widen(BFloat value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+
 template <class T>
 T read(const void* from) {
   T value;
@@ -204,16 +206,6 @@ template <class T>
 [[gnu::always_inline]] inline const T* prefetch(const T* start, int64_t count) {
   for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(start + i, 0, 2);
   return start + count;
-}
-
-inline float block_scale(const Weight& weight, int64_t block) {
-  if (!weight.outer_scales) return static_cast<const float*>(weight.scales)[block];
-  const uint8_t code = static_cast<const uint8_t*>(weight.scales)[block];
-  return weight.scale_codebook[code] * weight.outer_scales[block >> 8] + *weight.scale_offset;
-}
-
-inline float block_zero(const Weight& weight, int64_t block) {
-  return weight.zeros ? weight.zeros[block] : 0;
 }
 
 inline int64_t block_of(const Weight& weight, int64_t index) {

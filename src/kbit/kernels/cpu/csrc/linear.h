@@ -3,6 +3,7 @@
 // x is widened to float32 and put in the decoder's order once, so the weights never need sorting.
 #pragma once
 
+#include "offsets.h"
 #include "one_row.h"
 #include "rounding.h"
 #include "strips.h"
@@ -24,35 +25,18 @@ struct InFloats {
   static Vec add(Vec sums, Vec weights, Vec x) { return fma(weights, x, sums); }
 };
 
-// With `kPlain`, a run has one scale and no zero point.
-template <int kBits, bool kPlain, class X>
-bool multiply_narrow_codes(const LinearArgs& args, const X& x) {
-  const auto decode = [decoder = Decoder(Table(args.weight).values), &args](
-                          const uint8_t* packed, int64_t row, int64_t column, auto scale,
+// With `kPlain`, a run has one scale. `levels(packed, values)` decodes one.
+template <int kBits, bool kPlain, class X, class Levels>
+bool multiply_by_runs(const LinearArgs& args, const X& x, Levels levels, float unit = 1) {
+  const auto decode = [=](const uint8_t* packed, int64_t, int64_t, auto scale,
                           Vec(&values)[kVecs]) {
-    decoder.decode<kBits>(packed, values);
-    if (!kPlain && args.weight.zeros) {
-      const int64_t at = (args.first_row + row) * args.in_features + column;
-      for (Vec& v : values) v -= args.weight.zeros[block_of(args.weight, at)];
+    levels(packed, values);
+    for (int v = 0; v < kVecs; v++) {
+      const float own = scale(kPlain || v < kVecs / 2 ? 0 : kRun / 2);
+      values[v] *= kBits == 8 ? own * unit : own;
     }
-    for (int v = 0; v < kVecs; v++) values[v] *= scale(kPlain || v < kVecs / 2 ? 0 : kRun / 2);
   };
   return multiply_scaled<kBits, kRun>(args, x, decode);
-}
-
-// These have a scale per row.
-template <bool kZeros, class X>
-bool multiply_signed_bytes(const LinearArgs& args, const X& x) {
-  const float unit = args.weight.unit;
-  const float* const zeros = kZeros ? args.weight.zeros + args.first_row : nullptr;
-  const auto decode = [=](const uint8_t* packed, int64_t row, int64_t, auto scale,
-                          Vec(&values)[kVecs]) {
-    for (int v = 0; v < kVecs; v++) {
-      const Vec levels = load(reinterpret_cast<const int8_t*>(packed) + v * kLanes);
-      values[v] = (kZeros ? levels - zeros[row] : levels) * (scale(0) * unit);
-    }
-  };
-  return multiply_scaled<8, kRun>(args, x, decode);
 }
 
 template <class X>
@@ -70,8 +54,8 @@ template <class X>
 bool fill(const LinearArgs& args, const X& x) {
   return with_dtype(args.dtype, [&](auto element) {
     const auto* from = static_cast<const decltype(element)*>(args.x);
-    return x.fill([from, width = args.in_features, narrow = args.weight.bits < 8](int64_t row,
-                                                                                  int64_t column) {
+    return x.fill([from, width = args.in_features, narrow = args.weight.bits <= 4](int64_t row,
+                                                                                   int64_t column) {
       const Vec values =
           column < width ? load_first(from + row * width + column, width - column) : splat(0);
       return narrow ? to_decoder_order(values) : values;
@@ -82,18 +66,29 @@ bool fill(const LinearArgs& args, const X& x) {
 template <class X>
 bool multiply_rows(const LinearArgs& args, const X& x) {
   const Weight& weight = args.weight;
-  if (!weight.codebook)
-    return weight.zeros ? multiply_signed_bytes<true>(args, x)
-                        : multiply_signed_bytes<false>(args, x);
+  if (!weight.codebook) return multiply_by_runs<8, true>(args, x, SignedLevels{}, weight.unit);
+  if (weight.bits == 8 && Float8Levels::are_those_of(weight.codebook))
+    return multiply_by_runs<8, true>(args, x, Float8Levels{}, Float8Levels::kUnit);
   if (weight.bits == 8) return multiply_byte_codes(args, x);
+  if (weight.bits > 4) {
+    const int lowest = weight.codebook[0];
+    return weight.bits == 5 ? multiply_by_runs<5, false>(args, x, WholeLevels<5>{lowest})
+                            : multiply_by_runs<6, false>(args, x, WholeLevels<6>{lowest});
+  }
   return with_bits(weight.bits, [&](auto bits) {
-    return !weight.zeros && RowScales::shift_for(args) > 4
-               ? multiply_narrow_codes<bits.value, true>(args, x)
-               : multiply_narrow_codes<bits.value, false>(args, x);
+    constexpr int kBits = bits.value;
+    const TableLevels<kBits> levels(weight);
+    return RowScales::shift_for(args) > 4 ? multiply_by_runs<kBits, true>(args, x, levels)
+                                          : multiply_by_runs<kBits, false>(args, x, levels);
   });
 }
 
 bool multiply(const LinearArgs& args) {
+  if (args.weight.zeros) {
+    return with_dtype(args.dtype, [&](auto element) {
+      return multiply_with_offsets<decltype(element)>(args, multiply);
+    });
+  }
 #ifdef KBIT_BFLOAT_PAIRS
   if (suits_pairs(args)) return multiply_in_pairs(args);
 #endif

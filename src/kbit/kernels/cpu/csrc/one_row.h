@@ -84,6 +84,43 @@ bool multiply_signed_bytes(const LinearArgs& args, const float* x) {
       args, add, [=](Vec sums, const float* scale) { return sums * (*scale * unit); });
 }
 
+// `levels(packed, values)` decodes a run to floats. With `kHalves`, each half has its own scale.
+template <int kBits, bool kHalves, class Levels>
+bool multiply_decoded(const LinearArgs& args, const float* x, Levels levels, float unit = 1) {
+  const auto add = [=](Piece piece, Vec total) {
+    constexpr int kEach = kHalves ? kVecs / 2 : kVecs;
+    Vec values[kVecs];
+    levels(piece.packed, values);
+    for (int first = 0; first < kVecs; first += kEach) {
+      const float* const own = x + piece.column + first * kLanes;
+      Vec sums = values[first] * load(own);
+      for (int v = 1; v < kEach; v++) sums = fma(values[first + v], load(own + v * kLanes), sums);
+      total = fma(sums, splat(piece.scales[first / kEach]), total);
+    }
+    return total;
+  };
+  return multiply_one_row<kBits, kRun>(args, add,
+                                       [=](Vec sums, const float*) { return sums * unit; });
+}
+
+template <int kBits>
+bool multiply_whole_levels(const LinearArgs& args, const float* x) {
+  const WholeLevels<kBits> levels = {int(args.weight.codebook[0])};
+  if constexpr (kBits > 4) {
+    if (RowScales::shift_for(args) > 4) return multiply_decoded<kBits, false>(args, x, levels);
+  }
+  return multiply_decoded<kBits, true>(args, x, levels);
+}
+
+// Whether its levels are consecutive whole numbers, in blocks that are too short for RowProduct.
+inline bool has_short_whole_blocks(const LinearArgs& args) {
+  const Weight& weight = args.weight;
+  bool is_whole = (weight.bits == 2 || weight.bits == 3) && RowScales::shift_for(args) == 4;
+  for (int code = 0; is_whole && code < 1 << weight.bits; code++)
+    is_whole = weight.codebook[code] == code - (1 << (weight.bits - 1));
+  return is_whole;
+}
+
 template <int kBits>
 bool multiply_levels(const LinearArgs& args, const float* x) {
   using Product = LevelProduct<kBits>;
@@ -125,15 +162,31 @@ bool is_moderate(const float* x, int64_t width) {
 // `x` is in float32, and padded to whole runs.
 bool suits_one_row(const LinearArgs& args, const float* x) {
   const Weight& weight = args.weight;
-  if (args.rows > 1 || weight.zeros) return false;
-  if (!weight.codebook) return true;
-  return weight.bits < 8 && weight.block_size >= kRun && is_moderate(x, args.in_features);
+  if (args.rows > 1) return false;
+  if (weight.bits == 8) return !weight.codebook || Float8Levels::are_those_of(weight.codebook);
+  if (weight.bits > 4 || has_short_whole_blocks(args)) return true;
+  if (weight.bits == 4 && RowScales::shift_for(args) == 4) return true;
+  return weight.block_size >= kRun && is_moderate(x, args.in_features);
 }
 
-// `x` is also in the decoder's order, if the codes are narrower than a byte. It is overwritten.
+// `x` is also in the decoder's order, if the codes have up to 4 bits. It is overwritten.
 bool multiply_one_row(const LinearArgs& args, float* x) {
-  if (!args.weight.codebook) return multiply_signed_bytes(args, x);
   const int64_t width = args.in_features;
+  const Weight& weight = args.weight;
+  if (weight.bits == 8) {
+    if (weight.codebook)
+      return multiply_decoded<8, false>(args, x, Float8Levels{}, Float8Levels::kUnit);
+    if (weight.block_size == width) return multiply_signed_bytes(args, x);
+    return multiply_decoded<8, false>(args, x, SignedLevels{}, weight.unit);
+  }
+  if (weight.bits > 4)
+    return (weight.bits == 5 ? multiply_whole_levels<5> : multiply_whole_levels<6>)(args, x);
+  if (weight.bits == 4 && RowScales::shift_for(args) == 4)
+    return multiply_decoded<4, true>(args, x, TableLevels<4>(weight));
+  if (has_short_whole_blocks(args)) {
+    for (int64_t k = 0; k < width; k += kLanes) store(x + k, from_decoder_order(load(x + k)));
+    return (weight.bits == 2 ? multiply_whole_levels<2> : multiply_whole_levels<3>)(args, x);
+  }
   return with_bits(args.weight.bits, [&](auto bits) {
     constexpr int kBits = bits.value;
     if constexpr (kBits != 3) {

@@ -13,7 +13,6 @@ using Words = int16_t __attribute__((vector_size(sizeof(Ints))));
 
 inline float widen(float value) { return value; }
 inline float widen(int8_t value) { return value; }
-inline float widen(BFloat value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
 inline float widen(Half value) {
   const uint32_t sign = uint32_t{value.bits} >> 15 << 31, rest = (value.bits & 0x7fff) << 13;
   if (rest >= 0x7c00 << 13) return bit_cast<float>(sign | 0x7f800000 | rest);
@@ -61,6 +60,17 @@ inline void store_low_bytes(uint8_t* to, const Bits (&lanes)[4]) {
 template <class Index>
 Vec look_up(const float* table, const Index* at) {
   return generate<Vec>([&](int i) { return table[at[i]]; });
+}
+template <int kCount>
+Ints pick_bytes(const uint8_t* from, Ints which) {
+  return generate<Ints>([&](int i) { return from[which[i] >> 8] << 8 | from[which[i] & 255]; });
+}
+template <class Bytes, class Shorts>
+Shorts widen_bytes(Bytes bytes, Shorts) {
+  return __builtin_convertvector(bytes, Shorts);
+}
+inline Vec permute(Vec v, Ints from) {
+  return generate<Vec>([&](int i) { return v[from[i]]; });
 }
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 inline Vec root(Vec v) {

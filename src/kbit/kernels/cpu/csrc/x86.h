@@ -15,6 +15,8 @@
 namespace kbit {
 namespace {
 
+inline float widen(Half value) { return _cvtsh_ss(value.bits); }
+
 // On Zen 4 this takes 1.0 cycles for a value, where a gather takes 1.6 and insertions 1.4.
 template <class Index>
 [[gnu::always_inline]] inline __m256 look_up_eight(const float* table, const Index* at) {
