@@ -20,7 +20,7 @@ COMPACT_FORMATS = [
     *(kbit.Format(name, 32) for name in ("int5", "uint3", "affine6", "uint4-fp16-actorder")),
     kbit.Format("offset4"),
 ]
-_IS_COMPACT = re.compile(r"i?q\d.*|uint\d|offset\d|(int|affine)[56]|fp8_tiles").fullmatch
+_IS_COMPACT = re.compile(r"i?q\d.*|uint\d|offset\d|(int|affine)[56]|fp8_.*").fullmatch
 LAYER_FORMATS = [
     *(
         kbit.Format(name)

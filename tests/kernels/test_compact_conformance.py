@@ -49,7 +49,9 @@ def test_linear(format, shape, dtype):
     for rows in 1, 3, 9, 70:
         x = (torch.randn(rows, shape[1]) + 0.2).to(dtype)
         assert kbit.which_backend(x, weight) == ("cpu", True)
-        assert_close(kbit.linear(x, weight, bias), exact_linear(x, weight, bias), matmul_tolerance(x))
+        assert_close(
+            kbit.linear(x, weight, bias), exact_linear(x, weight, bias), matmul_tolerance(x)
+        )
 
 
 @pytest.mark.parametrize("name", ["uint4-bf16", "int5-fp16", "uint6", "uint8-fp16", "fp8-bf16"])

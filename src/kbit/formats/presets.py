@@ -126,6 +126,7 @@ PRESETS = {
     "nvfp4": Preset(Codes(4, codebooks.E2M1), 16, (16,), E4M3),
     "fp8": Preset(Codes(8, codebooks.FINITE_E4M3), 128),
     "fp8_tiles": Preset(Codes(8, codebooks.FINITE_E4M3), TILE, (TILE,), TILED),
+    "fp8_w8a8": Preset(Codes(8, codebooks.FINITE_E4M3), 128, activations="fp8"),
     **GGUF_PRESETS,
     **{f"custom{bits}": Preset(Codes(bits, ()), 64) for bits in (1, 2, 3, 4, 8)},
 }

@@ -16,6 +16,7 @@ from kbit.kernels.steps import (
     Experts,
     Gate,
     Norm,
+    RoundToFp8,
     Route,
     Routing,
     Slots,
@@ -166,7 +167,9 @@ def _mixture(
     weights = space.buffer("weights", top_k, dtype=torch.float32)
 
     def multiply(x: Tensor, stack: Weights, out: Tensor) -> Iterator[Step]:
-        yield Experts(x, ids.view(-1), stack.matrix, count, out, space.in_int8)
+        given = space.buffer("rounded", x.shape[1], len(x) // len(ids)) if stack.in_fp8 else x
+        yield from [RoundToFp8(x, given)] * stack.in_fp8
+        yield Experts(given, ids.view(-1), stack.matrix, count, out, space.in_int8)
         yield from (Adapt(x, *adapter, out, ids.view(-1)) for adapter in stack.adapters)
 
     inner = second.matrix.shape[-1]

@@ -11,7 +11,7 @@ from torch import Tensor
 from kbit.fused.blocks import BlockWeights, Buffers, Traits, Workspace, block_steps
 from kbit.fused.weights import Weights
 from kbit.kernels import dispatch
-from kbit.kernels.steps import Adapt, AddNorm, Norm, Project, Run, Slots, Step
+from kbit.kernels.steps import Adapt, AddNorm, Norm, Project, RoundToFp8, Run, Slots, Step
 
 CAPTURING = threading.Lock()
 """While a thread captures a graph, PyTorch lets no other draw random numbers on the GPU."""
@@ -57,7 +57,12 @@ class Stack:
 
     def _all_steps(self, blueprint: Blueprint) -> Iterator[Step]:
         def project(x: Tensor, layers: Sequence[Weights], outs: Sequence[Tensor]) -> Iterator[Step]:
-            yield Project(x, [layer.matrix for layer in layers], outs, blueprint.in_int8)
+            for in_fp8 in dict.fromkeys(layer.in_fp8 for layer in layers):
+                own = [place for place, layer in enumerate(layers) if layer.in_fp8 == in_fp8]
+                given = self._buffer("rounded", x.shape[1]) if in_fp8 else x
+                yield from [RoundToFp8(x, given)] * in_fp8
+                matrices, results = [layers[i].matrix for i in own], [outs[i] for i in own]
+                yield Project(given, matrices, results, blueprint.in_int8)
             for layer, out in zip(layers, outs, strict=True):
                 yield from (Adapt(x, *adapter, out) for adapter in layer.adapters)
 

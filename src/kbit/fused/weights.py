@@ -21,6 +21,8 @@ _LORA_CLASSES = "Linear", "Linear4bit", "Linear8bitLt"
 class Weights(NamedTuple):
     matrix: Matrix
     adapters: tuple[Adapter, ...] = ()
+    in_fp8: bool = False
+    """Whether the matrix, but no adapter, takes its input rounded."""
 
 
 class MixtureWeights(NamedTuple):
@@ -35,10 +37,11 @@ def weights_of(layer: Any, dtype: torch.dtype) -> Weights:
     """`dtype` is that of the activations."""
     kind = type(layer)
     if kind.__module__ in _PEFT and kind.__name__ in _LORA_CLASSES:
-        return Weights(weights_of(layer.base_layer, dtype).matrix, _adapters(layer))
+        return weights_of(layer.base_layer, dtype)._replace(adapters=_adapters(layer))
     bias = vector(layer._parameters.get("bias"), dtype)
     if kind is QuantLinear and not layer._activations.grid:
-        return Weights(Matrix(layer._spec, [*map(_plain, layer._parts())], bias))
+        matrix = Matrix(layer._spec, [*map(_plain, layer._parts())], bias)
+        return Weights(matrix, (), layer._activations.dynamic_fp8)
     if kind in (Linear4bit, Linear8bitLt) and (weight := packed_weight(layer)):
         return Weights(Matrix(spec_of(weight), parts_of(weight), bias))
     if kind is nn.Linear and layer.weight.dtype == dtype:
@@ -76,7 +79,8 @@ def _stack(experts: Any, name: str, dtype: torch.dtype) -> Weights:
             raise Unfusable("its adapters are not plain LoRA")
     bias = vector(grouping.bias_of(holder, name), dtype)
     if isinstance(stack, QuantExperts):
-        return Weights(Matrix(stack._matrix_spec, [*map(_plain, stack._parts())], bias), (*found,))
+        matrix = Matrix(stack._matrix_spec, [*map(_plain, stack._parts())], bias)
+        return Weights(matrix, (*found,), stack._activations.dynamic_fp8)
     # On a GPU, the grouped matmul of transformers serves float ones better.
     if type(stack) is not nn.Parameter or stack.dtype != dtype or not stack.is_cpu:
         raise Unfusable("its experts are not quantized")

@@ -90,6 +90,13 @@ class Project(NamedTuple):
     in_int8: bool = False
 
 
+class RoundToFp8(NamedTuple):
+    """`out` is `x` in E4M3, with a scale for each row."""
+
+    x: Tensor
+    out: Tensor
+
+
 class Adapt(NamedTuple):
     """LoRA: `out += factor * x @ down.T @ up.T`. The two matrices may have another dtype.
 
@@ -200,6 +207,6 @@ class Attend(NamedTuple):
     sinks: Tensor | None = None
 
 
-Step = AddNorm | Project | Adapt | Gate | Attend | Route | Experts | Combine
+Step = AddNorm | Project | RoundToFp8 | Adapt | Gate | Attend | Route | Experts | Combine
 Run = Callable[[], object]
 """A planned step. It may hold only addresses, so the step's tensors must outlive it."""

@@ -43,6 +43,7 @@ def quantize(
     embeddings: Format | str | None = None,
     convolutions: Format | str | None = None,
     overrides: Mapping[str, Format | str | None] | None = None,
+    activations: str | None = None,
     compute_device: Device = None,
     progress: Progress | None = None,
 ) -> Report:
@@ -53,7 +54,8 @@ def quantize(
 
     Args:
         model: Any module that contains `nn.Linear` or GPT-2's `Conv1D` layers.
-        format: A `Format` or its name. The default is NF4.
+        format: A `Format` or its name. The default is NF4. A mix of GGUF's types, such as
+            `"q4_k_m"`, also covers the head and the embeddings.
         block_size: Overrides the format's block size.
         nested: Overrides whether the format's scales are nested.
         method: `"rtn"` or `"search"`, as in `quantize_tensor`; or `"gptq"`, which calibrates.
@@ -71,12 +73,14 @@ def quantize(
         convolutions: A format for the convolutions. `"int8"` has a scale per output channel.
         overrides: From patterns, as in `skip`, to a format, or to None for float. Later entries
             win. One that names a head, an embedding or a convolution itself has it quantized.
+        activations: `"fp8"`, with the format `"fp8"`, for W8A8: weights get a scale per output
+            channel, and each layer rounds its input to E4M3 with a scale per token.
         compute_device: Where to do the work. Each result goes back to where its weight was.
         progress: Called after each layer with its name, the number done and the total.
     """
     recipe = make_recipe(
         *(format, block_size, nested, method, bits, threshold, skip),
-        *(head, embeddings, convolutions, overrides),
+        *(head, embeddings, convolutions, overrides, activations),
     )
     if calibration is not None and not recipe.needs_data:
         raise ValueError(f"calibration data are for gptq and for bits; {method} uses none")

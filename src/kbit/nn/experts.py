@@ -19,6 +19,7 @@ from kbit.nn.lazy_weight import LazyWeight, Shortcuts
 from kbit.nn.stored import StoredWeightLayer
 from kbit.ops.grouped import grouped_linear
 from kbit.ops.matmul import linear_on_parts
+from kbit.ops.rounding import in_fp8
 
 _OF_TENSORS = "shape", "dtype", "device", "size", "dim", "ndim", "transpose", "data"
 
@@ -70,8 +71,8 @@ class QuantExperts(StoredWeightLayer):
         if ids.dim() != 2 or ids.shape[:1] != input.shape[:1]:
             sizes = f"{tuple(input.shape)} and {tuple(ids.shape)}"
             raise ValueError(f"expected an input and ids with the same rows, not shapes {sizes}")
-        flat = ids.reshape(-1)
-        y = grouped_linear(input, flat, self._matrix_spec, self._parts(), bias, self.count)
+        flat, x = ids.reshape(-1), in_fp8(input) if self._activations.dynamic_fp8 else input
+        y = grouped_linear(x, flat, self._matrix_spec, self._parts(), bias, self.count)
         for down, up, factor in self._adapters if flat.numel() else ():
             y = y.add(low_rank(input, flat, down.to(y.dtype), up.to(y.dtype)), alpha=factor)
         return y.view(*ids.shape, y.shape[1])

@@ -13,7 +13,7 @@ from kbit.nn.subclasses import take_after
 from kbit.ops.int8 import check_threshold
 from kbit.ops.int8_linear import frozen_int8_linear
 from kbit.ops.matmul import linear_on_parts
-from kbit.ops.rounding import on_grid
+from kbit.ops.rounding import in_fp8, on_grid
 
 
 class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc, override]
@@ -94,7 +94,8 @@ class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc, override
         if how.int8 == "token":
             x = on_grid(input, how.grid)
             return frozen_int8_linear(x, self._spec, parts, bias, how.threshold)[0]
-        return linear_on_parts(input, self._spec, parts, bias, how)
+        x = in_fp8(input) if how.dynamic_fp8 else input
+        return linear_on_parts(x, self._spec, parts, bias, how)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

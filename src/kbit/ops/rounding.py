@@ -100,3 +100,12 @@ def fake_quantize(
 def on_grid(x: Tensor, grid: Grid | None) -> Tensor:
     """`x` rounded under the grid's own scale, if there is one."""
     return x if grid is None else fake_quantize(x, Rounding(grid, x.numel()))
+
+
+def in_fp8(x: Tensor) -> Tensor:
+    """`x` rounded to E4M3 with a scale for each row. The gradient passes straight through."""
+    check_float_type(x.dtype)
+    if not x.numel():
+        return x
+    rounded = reference.rounded_to_fp8(x.detach())
+    return rounded + (x - x.detach()) if needs_gradient(x, None) else rounded

@@ -9,6 +9,7 @@ from kbit.formats import Format
 from kbit.formats.format import for_a_model
 from kbit.nn.offloading import offloading_hook
 from kbit.nn.subclasses import is_subclass
+from kbit.ptq.mixes import block_index, for_rows
 from kbit.ptq.recipe import Recipe
 from kbit.tree import experts, layers
 from kbit.tree.patterns import matches, names_itself
@@ -52,10 +53,18 @@ def make_plan(model: nn.Module, recipe: Recipe) -> Plan:
         covered = {name for name in everything if matches(name, pattern)}
         check_override(pattern, covered, bool(format), groups, skipped)
     plan = Plan({}, {}, skipped)
+    blocks = 1 + max((block_index(name) or 0 for name in everything), default=0)
     for first, *others in groups:
         weight, format = layers.outline_of(model, first), asked.get(first, recipe.format)
         if format is None and first in asked:
             skipped.append(SkippedLayer(first, "it was asked to stay float", weight.nbytes))
+            continue
+        if recipe.mix and first not in asked:
+            format = recipe.mix.format_of(first, blocks)
+        if format and weight.dim() == 2 and not (format := for_rows(format, weight.shape[1])):
+            skipped.append(
+                SkippedLayer(first, "GGUF's blocks do not divide its rows", weight.nbytes)
+            )
             continue
         plan.sharers[first] = [first, *others]
         if format:
@@ -92,6 +101,10 @@ def _asked(model: nn.Module, recipe: Recipe) -> dict[str, Format | None]:
             if len(formats) > 1 and None not in formats:
                 raise ValueError(f"{' and '.join(tied)} share one weight, so give them one format")
             asked |= dict.fromkeys(tied, None if None in formats else formats.pop())
+        elif recipe.mix and not heads.isdisjoint(sharers):
+            asked |= dict.fromkeys(tied, Format(recipe.mix.head))
+        elif recipe.mix and any(map(layers.is_embedding, sharers)):
+            asked |= dict.fromkeys(tied, recipe.format)
     return asked
 
 
@@ -119,6 +132,8 @@ def _unsuited(layer: Any, is_asked: bool) -> str | None:
 
 def _for_shape(format: Format, shape: tuple[int, ...]) -> Format:
     """A scale for each row means, in a convolution, one for each output channel."""
+    if format._parts.activations == "fp8":  # as tensor cores need it
+        return Format(format.name, max(math.prod(shape[1:]), 1))
     if len(shape) == 2 or format.block_size is not None:
         return format
     return Format("sint8", math.prod(shape[1:]))

@@ -10,6 +10,7 @@ from kbit.formats.format import as_format
 from kbit.layouts import layout_for
 from kbit.methods import CALIBRATED, check_method
 from kbit.ops.int8 import check_threshold
+from kbit.ptq.mixes import MIXES, Mix
 
 
 class Recipe(NamedTuple):
@@ -23,6 +24,8 @@ class Recipe(NamedTuple):
     embeddings: Format | None
     convolutions: Format | None
     overrides: dict[str, Format | None]
+    mix: Mix | None = None
+    """It gives some layers other types than `format`, and covers the head and the embeddings."""
 
     @property
     def needs_data(self) -> bool:
@@ -41,9 +44,13 @@ def make_recipe(
     embeddings: Format | str | None = None,
     convolutions: Format | str | None = None,
     overrides: Mapping[str, Format | str | None] | None = None,
+    activations: str | None = None,
 ) -> Recipe:
     """From `kbit.quantize`'s arguments."""
-    chosen = None
+    chosen, mix = None, MIXES.get(format) if isinstance(format, str) else None
+    format = mix.usual if mix else format
+    if activations is not None:
+        format = _with_activations(format, block_size, activations)
     if bits is None:
         chosen = _storable(as_format("nf4" if format is None else format, block_size, nested))
     elif format is not None or block_size is not None or nested:
@@ -60,10 +67,18 @@ def make_recipe(
     used = filter(None, (chosen, head, *named.values()))
     if threshold is not None and chosen and all(f._parts.activations != "token" for f in used):
         raise ValueError(f"an outlier threshold is for int8, not for {chosen.name}")
-    activations = WEIGHT_ONLY if threshold is None else Activations(threshold=threshold)
-    check_threshold(activations.threshold)
+    inputs = WEIGHT_ONLY if threshold is None else Activations(threshold=threshold)
+    check_threshold(inputs.threshold)
     skip = [skip] if isinstance(skip, str) else [*skip]
-    return Recipe(chosen, bits, method, activations, skip, head, embeddings, convolutions, named)
+    return Recipe(chosen, bits, method, inputs, skip, head, embeddings, convolutions, named, mix)
+
+
+def _with_activations(format: Format | str | None, block_size: int | None, activations: str) -> str:
+    if activations != "fp8":
+        raise ValueError(f"activations can be 'fp8', not {activations!r}; int8 rounds its own")
+    if format not in ("fp8", Format("fp8")) or block_size is not None:
+        raise ValueError("fp8 activations go with the format fp8, which then has a scale per row")
+    return "fp8_w8a8"
 
 
 def _storable(format: Format | str | None) -> Format | None:

@@ -89,7 +89,8 @@ def _routing_lines(layers: Sequence[QuantizedLayer]) -> list[str]:
 
 
 def _format_name(layer: QuantizedLayer) -> str:
-    is_per_channel = len(layer.shape) > 2 and layer.format.block_size == math.prod(layer.shape[1:])
+    is_chosen_so = len(layer.shape) > 2 or layer.format._parts.activations == "fp8"
+    is_per_channel = is_chosen_so and layer.format.block_size == math.prod(layer.shape[1:])
     return f"{layer.format.name}, a scale per channel" if is_per_channel else str(layer.format)
 
 

@@ -30,7 +30,7 @@ from kbit.kernels.interface import (
 )
 from kbit.kernels.memory import address_of
 from kbit.kernels.reference.int8 import outlier_product
-from kbit.kernels.steps import Experts, Matrix, Project, Run, Step
+from kbit.kernels.steps import Experts, Matrix, Project, RoundToFp8, Run, Step
 from kbit.kernels.update_args import RULES, Batch, Rule, code_tables, table_of, totals
 
 OFFERS = {
@@ -185,6 +185,8 @@ def _grouped_args(x: Tensor, weight: QuantizedTensor, how: Grouping) -> Callable
 
 
 def plan_step(step: Step) -> Run | None:
+    if isinstance(step, RoundToFp8):
+        return None
     if isinstance(step, Project):
         pairs = zip(step.matrices, step.outs, strict=True)
         records = [_product(step.x, matrix, out, step.in_int8) for matrix, out in pairs]

@@ -19,7 +19,11 @@ def plan_step(step: Step) -> Run | None:
         return None
     args, formats = b"", set()
     for (spec, parts, bias), out in zip(step.matrices, step.outs, strict=True):
-        if spec is None or kind_of(spec.format) in ("compact", "other") or address_of(parts[0]) % 16:
+        if (
+            spec is None
+            or kind_of(spec.format) in ("compact", "other")
+            or address_of(parts[0]) % 16
+        ):
             return None
         if not can_fuse(x, weight := assemble(spec, parts, x.dtype)):
             return None

@@ -36,6 +36,13 @@ def _like(blocks: Tensor, x: Tensor) -> Tensor:
     return y if y.dtype == x.dtype else y.to(x.dtype)
 
 
+def rounded_to_fp8(x: Tensor) -> Tensor:
+    """Each row in E4M3, under the scale that puts its largest magnitude at the top."""
+    wide, top = x.float(), torch.finfo(torch.float8_e4m3fn).max
+    scales = (wide.abs().amax(-1, keepdim=True) / top).clamp_min(torch.finfo(torch.float32).tiny)
+    return ((wide / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
+
+
 def fake_quantize(x: Tensor, how: Rounding) -> Tensor:
     scaled, scales = scaled_blocks(x, how)
     return _like(nearest_levels(scaled, how.grid, how.zeros)[0] * scales, x)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kbit.kernels.reference.grouped import by_expert, low_rank
+from kbit.kernels.reference.rounding import rounded_to_fp8
 from kbit.kernels.steps import (
     Adapt,
     AddNorm,
@@ -15,6 +16,7 @@ from kbit.kernels.steps import (
     Gate,
     Norm,
     Project,
+    RoundToFp8,
     Route,
     Run,
     Step,
@@ -57,6 +59,11 @@ def _project(step: Project) -> None:
             torch.mm(step.x, weight.T, out=out)
         else:
             torch.addmm(bias, step.x, weight.T, out=out)
+
+
+@run_step.register
+def _round_to_fp8(step: RoundToFp8) -> None:
+    step.out.copy_(rounded_to_fp8(step.x))
 
 
 @run_step.register
