@@ -5,7 +5,7 @@ CPP := $(wildcard src/kbit/kernels/cpu/csrc/*)
 STEP_KERNELS := (add_norm|gate|attend|merge|down|up|sort|grouped|route|combine)_kernel
 CUDA := $(wildcard src/kbit/kernels/cuda/*.cu src/kbit/kernels/cuda/*.cuh)
 
-.PHONY: demo test test-thorough lint format sanitize sanitize-gpu check-install
+.PHONY: demo test test-thorough test-llama-cpp lint format sanitize sanitize-gpu check-install
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -17,6 +17,16 @@ test: .venv/installed
 
 test-thorough: .venv/installed
 	$(BIN)/python -m pytest --numprocesses 2 --maxschedchunk 2 -m thorough
+
+# GGUF files against llama.cpp's own programs. They come from conda-forge, so this needs micromamba.
+test-llama-cpp: .venv/installed build/llama.cpp/installed
+	PATH="$(CURDIR)/build/llama.cpp/bin:$$PATH" \
+		$(BIN)/python -m pytest -m thorough tests/checkpoint/test_llama_cpp.py
+
+build/llama.cpp/installed:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
+		--channel conda-forge "llama.cpp=*=cpu*"
+	touch $@
 
 lint: .venv/installed
 	$(BIN)/ruff check .

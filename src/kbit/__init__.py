@@ -18,7 +18,16 @@ from kbit.kernels import use_backend
 from kbit.kernels.interface import BackendUnavailableError
 from kbit.layouts.untrusted import CheckpointError
 from kbit.methods import quantize_tensor
-from kbit.model import OptimizeReport, Report, dequantize, load, optimize, quantize, save
+from kbit.model import (
+    OptimizeReport,
+    Report,
+    dequantize,
+    load,
+    load_tokenizer,
+    optimize,
+    quantize,
+    save,
+)
 from kbit.nn.bnb.replicas import watch_ddp as _watch_ddp
 from kbit.nn.bnb.shardable import make_shardable
 from kbit.ops import int8_activations, linear, which_backend
@@ -48,6 +57,7 @@ __all__ = [
     "int8_activations",
     "linear",
     "load",
+    "load_tokenizer",
     "make_shardable",
     "matmul",
     "matmul_4bit",

@@ -29,15 +29,19 @@ _SPARE_TENSORS, _SPARE_VALUES, _SPARE_BUFFER_BYTES = 1024, 2**24, 2**30
 
 def read_config(folder: Path) -> tuple[Any, Any]:
     """The model's class and configuration. Code that comes with a checkpoint is never run."""
-    transformers = require("transformers")
     if not (folder / CONFIG).is_file():
         raise CheckpointError(f"{folder} has no {CONFIG}, so it is not a transformers model")
-    settings = read_json(folder / CONFIG)
+    return parse_config(read_json(folder / CONFIG), folder)
+
+
+def parse_config(settings: dict[str, Any], location: Path) -> tuple[Any, Any]:
+    """Likewise, for the settings of the checkpoint at `location`."""
+    transformers = require("transformers")
     try:
         with tempfile.TemporaryDirectory() as alone:
             Path(alone, CONFIG).write_text(json.dumps(_defused(settings)))
             config = transformers.AutoConfig.from_pretrained(alone, trust_remote_code=False)
-        config.name_or_path = str(folder)
+        config.name_or_path = str(location)
         named = getattr(transformers, (config.architectures or [""])[0], None)
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
             return named, config
@@ -46,7 +50,12 @@ def read_config(folder: Path) -> tuple[Any, Any]:
         return kinds[type(config)], config
     except Exception as error:  # each configuration class validates in its own way
         cause = " ".join(str(error).split())
-        raise CheckpointError(f"{folder / CONFIG} cannot be used: {cause}") from None
+        raise CheckpointError(f"{_origin(location)} cannot be used: {cause}") from None
+
+
+def _origin(location: Path) -> Path:
+    """A GGUF file has its settings within it."""
+    return location if location.is_file() else location / CONFIG
 
 
 def _defused(settings: Any) -> Any:
@@ -94,13 +103,13 @@ def outline(build: Callable[[], Any], checkpoint: Checkpoint, folder: Path) -> A
         with _Budget(len(stored)), torch.device("meta"):
             model = build()
     except Exception as error:  # each architecture fails in its own way on a bad setting
-        raise CheckpointError(f"{folder / CONFIG} cannot be used: {error!r}") from None
+        raise CheckpointError(f"{_origin(folder)} cannot be used: {error!r}") from None
     held = sum(tensor.numel() for tensor in set(stored))
     weights = sum(parameter.numel() for parameter in model.parameters())
     buffers = sum(buffer.nbytes for buffer in model.buffers())
     if weights > 2 * held + _SPARE_VALUES or buffers > 4 * held + _SPARE_BUFFER_BYTES:
         raise CheckpointError(
-            f"{folder / CONFIG} describes {weights:,} weights and {buffers:,} bytes of buffers, "
+            f"{_origin(folder)} describes {weights:,} weights and {buffers:,} bytes of buffers, "
             f"but {held:,} values are stored"
         )
     return model

@@ -1,25 +1,27 @@
 """Find a checkpoint on disk or on the Hugging Face Hub, and read what transformers keeps in it."""
 
+import contextlib
 import glob
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from kbit._extras import require
+from kbit.checkpoint import gguf
 from kbit.checkpoint.files import check_in_folder, read_json
+from kbit.checkpoint.gguf.choice import choose
 from kbit.layouts.untrusted import CheckpointError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_FETCH = [
-    "*.json",
+_WITH_CHOICE = re.compile(r"(.+):(\w[\w./-]*)")
+_SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHTS = [
     "model*.safetensors",
     "adapter_model.safetensors",
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model-*.safetensors",
-    "*.txt",
-    "*.model",
-    "*.jinja",
 ]
 NOTICES = "LICEN[CS]E*", "licen[cs]e*", "NOTICE*", "README.md", "USE_POLICY*"
 # The float weights in other forms, and what training and tools leave behind.
@@ -36,25 +38,75 @@ def locate(
     revision: str | None = None,
     subfolder: str | None = None,
     whole: bool = False,
+    tokenizer_only: bool = False,
 ) -> Path:
     """The local path of a file, a folder or a model on the Hub, which is downloaded.
 
     That is what it takes to run the model; or if `whole`, all that `carry_files` would copy.
+    Where a model is there only as GGUF, or is chosen as in `name:Q4_K_M`, it is that file.
     """
     inner = PurePosixPath(subfolder or "")
     if inner.is_absolute() or ".." in inner.parts:
         raise ValueError(f"a subfolder lies within the model's folder, and {subfolder} does not")
-    path = Path(source).expanduser()
+    path, choice = Path(source).expanduser(), None
+    if isinstance(source, str) and not path.exists() and (match := _WITH_CHOICE.fullmatch(source)):
+        source, choice, path = match[1], match[2], Path(match[1]).expanduser()
+    suffices = _has_tokenizer if tokenizer_only else _has_weights
     if not path.exists():
         looks_local = path.parent != Path() and path.parent.exists()
         if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or looks_local:
             raise FileNotFoundError(f"{source} does not exist")
-        path = _download(source, revision, f"{inner}/" if inner.parts else "", whole)
+        prefix = f"{inner}/" if inner.parts else ""
+        if choice is None:
+            wanted = ["*"] if whole else _SETTINGS + _WEIGHTS * (not tokenizer_only)
+            path = _download(source, revision, prefix, wanted, whole)
+        if choice or not suffices(path / inner):
+            names = _gguf_on_hub(source, revision, prefix, is_needed=choice is not None)
+            if chosen := choose(names, choice, source):
+                path = _download(source, revision, prefix, [*map(glob.escape, chosen)], False)
+                return path / inner / chosen[0]
     elif revision is not None:
         raise ValueError(f"a revision is for a model on the Hub, and {source} is on this disk")
+    elif (choice or not suffices(path / inner)) and (
+        chosen := choose(_gguf_in(path / inner), choice, str(source))
+    ):
+        return path / inner / chosen[0]
     if not (path / inner).exists():
         raise FileNotFoundError(f"{source} has no subfolder {subfolder}")
     return path / inner
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any([*folder.glob("tokenizer*"), *folder.glob("vocab.*"), *folder.glob("*.model")])
+
+
+def _gguf_in(folder: Path) -> list[str]:
+    """The parts of a large model are often in a folder of their own."""
+    files = [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")]
+    return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
+
+
+def _gguf_on_hub(name: str, revision: str | None, prefix: str, is_needed: bool) -> list[str]:
+    """The files below `prefix`; or if the Hub does not list them, those that are in the cache."""
+    hub = require("huggingface_hub")
+    try:
+        with _explained(name, revision):
+            names = hub.list_repo_files(name, revision=revision)
+    except FileNotFoundError:
+        with contextlib.suppress(OSError):
+            options = {"allow_patterns": [], "local_files_only": True}
+            if cached := _gguf_in(
+                Path(hub.snapshot_download(name, revision=revision, **options), prefix)
+            ):
+                return cached
+        if is_needed:
+            raise
+        return []
+    return [each.removeprefix(prefix) for each in names if each.startswith(prefix)]
 
 
 def root_of(folder: Path, subfolder: str | None) -> Path:
@@ -62,14 +114,21 @@ def root_of(folder: Path, subfolder: str | None) -> Path:
     return [folder, *folder.parents][len(PurePosixPath(subfolder or "").parts)]
 
 
-def _download(name: str, revision: str | None, prefix: str, whole: bool) -> Path:
-    hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
-    prefix = glob.escape(prefix)
-    wanted, unwanted = (["*"], OTHER_COPIES) if whole else (_FETCH, ["*/*"])
+def _download(name: str, revision: str | None, prefix: str, wanted: list[str], whole: bool) -> Path:
+    hub, prefix = require("huggingface_hub"), glob.escape(prefix)
+    # A pattern's star also matches the files of subfolders.
+    unwanted = OTHER_COPIES if whole else ["*/*"] * all("/" not in each for each in wanted)
     allowed = [prefix + pattern for pattern in wanted] + [*NOTICES] * whole
     patterns = {"allow_patterns": allowed, "ignore_patterns": [prefix + each for each in unwanted]}
-    try:
+    with _explained(name, revision):
         return Path(hub.snapshot_download(name, revision=revision, **patterns))
+
+
+@contextlib.contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    errors = require("huggingface_hub.errors")
+    try:
+        yield
     except Exception as error:  # the client's and its HTTP library's errors share no other base
         cause = str(error).strip().partition("\n")[0]
         reasons = error, error.__cause__  # the client may wrap what the server said
@@ -94,8 +153,10 @@ class _Gated(PermissionError, FileNotFoundError):  # callers catch the second fo
 
 
 def read_tokenizer(folder: Path) -> Any:
-    """The tokenizer, or None if the folder has none."""
-    if not any([*folder.glob("tokenizer*"), *folder.glob("vocab.*"), *folder.glob("*.model")]):
+    """The tokenizer of a folder or a GGUF file, or None if it has none."""
+    if gguf.is_gguf(folder):
+        return gguf.read_tokenizer(gguf.open_gguf(folder))
+    if not _has_tokenizer(folder):
         return None
     if (file := folder / "tokenizer_config.json").is_file():
         settings = read_json(file)  # transformers would open what these name, wherever it is

@@ -26,6 +26,8 @@ _LOADING = threading.Lock()
 
 def open_float_model(folder: Path) -> Any:
     """The model in its stored dtype, which leaves its weights mapped from disk and unread."""
+    if folder.is_file():
+        raise CheckpointError(f"{folder} is a file; start from the folder of the float model")
     if (checkpoint := read_checkpoint(folder)).packed:
         raise CheckpointError(f"{folder} is quantized already; start from the float model")
     return load_pretrained(folder, checkpoint, None, lazy=True)
@@ -61,11 +63,12 @@ def load_pretrained(
     dtype: torch.dtype | None,
     like: Any = None,
     lazy: bool = False,
+    described: tuple[Any, Any] | None = None,
 ) -> Any:
     """Packed weights take the same way as in `from_pretrained`, and never become dense.
 
-    The class and configuration are the folder's, or those of the model `like`. If `lazy`, float
-    stacks of experts that would have to be put together stay on disk.
+    The class and configuration are the folder's, those of the model `like`, or as `described`.
+    If `lazy`, float stacks of experts that would have to be put together stay on disk.
     """
     dense, packed, copied_in = checkpoint
     for key in (*dense, *packed):  # transformers would log it as it is
@@ -73,7 +76,7 @@ def load_pretrained(
             raise CheckpointError(f"{key} is in {folder}, but not in the model")
     with _LOADING:
         if like is None:
-            model_class, config = configuration.read_config(folder)
+            model_class, config = described or configuration.read_config(folder)
         else:
             model_class, config = type(like), copy.deepcopy(like.config)
         for each in config, config.get_text_config(decoder=True):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from kbit._extras import require
-from kbit.checkpoint import atomic, files, hub
+from kbit.checkpoint import atomic, files, gguf, hub
 from kbit.checkpoint.publishing import carry_files
 from kbit.checkpoint.writer import save_pretrained
 from kbit.cli import card, options, terminal
@@ -22,10 +22,12 @@ def merge(
         list[str],
         typer.Argument(
             metavar="[MODEL] ADAPTER",
-            help="Folders, or names on the Hub. MODEL is by default the one that ADAPTER names.",
+            help="Paths, or names on the Hub. MODEL is by default the one that ADAPTER names.",
         ),
     ],
-    output: options.Output,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A new or empty folder, or a new .gguf file.")
+    ],
     requantize: Annotated[
         bool, typer.Option("--requantize", help="Keep each layer's format, and do not go to float.")
     ] = False,
@@ -40,7 +42,10 @@ def merge(
     """Merge a LoRA adapter into its quantized or float model, and save that."""
     if len(sources) > 2:
         raise ValueError(f"expected a model and an adapter, not {len(sources)} names")
-    target, folder = options.parse_device(device), options.new_folder(output)
+    target, as_gguf = options.parse_device(device), output.suffix.lower() == ".gguf"
+    if as_gguf and output.expanduser().exists():
+        raise FileExistsError(f"{output} exists already")
+    destination = options.new_folder(output)
     options.quiet_transformers()
     peft, adapter = require("peft"), hub.locate(sources[-1])
     for name in _SETTINGS, _WEIGHTS:  # without its safetensors, peft would unpickle a file
@@ -51,8 +56,14 @@ def merge(
     if not isinstance(model, str) or not model:
         raise ValueError(f"{sources[-1]} does not name its model; give that first")
     source = hub.locate(model, revision, subfolder, whole=True)
+    # Training may have changed the chat template. A folder's own tokenizer is carried as it is.
+    tokenizer = hub.read_tokenizer(adapter)
+    if tokenizer is None and (as_gguf or gguf.is_gguf(source)):
+        tokenizer = hub.read_tokenizer(source)
     try:
         base = load(source, device=target)
+        if as_gguf:
+            gguf.check_exportable(base, tokenizer)
         adapted = peft.PeftModel.from_pretrained(base, adapter, torch_device=str(target))
         _check_all_used(adapted, adapter)
         merged, report = merge_lora(adapted, requantize=requantize, original=original)
@@ -62,15 +73,19 @@ def merge(
     command = ["kbit", "merge", *map(card.public_name, (model, sources[-1]))]
     command += ["--requantize"] if requantize else []
     command += ["--original", card.public_name(original)] if original else []
-    command += ["--output", folder.resolve().name]
-    with atomic.replacing_folder(folder, outdated=None) as staged, files.as_os_error():
-        save_pretrained(merged, merged.state_dict(), staged, max_shard_size=files.SHARD_BYTES)
-        if tokenizer := hub.read_tokenizer(adapter):  # training may have changed its chat template
-            tokenizer.save_pretrained(staged)
-        carry_files(source, hub.root_of(source, subfolder), staged)
-        inherited = card.inherited_card(staged, model, "finetune")
-        text = card.with_section(inherited, "Merged adapter", command, report)
-        (staged / card.README).write_text(text, "utf-8")
+    command += ["--output", destination.resolve().name]
+    if as_gguf:
+        gguf.save(merged, destination, tokenizer)
+    else:
+        with atomic.replacing_folder(destination, outdated=None) as staged, files.as_os_error():
+            save_pretrained(merged, merged.state_dict(), staged, max_shard_size=files.SHARD_BYTES)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(staged)
+            if source.is_dir():
+                carry_files(source, hub.root_of(source, subfolder), staged)
+            inherited = card.inherited_card(staged, model.partition(":")[0], "finetune")
+            text = card.with_section(inherited, "Merged adapter", command, report)
+            (staged / card.README).write_text(text, "utf-8")
     if as_json:
         places = {"model": model, "adapter": sources[-1], "output": str(output)}
         terminal.show_json(places | vars(report))

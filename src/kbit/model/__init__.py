@@ -2,7 +2,7 @@
 
 from kbit.model.optimization import OptimizeReport, optimize
 from kbit.model.quantization import quantize
-from kbit.model.storage import load, save
+from kbit.model.storage import load, load_tokenizer, save
 from kbit.ptq.report import QuantizedLayer, Report
 from kbit.tree.dense import dequantize
 from kbit.tree.selection import SkippedLayer
@@ -14,6 +14,7 @@ __all__ = [
     "SkippedLayer",
     "dequantize",
     "load",
+    "load_tokenizer",
     "optimize",
     "quantize",
     "save",

@@ -1,4 +1,4 @@
-"""`kbit.save` and `kbit.load`."""
+"""`kbit.save`, `kbit.load` and `kbit.load_tokenizer`."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ from torch import nn
 from torch.types import Device
 
 from kbit._torch import uncompiled
-from kbit.checkpoint import files, hub
+from kbit.checkpoint import files, gguf, hub
 from kbit.checkpoint.diffusion import CLASS_NAME, load_diffusers
 from kbit.checkpoint.files import CONFIG
 from kbit.checkpoint.installer import load_into
@@ -29,26 +29,35 @@ def save(
     *,
     tokenizer: Any = None,
     layout: str | None = None,
+    pre_tokenizer: str | None = None,
 ) -> None:
-    """Save a model as safetensors. If this is interrupted, what was at `path` is still there.
+    """Save a model as safetensors or GGUF. If this is interrupted, `path` keeps what it had.
 
     A transformers model becomes an ordinary bitsandbytes checkpoint, if that library can run it.
 
     Args:
         model: Any module, quantized or not.
-        path: A folder, in which other files are kept; or a `.safetensors` file for tensors alone.
-        tokenizer: Saved in the folder too.
+        path: A folder, in which other files are kept; a `.safetensors` file for tensors alone; or
+            a `.gguf` file for llama.cpp.
+        tokenizer: Saved in the folder or the GGUF file too. GGUF needs one.
         layout: `"compressed-tensors"` for vLLM, or `"gguf"`, which a `.gguf` path implies.
+        pre_tokenizer: For GGUF, llama.cpp's name for the way in which the tokenizer splits text,
+            such as `"llama-bpe"`. By default it is recognised.
 
     Raises:
-        ValueError: The model has transformers' own adapters, and `path` is a folder.
+        ValueError: The model has transformers' own adapters, and `path` is a folder; or the layout
+            cannot hold the model exactly.
         FileExistsError: `path` has the model that this one wraps or adapts, which would be lost.
     """
     check_model(model)
     target = Path(path).expanduser()
-    if layout == "gguf" or target.suffix == ".gguf":
-        raise ValueError("kbit does not write GGUF")
-    write_checkpoint(uncompiled(model), target, tokenizer, *[layout] * (layout is not None))
+    if target.suffix.lower() == ".gguf" and layout not in (None, "gguf"):
+        raise ValueError(f"a .gguf file cannot have the layout {layout!r}")
+    if layout == "gguf" or target.suffix.lower() == ".gguf":
+        return gguf.save(uncompiled(model), target, tokenizer, pre_tokenizer)
+    if pre_tokenizer is not None:
+        raise ValueError("pre_tokenizer is only for GGUF")
+    return write_checkpoint(uncompiled(model), target, tokenizer, layout)
 
 
 def load(
@@ -60,15 +69,17 @@ def load(
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> Any:
-    """Load a checkpoint of kbit or bitsandbytes. Nothing is unpickled, and no remote code runs.
+    """Load a float or quantized checkpoint. Nothing is unpickled, and no remote code runs.
 
     Args:
-        path: A folder, a `.safetensors` file or the name of a model on the Hugging Face Hub.
+        path: A folder, a `.safetensors` or GGUF file, or the name of a model on the Hugging Face
+            Hub. `"org/repo:Q4_K_M"` chooses one of several GGUF files, and downloads that alone.
         model: The module to load into: float, quantized or on the meta device. Its layers are
-            replaced where the checkpoint's are quantized. A folder of transformers or diffusers
-            needs none.
+            replaced where the checkpoint's are quantized. A GGUF file, or a folder of
+            transformers or diffusers, needs none.
         device: Where to put the model. By default it stays where it is, or on the CPU.
         dtype: The dtype for all that is not quantized. By default, the model's or checkpoint's.
+            Quantized GGUF has none: it gets float32, or bfloat16 if `device` is a CUDA GPU.
         revision: A branch, tag or commit of a model on the Hub.
         subfolder: The folder within `path` that has the model, such as a pipeline's `"unet"`.
 
@@ -80,7 +91,11 @@ def load(
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     location = hub.locate(path, revision, subfolder)
-    checkpoint = read_checkpoint(location)
+    if (is_gguf := gguf.is_gguf(location)) and model is None:
+        return gguf.load(location, dtype, torch.device("cpu" if device is None else device)).to(
+            device
+        )
+    checkpoint = gguf.read_checkpoint(location) if is_gguf else read_checkpoint(location)
     if model is not None:
         if is_pretrained(own := uncompiled(model)) and (location / CONFIG).is_file():
             checkpoint = in_own_names(own, location, checkpoint)
@@ -93,3 +108,22 @@ def load(
         return load_diffusers(location, config, checkpoint, dtype).to(device)
     checkpoint = checkpoint._replace(dense=files.private_copies(checkpoint.dense))
     return load_pretrained(location, checkpoint, dtype).to(device)
+
+
+def load_tokenizer(
+    path: str | os.PathLike[str], *, revision: str | None = None, subfolder: str | None = None
+) -> Any:
+    """Load the transformers tokenizer of anything that `kbit.load` opens. No remote code runs.
+
+    Args:
+        path: A folder, a GGUF file or the name of a model on the Hugging Face Hub.
+        revision: A branch, tag or commit of a model on the Hub.
+        subfolder: The folder within `path` that has the tokenizer.
+
+    Raises:
+        CheckpointError: There is no tokenizer, or it is damaged or of an unknown kind.
+    """
+    tokenizer = hub.read_tokenizer(hub.locate(path, revision, subfolder, tokenizer_only=True))
+    if tokenizer is None:
+        raise CheckpointError(f"{path} has no tokenizer")
+    return tokenizer

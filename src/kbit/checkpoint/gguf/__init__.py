@@ -1,0 +1,16 @@
+"""GGUF, the single-file checkpoint of llama.cpp: a model, its settings and its tokenizer."""
+
+from kbit.checkpoint.gguf.container import is_gguf, open_gguf
+from kbit.checkpoint.gguf.reader import load, read_checkpoint
+from kbit.checkpoint.gguf.tokenizer_in import read_tokenizer
+from kbit.checkpoint.gguf.writer import check_exportable, save
+
+__all__ = [
+    "check_exportable",
+    "is_gguf",
+    "load",
+    "open_gguf",
+    "read_checkpoint",
+    "read_tokenizer",
+    "save",
+]

@@ -1,0 +1,49 @@
+"""The commands that take a model, given a GGUF file."""
+
+import io
+import json
+
+import gguf
+import peft
+import pytest
+from gguf_support import logits, metadata_in, quantized, rewritten, saved, tiny_model
+from support import assert_close, relative_error
+
+import kbit
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    model = quantized(tiny_model(max_position_embeddings=16), "q8_0")
+    return saved(model, tmp_path_factory.mktemp("gguf"))
+
+
+def test_generate_chat_and_bench(run, file, monkeypatch):
+    assert json.loads(run("generate", file, "Hi", "--max-tokens", 3, "--json"))["tokens"] == 3
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+    answer = run("chat", file.parent, "--max-tokens", 3)
+    assert answer == run("generate", file, "Hi", "--max-tokens", 3)
+    assert len(json.loads(run("bench", file, "--json"))["optimized"]["fused"]) == 2
+
+
+def test_inspect_lists_any_architecture(run, file, tmp_path):
+    other = rewritten(file, tmp_path / "other.gguf", {"general.architecture": "phi3"})
+    totals = json.loads(run("inspect", other, "--json"))["totals"]
+    assert totals["q8_0"]["bits_per_weight"] == 8.5
+    assert totals["all"]["nbytes"] == sum(t.n_bytes for t in gguf.GGUFReader(file).tensors)
+    assert "blk.1.ffn_down" in run("inspect", file)
+    assert "is 'phi3'" in run("generate", other, "Hi", status=1)
+
+
+def test_merge_writes_gguf_or_a_folder(run, file, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    tuned, adapter = peft.get_peft_model(kbit.load(file), config), tmp_path / "adapter"
+    tuned.save_pretrained(adapter)
+    run("merge", adapter, "--requantize", "-o", merged := tmp_path / "merged.gguf")
+    assert metadata_in(merged) == metadata_in(file)
+    errors = [relative_error(logits(kbit.load(each)), logits(tuned)) for each in (merged, file)]
+    assert errors[0] < errors[1] / 5
+    assert "exists already" in run("merge", adapter, "-o", merged, status=1)
+    run("merge", file, adapter, "-o", folder := tmp_path / "float")
+    assert_close(logits(kbit.load(folder)), logits(tuned), 1e-5)
+    assert kbit.load_tokenizer(folder).chat_template == kbit.load_tokenizer(file).chat_template
