@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from kbit._extras import require
+from kbit.checkpoint.pages import MappedFiles
 from kbit.layouts.untrusted import CheckpointError
 from kbit.tree.memory import memory_key
 
@@ -22,6 +23,7 @@ _DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 DIFFUSERS_FILES = re.compile(f"(diffusion_pytorch_)?{WEIGHT_FILES.pattern}")
 SHARD_BYTES = 4 * 10**9
+_COPIED_AT_ONCE = 2**23  # values, so that large embeddings are not in memory twice
 
 # safetensors stores no shared tensors, so further names of one are listed in its metadata.
 _ALIASES = "kbit.aliases"
@@ -83,8 +85,13 @@ def write_json(content: dict[str, Any], file: Path) -> None:
 
 def private_copies(entries: dict[str, Tensor]) -> dict[str, Tensor]:
     """Copies that no longer depend on the file. Names of one tensor stay names of one."""
-    copies = {id(tensor): tensor for tensor in entries.values()}
-    copies = {key: tensor.clone() for key, tensor in copies.items()}
+    copies, mapped = {id(tensor): tensor for tensor in entries.values()}, MappedFiles()
+    for key, tensor in copies.items():
+        copies[key] = copy = tensor.new_empty(tensor.shape)
+        sides = copy.view(-1), tensor.reshape(-1)
+        for new, old in zip(*(side.split(_COPIED_AT_ONCE) for side in sides), strict=True):
+            new.copy_(old)
+            mapped.release(old)
     return {name: copies[id(tensor)] for name, tensor in entries.items()}
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from kbit.checkpoint.reader import Checkpoint, PackedWeight, parse
+from kbit.checkpoint.reader import Checkpoint, PackedWeight, parse, zero_biases
 from kbit.formats import QuantizedTensor
 from kbit.formats.tensor import parts_of, spec_of
 from kbit.layouts import bnb_4bit, bnb_int8, write_tensor
@@ -114,7 +114,8 @@ def _ties(model: nn.Module) -> list[list[str]]:
 
 def load_into(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Fill a module that the user built, or leave it unchanged if anything does not fit."""
-    ties, stored = _ties(model), checkpoint.dense
+    spare = {*zero_biases(checkpoint)} - model.state_dict().keys()
+    ties, stored = _ties(model), {k: v for k, v in checkpoint.dense.items() if k not in spare}
     packed = {k: v for k, v in with_ties(model, checkpoint.packed).items() if k not in stored}
     dense = {k: v for k, v in with_ties(model, stored).items() if k not in packed}
     _check_fit(model, dense, packed)

@@ -9,25 +9,39 @@ from pathlib import Path
 from typing import Any
 
 from kbit._extras import require
-from kbit.checkpoint import atomic, files, hub
+from kbit.checkpoint import atomic, compressed_tensors, files, hub
 from kbit.checkpoint.description import describe
 from kbit.checkpoint.files import CONFIG
+from kbit.checkpoint.foreign import GPTQ_SETTINGS
 from kbit.checkpoint.reader import SOURCE_DTYPE
+from kbit.checkpoint.writer import check_layout
 from kbit.layouts.header import dtype_name
+
+# They describe the source's weights, and would be wrong about any others.
+_DESCRIPTIONS = GPTQ_SETTINGS, "quantization_config.json", "quant_config.json", "recipe.yaml"
 
 
 @contextlib.contextmanager
-def publishing(model: Any, source: Path, root: Path, target: Path) -> Iterator[Path]:
+def publishing(
+    model: Any, source: Path, root: Path, target: Path, layout: str | None = None
+) -> Iterator[Path]:
     """Yield a staged copy of `source` that has `model`'s packed weights. It then becomes `target`.
 
     `root` is the repository that `source` is a subfolder of, or `source` itself.
     """
-    with atomic.replacing_folder(target, outdated=None) as folder:
-        config = files.read_json(source / CONFIG)
+    check_layout(layout)
+    config, dtype = files.read_json(source / CONFIG), dtype_name(model.dtype)
+    entries = require("kbit.checkpoint.renaming").like_source(model, files.read_tensors(source))
+    description: dict[str, Any] | None
+    if layout:
+        entries, description = compressed_tensors.convert(model, entries)
+        # The scales are exact in this dtype, and readers take theirs from here.
+        config |= dict.fromkeys({"dtype", "torch_dtype"} & config.keys() or ["dtype"], dtype)
+    else:
         description = describe(model, model.state_dict())
-        description = description and description | {SOURCE_DTYPE: dtype_name(model.dtype)}
+    description = description and description | {SOURCE_DTYPE: dtype}
+    with atomic.replacing_folder(target, outdated=None) as folder:
         files.write_json(config | {"quantization_config": description}, folder / CONFIG)
-        entries = require("kbit.checkpoint.renaming").like_source(model, files.read_tensors(source))
         files.write_shards(entries, folder)
         carry_files(source, root, folder)
         yield folder
@@ -42,7 +56,7 @@ def carry_files(source: Path, root: Path, folder: Path) -> None:
     for name, file in ({Path(file.name): file for file in notices} | found).items():
         is_weights = str(name) in weights or files.WEIGHT_FILES.fullmatch(str(name))
         is_copy = any(fnmatchcase(name.as_posix(), pattern) for pattern in hub.OTHER_COPIES)
-        if is_weights or is_copy or (folder / name).exists():
+        if is_weights or is_copy or str(name) in _DESCRIPTIONS or (folder / name).exists():
             continue
         if not _is_within(file, root):  # a link must not have just any file published
             if not name.name.endswith("config.json"):

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kbit.checkpoint import files
+from kbit.checkpoint import files, foreign
 from kbit.checkpoint.files import CONFIG
 from kbit.formats import QuantizedTensor
 from kbit.formats.activations import DEFAULT_THRESHOLD, Activations
 from kbit.formats.grid import Grid
+from kbit.formats.tensor import FLOAT_TYPES
 from kbit.layouts import quantized_keys, read_tensor, state_keys
 from kbit.layouts.header import DTYPES_BY_NAME, check_version
 from kbit.layouts.native import read_input_grid
@@ -21,7 +22,7 @@ from kbit.layouts.untrusted import CheckpointError
 THRESHOLD = ".outlier_threshold"  # ends the key of an int8 layer's, if there is no configuration
 SOURCE_DTYPE = "kbit_source_dtype"  # in a description: see `Checkpoint.dtype`
 _FOREIGN_CODES = ".qweight", ".weight_packed"
-_KNOWN = "kbit reads its own and bitsandbytes'"
+_KNOWN = f"kbit reads its own, bitsandbytes, {', '.join(foreign.READERS)}"
 
 
 class PackedWeight(NamedTuple):
@@ -38,7 +39,7 @@ class PackedWeight(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """Its tensors are the entries themselves, so those of a file are mapped and unread."""
+    """Unless they are private, its tensors are the entries: those of a file are mapped, unread."""
 
     dense: dict[str, Tensor]
     packed: dict[str, PackedWeight]
@@ -46,13 +47,32 @@ class Checkpoint(NamedTuple):
     """If it has another checkpoint's tensors as they were: the dtype in which that one loads."""
 
 
-def read_checkpoint(location: Path) -> Checkpoint:
-    """Of a file or a folder."""
+def read_checkpoint(location: Path, sizes_only: bool = False) -> Checkpoint:
+    """Of a file or a folder. With `sizes_only`, what had to be repacked is on the meta device."""
     config = files.read_json(location / CONFIG) if (location / CONFIG).is_file() else {}
     description, entries = description_in(config), files.read_tensors(location)
+    description = foreign.with_gptq_settings(description, location, entries)
+    if isinstance(description, dict) and str(description.get("quant_method")) in foreign.READERS:
+        packed = {
+            key: PackedWeight(weight.to("meta") if sizes_only else weight, is_private=True)
+            for key, weight in foreign.take_weights(entries, description)
+        }
+        return Checkpoint(entries, packed, _source_dtype(description))
+    if config.get("quantization") and any(e.dtype == torch.uint32 for e in entries.values()):
+        raise CheckpointError(f"this checkpoint is quantized for MLX; {_KNOWN}")
     _check_method(description, entries)
-    dtype = DTYPES_BY_NAME.get(str((description or {}).get(SOURCE_DTYPE)))
-    return parse(widened(entries), description)._replace(dtype=dtype)
+    return parse(widened(entries), description)._replace(dtype=_source_dtype(description))
+
+
+def _source_dtype(description: Any) -> torch.dtype | None:
+    return DTYPES_BY_NAME.get(str((description or {}).get(SOURCE_DTYPE)))
+
+
+def zero_biases(checkpoint: Checkpoint) -> list[str]:
+    """Their keys. AutoGPTQ gave one to each quantized layer, also if the model has none."""
+    is_foreign = any(weight.is_private for weight in checkpoint.packed.values())
+    biases = {k: v for k, v in checkpoint.dense.items() if is_foreign and k.endswith(".bias")}
+    return [key for key, bias in biases.items() if bias.dtype in FLOAT_TYPES and not bias.any()]
 
 
 def description_in(config: dict[str, Any]) -> Any:
@@ -65,9 +85,11 @@ def description_in(config: dict[str, Any]) -> Any:
 def _check_method(description: Any, entries: Mapping[str, Tensor]) -> None:
     """Another library's codes would pass for ordinary tensors."""
     if description is None:
-        foreign = (key for key in entries if key.endswith(_FOREIGN_CODES))
-        if key := next(foreign, None):
-            raise CheckpointError(f"{key} holds another library's codes; {_KNOWN}")
+        if key := next((key for key in entries if key.endswith(_FOREIGN_CODES)), None):
+            raise CheckpointError(
+                f"{key} holds another library's codes, which cannot be read without "
+                f"the quantization_config of a folder's {CONFIG}"
+            )
     elif not isinstance(description, dict):
         raise CheckpointError(f"quantization_config in {CONFIG} is not a JSON object")
     elif (method := description.get("quant_method")) == "kbit":

@@ -9,7 +9,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 
 from kbit.checkpoint.conversions import Loader
-from kbit.checkpoint.reader import Checkpoint, PackedWeight
+from kbit.checkpoint.reader import Checkpoint, PackedWeight, zero_biases
 from kbit.checkpoint.stacks import Stacks, entries_of
 from kbit.layouts import quantized_keys, read_tensor, state_keys
 from kbit.layouts.untrusted import CheckpointError
@@ -46,6 +46,7 @@ def find_parameters(
             del left[key]
             moves |= dict.fromkeys((key, *state_keys(stored, key)), _PASSED_OVER)
         moves[key] = moves[key.removesuffix(".weight")] = name
+    moves |= {key: _PASSED_OVER for key in zero_biases(checkpoint) if not loader.place(key)[0]}
 
     def touching(name: str) -> set[Any]:
         return {each for each in loader.converters if each.rename_source_key(name)[1]}
@@ -70,8 +71,7 @@ def as_published(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return dict(state)
     conversions = getattr(model, "_weight_conversions", None)
     if conversions is None:
-        conversions = get_model_conversion_mapping(model, add_legacy=False)
-        conversions = [each for each in conversions if type(each).__name__ != "PrefixChange"]
+        conversions = _usual_conversions(model)
     stacks, rest = _published_stacks(model, state, conversions)
     keys = quantized_keys(rest)
     usable = [each for each in conversions if not _rearranges(each, keys)]
@@ -99,12 +99,30 @@ def _published_stacks(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The entries of the packed stacks that can have their published names, and all others."""
     sizes = {n: len(m) for n, m in model.named_modules() if isinstance(m, QuantExperts)}
-    tokens = {n: torch.empty(size, 2, 1) for n, size in sizes.items() if f"{n}.weight" in state}
+    sizes = {name: size for name, size in sizes.items() if f"{name}.weight" in state}
+    keys = _stack_keys(model, sizes, conversions)
+    return _stacks_under(keys, Stacks(model, Loader(model, state, keys)), state)
+
+
+def _stack_keys(model: Any, sizes: Mapping[str, int], conversions: list[Any]) -> list[str]:
+    """The published keys of stacks with so many experts."""
+    tokens = {name: torch.empty(size, 2, 1) for name, size in sizes.items()}
     kinds = "MergeModulelist", "Concatenate"
     steps = ((each, getattr(each, "operations", ())) for each in conversions)
     plain = [each for each, ops in steps if all(type(op).__name__ in kinds for op in ops)]
-    keys = [*_reverted(model, tokens, plain)] if tokens else []
-    return _stacks_under(keys, Stacks(model, Loader(model, state, keys)), state)
+    return [*_reverted(model, tokens, plain)] if tokens else []
+
+
+def expert_keys(model: Any, sizes: Mapping[str, int]) -> dict[str, list[str]]:
+    """For each stack that is published as layers, their keys in the order of its rows."""
+    keys = _stack_keys(model, sizes, _usual_conversions(model))
+    found = Stacks(model, Loader(model, model.state_dict(), keys)).among(keys)
+    return {name: [*own] for name, own in found.items() if len(own) > 1}
+
+
+def _usual_conversions(model: Any) -> list[Any]:
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    return [each for each in conversions if type(each).__name__ != "PrefixChange"]
 
 
 def _stacks_under(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
 from kbit.checkpoint.conversions import Loader
+from kbit.checkpoint.pages import trim_heap
 from kbit.checkpoint.reader import PackedWeight
 from kbit.formats import QuantizedTensor
 from kbit.formats.rows import join_rows, split_rows
@@ -98,6 +99,8 @@ class Stacks:
             raise CheckpointError(
                 f"{first} and the other experts cannot be stacked: {error}"
             ) from None
+        if packed[first].is_private:
+            _point_into(rows, [packed[key].tensor for key in pieces])
         tensor = experts.as_stored(self._model, name, rows)
         return packed[first]._replace(tensor=tensor, is_private=True)
 
@@ -119,6 +122,17 @@ class Stacks:
             if fits and all(each.dtype in FLOAT_TYPES for each in own.values()):
                 found[name] = keys, functools.partial(self._loader.convert, own)
         return found
+
+
+def _point_into(rows: QuantizedTensor, pieces: Sequence[QuantizedTensor]) -> None:
+    """The checkpoint still holds the pieces. As views of the whole, they take no memory.
+
+    A part that is itself a view would keep its base, so the readers make none.
+    """
+    for name in ("codes", "scales") if rows.format == pieces[0].format else ("codes",):
+        for piece, view in zip(pieces, getattr(rows, name).chunk(len(pieces)), strict=True):
+            getattr(piece, name).set_(view)
+    trim_heap()
 
 
 def leave_on_disk(model: nn.Module, name: str, convert: Any, sources: list[Tensor]) -> None:

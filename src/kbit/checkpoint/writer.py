@@ -9,24 +9,30 @@ import torch
 from torch import Tensor, nn
 
 from kbit._extras import require
-from kbit.checkpoint import atomic, files
+from kbit.checkpoint import atomic, compressed_tensors, files
 from kbit.checkpoint.description import describe
 from kbit.checkpoint.diffusion import save_diffusers
 from kbit.checkpoint.files import CONFIG, read_json
 from kbit.checkpoint.reader import THRESHOLD
 from kbit.layouts import quantized_keys, state_keys
+from kbit.layouts.compressed_tensors.schemes import METHOD
 from kbit.tree import layers
 from kbit.tree.running import temporarily
 
 
 def write_checkpoint(model: Any, target: Path, tokenizer: Any, layout: str | None = None) -> None:
-    if layout is not None:
-        raise ValueError(f"unknown layout {layout!r}")
+    check_layout(layout)
     state, is_file = model.state_dict(), target.suffix == ".safetensors"
     for key, value in state.items():
         if not isinstance(value, Tensor) or value.is_meta or value.is_sparse:
             raise ValueError(f"{key} cannot be saved: it is not a dense tensor with data")
     _check_nothing_is_lost(model, state, target, is_file)
+    description = None
+    if layout:
+        if is_file:
+            raise ValueError(f"{layout} needs a folder, not a .safetensors file")
+        compressed_tensors.check_model(model)
+        state, description = compressed_tensors.convert(model, _entries_to_save(model, state))
     if is_file:
         if tokenizer is not None:
             raise ValueError("a tokenizer needs a folder, not a .safetensors file")
@@ -35,7 +41,10 @@ def write_checkpoint(model: Any, target: Path, tokenizer: Any, layout: str | Non
         return
     outdated = files.DIFFUSERS_FILES if layers.is_diffusers(model) else files.WEIGHT_FILES
     with atomic.replacing_folder(target, outdated) as folder, files.as_os_error():
-        if layers.is_pretrained(model):
+        if description:
+            model.save_pretrained(folder, state_dict=state, save_original_format=False)
+            _describe_in(folder, description)
+        elif layers.is_pretrained(model):
             save_pretrained(model, state, folder)
         elif layers.is_diffusers(model) and not _has_adapters(model):
             save_diffusers(inspect.unwrap(type(model).save_pretrained), model, folder)
@@ -43,6 +52,11 @@ def write_checkpoint(model: Any, target: Path, tokenizer: Any, layout: str | Non
             files.write_tensors(_with_thresholds(model, state), folder / files.WEIGHTS)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+
+
+def check_layout(layout: str | None) -> None:
+    if layout not in (None, METHOD):
+        raise ValueError(f'unknown layout {layout!r}; choose "{METHOD}", or None for kbit\'s own')
 
 
 def _has_adapters(model: nn.Module) -> bool:
@@ -87,8 +101,12 @@ def save_pretrained(model: Any, state: dict[str, Tensor], folder: Path, **option
     may_convert = layers.has_packed(model) or not description
     model.save_pretrained(folder, state_dict=state, save_original_format=may_convert, **options)
     if description:
-        config = read_json(folder / CONFIG) | {"quantization_config": description}
-        files.write_json(config, folder / CONFIG)
+        _describe_in(folder, description)
+
+
+def _describe_in(folder: Path, description: dict[str, Any]) -> None:
+    config = read_json(folder / CONFIG) | {"quantization_config": description}
+    files.write_json(config, folder / CONFIG)
 
 
 def save_transformers(save: Callable[..., Any], model: Any, *args: Any, **options: Any) -> Any:
@@ -100,18 +118,26 @@ def save_transformers(save: Callable[..., Any], model: Any, *args: Any, **option
     is_aliased = hasattr(own, "load_in_4bit") and not layers.has_packed(model)
     if getattr(own, "format", None) or (is_aliased and "load_in_4bit" in (description or ())):
         description = own
-    for key in model._keys_to_ignore_on_save or ():
-        state.pop(key, None)
+    state = _entries_to_save(model, state, options.get("save_original_format", True))
+    with (
+        temporarily(model, hf_quantizer=None),
+        temporarily(model.config, quantization_config=description),
+    ):
+        return save(model, *args, **options | {"state_dict": state, "save_original_format": False})
+
+
+def _entries_to_save(
+    model: Any, state: dict[str, Tensor], as_published: bool = True
+) -> dict[str, Tensor]:
+    """With a tied weight under one of its names."""
+    unsaved = model._keys_to_ignore_on_save or ()
+    state = {key: value for key, value in state.items() if key not in unsaved}
     scales = {key: state_keys(state, key) for key in quantized_keys(state)}
     held = {key: {name: state.pop(name) for name in names} for key, names in scales.items()}
     state = require("transformers.modeling_utils").remove_tied_weights_from_state_dict(state, model)
     for key in held.keys() & state.keys():
         state |= held[key]
     is_offloaded = any(tensor.is_meta for tensor in state.values())  # and found by its own name
-    if options.get("save_original_format", True) and not is_offloaded:
+    if as_published and not is_offloaded:
         state = require("kbit.checkpoint.renaming").as_published(model, state)
-    with (
-        temporarily(model, hf_quantizer=None),
-        temporarily(model.config, quantization_config=description),
-    ):
-        return save(model, *args, **options | {"state_dict": state, "save_original_format": False})
+    return dict(state)

@@ -8,9 +8,9 @@ import torch
 from rich.progress import Progress
 from torch import Tensor
 
+from kbit.checkpoint.pages import trim_heap
 from kbit.layouts.header import dtype_name
 from kbit.model import Report, optimize
-from kbit.model.pages import trim_heap
 from kbit.model.streaming import open_resident, open_streamed
 from kbit.nn import QuantLinear
 from kbit.ops import which_backend

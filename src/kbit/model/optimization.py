@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from kbit.checkpoint.pages import keep_freed_memory
 from kbit.fused import state
 from kbit.fused.generation import check_preparation
 from kbit.fused.structure import Unfusable, find_decoder
-from kbit.model.pages import keep_freed_memory
 from kbit.ptq.report import some_names
 from kbit.tree.checks import check_model
 from kbit.tree.layers import is_pretrained

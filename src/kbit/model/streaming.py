@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kbit.checkpoint.pages import MappedFiles, trim_heap
 from kbit.checkpoint.pretrained import load_pretrained
 from kbit.checkpoint.reader import read_checkpoint
-from kbit.model.pages import MappedFiles, trim_heap
 from kbit.model.quantization import Progress, follow_recipe
 from kbit.nn.base import PackedLayer
 from kbit.nn.lazy_weight import LazyWeight, Shortcuts, decoded

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -39,5 +40,16 @@ class MappedFiles:
         start = ceil_div(tensor.data_ptr(), mmap.PAGESIZE) * mmap.PAGESIZE
         end = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
         if tensor.is_contiguous() and any(low <= start < end <= high for low, high in self._spans):
-            length = ctypes.c_size_t(end - start)
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_DONTNEED)
+            _forget(start, end)
+
+    def release_files(self, tensors: Iterable[Tensor]) -> None:
+        """All pages of the files that these lie in, since Linux also maps their neighbours."""
+        places = [tensor.data_ptr() for tensor in tensors]
+        for low, high in self._spans:
+            if any(low <= place < high for place in places):
+                _forget(low, high)
+
+
+def _forget(start: int, end: int) -> None:
+    length = ctypes.c_size_t(end - start)
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_DONTNEED)

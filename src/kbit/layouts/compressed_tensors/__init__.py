@@ -1,0 +1,1 @@
+"""The compressed-tensors layout, which llm-compressor writes and vLLM runs."""
