@@ -109,8 +109,15 @@ def test_any_model_may_keep_layers_in_float32():
     assert [*formats(kbit.quantize(model))] == ["body"]
 
 
-def test_the_config_quantizes_as_the_function_does(tmp_path):
-    options = {"head": "int8", "overrides": {"mlp": "nf3", "layers.0.mlp": None}}
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"head": "int8", "overrides": {"mlp": "nf3", "layers.0.mlp": None}},
+        {"format": "q4_k_m"},
+        {"format": "fp8", "activations": "fp8"},
+    ],
+)
+def test_the_config_quantizes_as_the_function_does(tmp_path, options):
     (model := tiny_model()).save_pretrained(tmp_path)
     kbit.quantize(model, **options)
     loaded = type(model).from_pretrained(tmp_path, quantization_config=kbit.KbitConfig(**options))

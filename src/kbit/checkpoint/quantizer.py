@@ -61,15 +61,16 @@ class KbitConfig(QuantizationConfigMixin):
         embeddings: Format | str | None = None,
         convolutions: Format | str | None = None,
         overrides: Mapping[str, Format | str | None] | None = None,
+        activations: str | None = None,
     ) -> None:
-        others = head, embeddings, convolutions, overrides
+        others = head, embeddings, convolutions, overrides, activations
         recipe = make_recipe(format, block_size, nested, method, None, threshold, skip, *others)
         if recipe.needs_data or not recipe.format:
             raise ValueError(
                 f"{method} needs the whole float model; load it, and call kbit.quantize"
             )
         self.llm_int8_threshold = recipe.activations.threshold
-        format = recipe.format
+        mix, format = {"mix": format} if recipe.mix else {}, recipe.format
         self.quant_method, self.version = "kbit", VERSION  # type: ignore[assignment]
         self.format, self.block_size, self.nested = format.name, format.block_size, format.nested
         self.codebook = list(format._table) or None
@@ -77,13 +78,13 @@ class KbitConfig(QuantizationConfigMixin):
         # As JSON, and in a list of pairs, since keys get sorted and the order of overrides counts.
         kinds = {kind: _as_json(getattr(recipe, kind)) for kind in _KINDS if getattr(recipe, kind)}
         pairs = [[pattern, _as_json(format)] for pattern, format in recipe.overrides.items()]
-        vars(self).update(kinds | ({"overrides": pairs} if pairs else {}))
+        vars(self).update(kinds | mix | ({"overrides": pairs} if pairs else {}))
 
     def _recipe(self) -> Recipe:
         format = Format(self.format, self.block_size, self.nested, codebook=self.codebook)
         kinds = [_from_json(vars(self).get(kind)) for kind in _KINDS]
         overrides = {name: _from_json(own) for name, own in vars(self).get("overrides", ())}
-        options = format, None, None, self.method, None, None, self.skip
+        options = vars(self).get("mix", format), None, None, self.method, None, None, self.skip
         return make_recipe(*options, kinds[0], kinds[1], kinds[2], overrides)
 
     @classmethod
@@ -92,7 +93,7 @@ class KbitConfig(QuantizationConfigMixin):
         check_version(config_dict.get("version"))
         config = cls()
         vars(config).update(dict.fromkeys(("format", "block_size", "nested", "method")))
-        known = *vars(config), *_KINDS, "overrides"
+        known = *vars(config), *_KINDS, "mix", "overrides"
         vars(config).update({key: config_dict[key] for key in known if key in config_dict})
         checked_threshold(config.llm_int8_threshold)
         unused = config.update(**kwargs)  # type: ignore[no-untyped-call]
