@@ -23,6 +23,13 @@ def pytest_configure(config):
         from kbit.kernels.cpu import library
 
         library._path = functools.partial(str, os.path.abspath(path))
+        library._library.cache_clear()  # the kernels' own conftest.py may have loaded kbit's
+
+
+def pytest_report_header():
+    from kbit.kernels.cpu import library
+
+    return f"kbit's core: {library._library()._name}"
 
 
 def pytest_collection_modifyitems(items):

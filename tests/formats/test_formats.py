@@ -68,7 +68,7 @@ def test_moves_but_does_not_cast(device):
         q.to(torch.float16)
 
 
-@pytest.mark.parametrize("bits", [5, 6])
+@pytest.mark.parametrize("bits", [6, 7])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_new_format_is_a_row_of_parts(monkeypatch, tmp_path, device, bits, dtype):
     """Wider codes and 16-bit scales need nothing else to be filled, run, cast and stored."""

@@ -11,6 +11,7 @@ import typer
 from kbit._version import __version__
 from kbit.cli.bench import bench
 from kbit.cli.chat import chat
+from kbit.cli.convert import convert
 from kbit.cli.doctor import doctor
 from kbit.cli.generate import generate
 from kbit.cli.inspect import inspect
@@ -29,7 +30,7 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (quantize, merge, generate, chat, inspect, bench, doctor):
+for _command in (quantize, convert, merge, generate, chat, inspect, bench, doctor):
     _app.command()(_command)
 
 

@@ -5,18 +5,35 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+import typer
+
 from kbit._extras import require
 from kbit._version import __version__
 from kbit.cli.terminal import printable
 from kbit.ptq.text import decode
 
 README = "README.md"
+_NOT_OF_THE_RECIPE = "model", "output", "no_eval", "plot_file", "device", "as_json"
 
 
 def public_name(source: object) -> str:
     """A name on the Hub as it is, and of a path only the end, since the rest is private."""
     path = Path(str(source)).expanduser()
     return path.resolve().name if path.exists() else str(source)
+
+
+def command_of(context: typer.Context) -> list[object]:
+    """The options that make the result what it is, without the paths of this machine."""
+    words: list[object] = ["kbit", context.info_name, public_name(context.params["model"])]
+    for option in context.command.params:
+        value = context.params[option.name or ""]
+        if option.name in _NOT_OF_THE_RECIPE or value is None or value is False:
+            continue
+        for each in value if isinstance(value, list | tuple) else [value]:
+            is_path = option.name in ("calibration", "text", "inputs")
+            shown = public_name(each) if is_path else each
+            words += [option.opts[0]] if each is True else [option.opts[0], shown]
+    return [*words, "--output", Path(context.params["output"]).expanduser().resolve().name]
 
 
 def inherited_card(folder: Path, base: str, relation: str) -> str:
@@ -54,9 +71,10 @@ def with_section(
         )
     if sample:
         parts += ["It was compared with the original on:", _fenced(sample)]
-    loading = (
-        "Open it with `kbit.load`, or after `import kbit` with `from_pretrained` or a pipeline."
-    )
+    loading = "after `import kbit` with `from_pretrained` or a pipeline"
+    if (index := [*command, "--for"].index("--for")) < len(command):
+        loading = f"with {command[index + 1]}"
+    loading = f"Open it with `kbit.load`, or {loading}."
     return "\n\n".join([*parts, loading]) + "\n"
 
 

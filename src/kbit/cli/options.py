@@ -14,11 +14,18 @@ from kbit.checkpoint import atomic
 from kbit.layouts.header import DTYPES_BY_NAME
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hub.")]
-FORMATS = "nf4, fp4, int8, nf3, mxfp4, nvfp4, fp8, int2 to int4, ternary or binary."
+FORMATS = "nf4, fp4, int8, nf3, mxfp4, nvfp4, fp8, int2 to int6, ternary, binary, or a GGUF type."
 FormatName = Annotated[str, typer.Option("--format", help=FORMATS)]
 BlockSize = Annotated[int | None, typer.Option(help="Weights per scale. [default: by format]")]
 Nested = Annotated[bool, typer.Option("--nested", help="Store scales in 8 bits.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")]
+OutputOrFile = Annotated[
+    Path, typer.Option("--output", "-o", help="A new or empty folder, or a new .gguf file.")
+]
+Runtime = Annotated[
+    str | None,
+    typer.Option("--for", metavar="RUNTIME", help="vllm, llama.cpp or transformers: what runs it."),
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
 Subfolder = Annotated[str | None, typer.Option(help="The folder within MODEL that has it.")]
 DeviceName = Annotated[
@@ -46,6 +53,16 @@ def new_folder(output: Path) -> Path:
         raise ValueError("--output names a folder, not a .safetensors file")
     atomic.check_new_folder(folder := output.expanduser())
     return folder
+
+
+def new_output(output: Path, is_gguf: bool) -> Path:
+    """GGUF is one file. In a folder, it gets the folder's name."""
+    if is_gguf and output.suffix.lower() == ".gguf":
+        if (file := output.expanduser()).exists():
+            raise FileExistsError(f"{output} exists already")
+        return new_folder(file)  # for the checks that it can be written
+    folder = new_folder(output)
+    return folder / f"{folder.resolve().name}.gguf" if is_gguf else folder
 
 
 def parse_dtype(name: str) -> torch.dtype:

@@ -3,35 +3,35 @@
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from kbit.checkpoint import atomic, hub
+from kbit.checkpoint import atomic, gguf, hub
 from kbit.checkpoint.pretrained import open_float_model
 from kbit.checkpoint.publishing import publishing
-from kbit.cli import assessment, card, options, plot, terminal
+from kbit.cli import assessment, card, options, plot, runtimes, terminal
 from kbit.cli.assessment import Figures
 from kbit.layouts.untrusted import CheckpointError
 from kbit.model import Report, streaming
 from kbit.ptq import evaluation
 from kbit.ptq.allocation import check_calibratable
 from kbit.ptq.data import batches_from_text
-from kbit.ptq.plan import Plan, make_plan
+from kbit.ptq.plan import Plan
 from kbit.ptq.recipe import make_recipe
 from kbit.ptq.samples import NoSample, make_sample
 from kbit.ptq.text import as_text, read_passages
 
 _OPENING_SIZE = 1000  # characters that mark a text as part of another
-_NOT_OF_THE_RECIPE = "model", "output", "no_eval", "plot_file", "device", "as_json"
 
 
 def quantize(
     context: typer.Context,
     model: options.Model,
-    output: options.Output,
+    output: options.OutputOrFile,
+    runtime: options.Runtime = None,
     format_name: Annotated[
-        str | None, typer.Option("--format", help=f"{options.FORMATS} [default: nf4]")
+        str | None, typer.Option("--format", help=f"{options.FORMATS} [default: nf4, or by --for]")
     ] = None,
     method: Annotated[str, typer.Option(help="rtn, search, or gptq, which calibrates.")] = "search",
     bits: Annotated[float | None, typer.Option(help="Mix formats to meet this average.")] = None,
@@ -41,6 +41,9 @@ def quantize(
     block_size: options.BlockSize = None,
     nested: options.Nested = False,
     threshold: Annotated[float | None, typer.Option(help="For int8 outliers. [default: 6]")] = None,
+    activations: Annotated[
+        str | None, typer.Option(help="fp8, for W8A8 with --format fp8.")
+    ] = None,
     skip: Annotated[list[str] | None, typer.Option(help="A module to leave in float.")] = None,
     head: Annotated[str | None, typer.Option(help="A format for the output head.")] = None,
     embeddings: Annotated[str | None, typer.Option(help="A format for the embeddings.")] = None,
@@ -65,11 +68,16 @@ def quantize(
     as_json: options.Json = False,
 ) -> None:
     """Quantize a Hugging Face model, save it, and compare it with the original."""
-    kinds = head, embeddings, convolutions, _parse_overrides(override or ())
-    recipe = make_recipe(
-        format_name, block_size, nested or None, method, bits, threshold, skip or (), *kinds
-    )
-    target, folder = options.parse_device(device), options.new_folder(output)
+    asked: dict[str, Any] = {"format": format_name, "block_size": block_size, "bits": bits}
+    asked |= {"nested": nested or None, "method": method, "threshold": threshold}
+    asked |= {"skip": skip or (), "overrides": _parse_overrides(override or ())}
+    asked |= {"head": head, "embeddings": embeddings, "convolutions": convolutions}
+    asked["activations"] = activations
+    runtime = runtimes.runtime_of(runtime, output)
+    # A runtime may have a format of its own for these options, once the model is known.
+    recipe = make_recipe(**asked | ({"block_size": None} if runtime and not format_name else {}))
+    target = options.parse_device(device)
+    folder = options.new_output(output, runtime == runtimes.LLAMA_CPP)
     if text and inputs:
         raise ValueError("give --text or --inputs, not both")
     if (given := text or inputs) and no_eval:
@@ -104,7 +112,8 @@ def quantize(
             why_not = str(error)
     if why_not and given:
         raise ValueError(f"{'--text' if text else '--inputs'} cannot be used: {why_not}")
-    if not (plan := make_plan(network, recipe)).sharers:
+    recipe, plan, layout = runtimes.choose(runtime, network, tokenizer, asked)
+    if not plan.sharers:
         raise ValueError(f"{model} has no layer to quantize{_hint(plan)}")
     if recipe.needs_data:
         check_calibratable(network, plan, bits)
@@ -119,11 +128,16 @@ def quantize(
             target,
             lambda _, done, total: bars.update(task, completed=done, total=total),
         )
-        task, command = bars.add_task("Saving", total=1), _command(context)
-        with publishing(network, source, hub.root_of(source, subfolder), folder) as staged:
-            inherited = card.inherited_card(staged, model, "quantized")
-            (staged / card.README).write_text(_card(inherited, command, report, None), "utf-8")
+        task, command = bars.add_task("Saving", total=1), card.command_of(context)
+        if layout == runtimes.GGUF:
+            gguf.save(network, folder, tokenizer)
+        else:
+            root = hub.root_of(source, subfolder)
+            with publishing(network, source, root, folder, layout) as staged:
+                inherited = card.inherited_card(staged, model, "quantized")
+                (staged / card.README).write_text(_card(inherited, command, report, None), "utf-8")
         bars.advance(task)
+        serve = runtime and runtimes.serving(runtime, network, folder)
         del network
         if plot_file:
             plot.errors_by_layer(report, plot_file)
@@ -142,18 +156,18 @@ def quantize(
         except Exception as error:  # a model's own code, on inputs that kbit had to guess
             why_not = f"the comparison failed with {error!r}"
             warnings.warn(f"the model is saved, but {why_not}", stacklevel=1)
-    if figures:
+    if figures and layout != runtimes.GGUF:
         with atomic.replacing_file(folder / card.README) as file:
             file.write_text(_card(inherited, command, report, figures), "utf-8")
 
     if as_json:
         places = {"model": model, "output": str(output), "device": str(target)}
-        results = {"bits_per_weight": report.bits_per_weight, "evaluation": figures}
+        results = {"bits_per_weight": report.bits_per_weight, "evaluation": figures, "serve": serve}
         terminal.show_json(places | vars(report) | results)
     else:
         _show(report, figures)
         terminal.show(f"\nNot evaluated: {why_not}" if why_not else "")
-        terminal.show(f"Saved to {output}")
+        terminal.show(f"Saved to {output}" + (f"\nServe it with: {serve}" if serve else ""))
 
 
 def _parse_overrides(given: Sequence[str]) -> dict[str, str | None]:
@@ -177,20 +191,6 @@ def _check_apart(material: str, content: str) -> None:
 def _hint(plan: Plan) -> str:
     has_convolutions = any("Conv" in layer.reason for layer in plan.skipped)
     return "; try --convolutions int8" if has_convolutions else ""
-
-
-def _command(context: typer.Context) -> list[object]:
-    """The options that make the result what it is, without the paths of this machine."""
-    words: list[object] = ["kbit", "quantize", card.public_name(context.params["model"])]
-    for option in context.command.params:
-        value = context.params[option.name or ""]
-        if option.name in _NOT_OF_THE_RECIPE or value is None or value is False:
-            continue
-        for each in value if isinstance(value, list | tuple) else [value]:
-            is_path = option.name in ("calibration", "text", "inputs")
-            shown = card.public_name(each) if is_path else each
-            words += [option.opts[0]] if each is True else [option.opts[0], shown]
-    return [*words, "--output", Path(context.params["output"]).expanduser().resolve().name]
 
 
 def _card(inherited: str, command: list[object], report: Report, figures: Figures | None) -> str:

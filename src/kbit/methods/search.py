@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from kbit.formats.codebooks import NF4
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels, levels_for, levels_of
 from kbit.formats.packing import pack, unpack
+from kbit.formats.rows import rows_of
 from kbit.formats.scales import (
     DOUBLE_QUANTIZED,
     E4M3,
@@ -52,10 +54,17 @@ _NEIGHBOURS = {
 }
 _PACKED_NEIGHBOURS: tuple[int, ...] = 0, 1, -1, 2, -2
 _FITS = 3
+_MOST_DECODED = 2**24
 
 
 def squared_error(tensor: QuantizedTensor, values: Tensor) -> Tensor:
-    return tensor.dequantize().float().sub_(values).square_().sum()
+    if values.dim() != 2 or values.numel() <= _MOST_DECODED or len(values) == 1:
+        return tensor.dequantize().float().sub_(values).square_().sum()
+    step = max(_MOST_DECODED // values.shape[1], 1)  # a stack of experts may fill the memory
+    pieces = zip(itertools.count(0, step), values.split(step))
+    return torch.stack(
+        [squared_error(rows_of(tensor, at, at + len(p)), p) for at, p in pieces]
+    ).sum()
 
 
 def search_scales(values: Tensor, format: Format) -> QuantizedTensor:

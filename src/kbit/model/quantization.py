@@ -138,4 +138,5 @@ def follow_recipe(
     # Report.
     quantized = tuple(done[name] for name in sharers if name in done)
     backend, sizes = " and ".join(sorted(backends)) or "no", (bytes_before, model_bytes(model))
-    return Report(recipe.format, recipe.method, backend, quantized, tuple(skipped), *sizes)
+    format = None if recipe.mix else recipe.format
+    return Report(format, recipe.method, backend, quantized, tuple(skipped), *sizes)

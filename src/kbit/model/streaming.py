@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kbit.checkpoint import gguf
 from kbit.checkpoint.pages import MappedFiles, trim_heap
 from kbit.checkpoint.pretrained import load_pretrained
 from kbit.checkpoint.reader import read_checkpoint
@@ -45,6 +46,8 @@ def _release(mapped: MappedFiles, weight: Tensor) -> None:
 
 def open_mapped(folder: Path) -> Any:
     """The model on the CPU and in its own dtype. Its float weights are read as they are used."""
+    if gguf.is_gguf(folder):
+        return gguf.load(folder, None, torch.device("cpu"))
     return load_pretrained(folder, read_checkpoint(folder), None, lazy=True)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kbit.formats import Format, QuantizedTensor
+from kbit.formats.blocks import CHUNK
 from kbit.formats.levels import levels_of
 from kbit.formats.tensor import block_length
 from kbit.kernels import dispatch
@@ -119,7 +120,8 @@ def describe_layer(
     error = math.nan
     if not dense.is_meta:
         values, wide = dense.to(weight.device), torch.promote_types(dense.dtype, torch.float32)
-        norm = torch.linalg.vector_norm(values, dtype=wide)
+        rows = values.split(max(CHUNK * len(values) // max(values.numel(), 1), 1))
+        norm = torch.stack([torch.linalg.vector_norm(each, dtype=wide) for each in rows]).norm()
         error = float((squared_error(weight, values).sqrt() / norm).nan_to_num(0))
     sizes = tuple(weight.shape), dense.nbytes, weight.nbytes
     return QuantizedLayer(name, *sizes, weight.format, method, error, tokens)

@@ -82,8 +82,15 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     `dtype` is by default that of the model's float parameters, or else the one that was quantized.
     """
     check_model(model)
+    decode_layers(model, [layer for layer in model.modules() if packed_weight(layer)], dtype)
+    unmark(model)
+
+
+def decode_layers(
+    model: nn.Module, packed: list[nn.Module], dtype: torch.dtype | None = None
+) -> None:
+    """`dequantize` for these layers alone. It empties the list."""
     dtype, names = dtype or float_dtype(model), layers.module_names(model)
-    packed = [layer for layer in names if packed_weight(layer)]
     for layer in packed:
         check_reversible(names[layer][0], layer)
     shared: dict[object, Any] = {}
@@ -98,7 +105,6 @@ def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
         twin.weight = shared.setdefault(memory_key(weight.codes), twin.weight)
         for name in names.pop(layer):
             put(model, name, twin)
-    unmark(model)
 
 
 def mark(model: nn.Module) -> None:

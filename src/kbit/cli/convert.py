@@ -1,0 +1,103 @@
+"""`kbit convert`."""
+
+from typing import Annotated, Any
+
+import typer
+from torch import nn
+
+from kbit.checkpoint import atomic, gguf, hub
+from kbit.checkpoint.description import describe
+from kbit.checkpoint.publishing import carry_files
+from kbit.checkpoint.writer import write_checkpoint
+from kbit.cli import card, options, runtimes, terminal
+from kbit.layouts.compressed_tensors.schemes import METHOD
+from kbit.layouts.untrusted import CheckpointError
+from kbit.model import load
+from kbit.model.quantization import follow_recipe
+from kbit.nn import QuantEmbedding
+from kbit.tree import dense
+from kbit.tree.memory import memory_key
+
+_LOSSLESS = "Every weight keeps its value."
+
+
+def convert(
+    context: typer.Context,
+    model: options.Model,
+    output: options.OutputOrFile,
+    runtime: options.Runtime = None,
+    requantize: Annotated[
+        bool, typer.Option("--requantize", help="Decode the weights and round them again.")
+    ] = False,
+    format_name: Annotated[
+        str | None, typer.Option("--format", help="With --requantize. [default: by runtime]")
+    ] = None,
+    block_size: options.BlockSize = None,
+    revision: options.Revision = None,
+    subfolder: options.Subfolder = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a checkpoint in another layout, with the same weights."""
+    if not requantize and (format_name or block_size):
+        raise ValueError("--format and --block-size round the weights again; add --requantize")
+    runtime = runtimes.runtime_of(runtime, output)
+    target = options.new_output(output, runtime == runtimes.LLAMA_CPP)
+    options.quiet_transformers()
+    source = hub.locate(model, revision, subfolder, whole=True)
+    network, tokenizer, report = load(source), hub.read_tokenizer(source), None
+    if requantize:
+        dense.dequantize(network)
+        asked: dict[str, Any] = {
+            "format": format_name,
+            "block_size": block_size,
+            "nested": None,
+            "bits": None,
+        }
+        asked |= {"method": "search", "threshold": None, "skip": []}
+        recipe, _, layout = runtimes.choose(runtime, network, tokenizer, asked)
+        report = follow_recipe(network, recipe, None, None, None)
+    else:
+        layout = _layout_for(runtime, network, tokenizer)
+    try:
+        if layout == runtimes.GGUF:
+            gguf.save(network, target, tokenizer)
+        else:
+            with atomic.replacing_folder(target, outdated=None) as staged:
+                write_checkpoint(network, staged, None if source.is_dir() else tokenizer, layout)
+                if source.is_dir():
+                    carry_files(source, hub.root_of(source, subfolder), staged)
+                inherited = card.inherited_card(staged, model.partition(":")[0], "quantized")
+                command = card.command_of(context)
+                text = card.with_section(inherited, "Conversion", command, report or _LOSSLESS)
+                (staged / card.README).write_text(text, "utf-8")
+    except ValueError as error:
+        if requantize or isinstance(error, CheckpointError):
+            raise
+        raise ValueError(f"{error}. Or add --requantize, which rounds the weights again") from None
+
+    command_line = runtime and runtimes.serving(runtime, network, target)
+    if as_json:
+        result = {"model": model, "output": str(target), "layout": layout, "serve": command_line}
+        terminal.show_json(result | {"requantized": report})
+    else:
+        terminal.show(f"{report or _LOSSLESS}\nSaved to {target}")
+        if command_line:
+            terminal.show(f"Serve it with: {command_line}")
+
+
+def _layout_for(runtime: str | None, model: Any, tokenizer: Any) -> str | None:
+    if runtime == runtimes.LLAMA_CPP:
+        gguf.check_exportable(model, tokenizer)
+        return runtimes.GGUF
+    method = (describe(model, model.state_dict()) or {}).get("quant_method")
+    if not (runtime and method) or (runtime, method) == (runtimes.TRANSFORMERS, "bitsandbytes"):
+        return None
+    _decode_embeddings(model)
+    return METHOD
+
+
+def _decode_embeddings(model: nn.Module) -> None:
+    """compressed-tensors has them in float, and so a head that is tied to them."""
+    weights = {layer: own for layer in model.modules() if (own := dense.packed_weight(layer))}
+    tables = {memory_key(w.codes) for m, w in weights.items() if isinstance(m, QuantEmbedding)}
+    dense.decode_layers(model, [m for m, w in weights.items() if memory_key(w.codes) in tables])

@@ -1,0 +1,121 @@
+"""What `--for` means: the format and layout that a runtime takes, and the command to serve it."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from kbit.checkpoint import compressed_tensors, gguf
+from kbit.checkpoint.description import unfit_for_bitsandbytes
+from kbit.formats import Format
+from kbit.layouts import bnb_4bit, bnb_int8
+from kbit.layouts.compressed_tensors.schemes import METHOD
+from kbit.layouts.compressed_tensors.writing import GROUP_SIZES
+from kbit.layouts.gguf import TYPES
+from kbit.nn.stored import StoredWeightLayer
+from kbit.ptq.plan import Plan, make_plan
+from kbit.ptq.recipe import Recipe, make_recipe
+from kbit.tree import experts, layers
+
+VLLM, LLAMA_CPP, TRANSFORMERS = RUNTIMES = "vllm", "llama.cpp", "transformers"
+GGUF = "gguf"
+_INTEGERS = re.compile(r"[us]?int[2-6]|[us]int8")
+_OF_BITSANDBYTES = "nf4", "fp4", "int8"
+
+
+class Choice(NamedTuple):
+    recipe: Recipe
+    plan: Plan
+    layout: str | None
+    """None for that of bitsandbytes, or where that cannot hold the model, kbit's own."""
+
+
+def runtime_of(name: str | None, output: Path) -> str | None:
+    if name not in (None, *RUNTIMES):
+        raise ValueError(f"--for takes {', '.join(RUNTIMES)}, not {name!r}")
+    if output.suffix.lower() != ".gguf":
+        return name
+    if name not in (None, LLAMA_CPP):
+        raise ValueError(f"a .gguf file is for llama.cpp; for {name}, --output names a folder")
+    return LLAMA_CPP
+
+
+def choose(runtime: str | None, model: Any, tokenizer: Any, asked: dict[str, Any]) -> Choice:
+    """Fill in the arguments of `make_recipe` that were not `asked` for, and check the result."""
+    if runtime and asked["bits"] is not None:
+        raise ValueError(f"--bits mixes formats that {runtime} does not have; give --format")
+    layout, name = None, asked["format"]
+    if runtime == LLAMA_CPP:
+        layout, asked = GGUF, asked | {"format": name or "q4_k_m"}
+    elif runtime == VLLM or (runtime and not _suits_bitsandbytes(model, name)):
+        layout, asked = METHOD, _for_compressed_tensors(model, asked)
+    plan = make_plan(model, recipe := make_recipe(**asked))
+    if layout == GGUF:
+        gguf.check_exportable(model, tokenizer)
+        if others := {format.name for format in plan.formats.values()} - TYPES.keys():
+            raise ValueError(f"GGUF has no {min(others)}; choose from q4_k_m, {', '.join(TYPES)}")
+    elif layout and plan.formats:
+        compressed_tensors.check_plan(model, _by_every_name(plan))
+    elif runtime:
+        _check_for_bitsandbytes(model, plan)
+    return Choice(recipe, plan, layout)
+
+
+def _by_every_name(plan: Plan) -> dict[str, Format]:
+    return {name: plan.formats[first] for first, names in plan.sharers.items() for name in names}
+
+
+def _suits_bitsandbytes(model: nn.Module, name: str | None) -> bool:
+    return name in _OF_BITSANDBYTES if name else not experts.all_stacks(model)
+
+
+def _for_compressed_tensors(model: Any, asked: dict[str, Any]) -> dict[str, Any]:
+    """Scales in the dtype that it will run in, and groups that divide every row."""
+    name = asked["format"] or "int4"
+    if name == "fp8":
+        return asked | {"activations": "fp8"}
+    if name == "int8":  # W8A8 has no outlier columns
+        return asked | {"threshold": asked["threshold"] or 0.0}
+    if not _INTEGERS.fullmatch(name):
+        return asked
+    asked = asked | {"format": name + ("-fp16" if model.dtype == torch.float16 else "-bf16")}
+    if asked["block_size"] is not None:
+        return asked
+    plan = make_plan(model, recipe := make_recipe(**asked))
+    own = (name for name, format in plan.formats.items() if format == recipe.format)
+    widths = {layers.outline_of(model, name).shape[-1] for name in own}
+    fitting = (size for size in GROUP_SIZES if all(width % size == 0 for width in widths))
+    return asked | {"block_size": next(fitting, GROUP_SIZES[-1])}
+
+
+def _check_for_bitsandbytes(model: nn.Module, plan: Plan) -> None:
+    unfit, modules = unfit_for_bitsandbytes(model), dict(model.named_modules())
+    for name, format in plan.formats.items():
+        is_plain = type(modules.get(name)) is nn.Linear or layers.is_transposed(
+            modules.get(name, model)
+        )
+        is_held = bnb_4bit.holds(format) or bnb_int8.holds(format)
+        if not (is_plain and is_held) or name in unfit or len(plan.sharers[name]) > 1:
+            raise ValueError(
+                f"without kbit, transformers cannot run {name} in {format.name}; "
+                "leave it float, or give --format int4"
+            )
+    if len({format.bits for format in plan.formats.values()}) > 1:
+        raise ValueError("without kbit, transformers cannot mix 4 and 8 bits; give --format int4")
+
+
+def serving(runtime: str, model: Any, path: Path) -> str:
+    """The command, for a shell."""
+    name = f"./{path}" if str(path).startswith("-") else str(path)
+    if runtime == LLAMA_CPP:
+        return shlex.join(["llama-server", "--model", name])
+    if runtime == TRANSFORMERS:
+        return shlex.join(["transformers", "serve", name])
+    # It runs a float32 model in 16 bits, and would round scales of the other kind.
+    packed = (m for m in model.modules() if isinstance(m, StoredWeightLayer))
+    in_half = any(layer.format._parts.scales.dtype == torch.float16 for layer in packed)
+    dtype = ["--dtype", "float16" if in_half else "bfloat16"] * (model.dtype == torch.float32)
+    return shlex.join(["vllm", "serve", name, *dtype])

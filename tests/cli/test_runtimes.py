@@ -1,0 +1,139 @@
+"""`kbit quantize --for` and `kbit convert`."""
+
+import json
+import shlex
+
+import pytest
+import torch
+from expert_support import mixture
+from support import assert_close, assert_equal, logits, save_tiny_model, tiny_model
+
+import kbit
+from kbit.model import streaming
+
+
+def published(folder, model):
+    save_tiny_model(folder)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    torch.manual_seed(0)
+    model = tiny_model(hidden_size=128, intermediate_size=192).bfloat16()
+    return published(tmp_path_factory.mktemp("source"), model)
+
+
+def weights(path):
+    kbit.dequantize(model := kbit.load(path), torch.float32)
+    return dict(model.float().state_dict())
+
+
+def formats(path):
+    return {str(m.format) for m in kbit.load(path).modules() if isinstance(m, kbit.nn.QuantLinear)}
+
+
+def description(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+def quantized(run, source, output, *options):
+    return json.loads(run("quantize", source, "-o", output, "--json", "--no-eval", *options))
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ([], {"int4-bf16, blocks of 64"}),
+        (["--format", "uint4", "--block-size", 32], {"uint4-bf16, blocks of 32"}),
+        (["--format", "mxfp4"], {"mxfp4, blocks of 32"}),
+    ],
+)
+def test_for_vllm(run, source, tmp_path, options, wanted):
+    result = quantized(run, source, output := tmp_path / "a b; c", "--for", "vllm", *options)
+    assert shlex.split(result["serve"]) == ["vllm", "serve", str(output)]
+    assert description(output)["quant_method"] == "compressed-tensors"
+    assert formats(output) == wanted
+    assert "or with vllm." in (output / "README.md").read_text()
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+@pytest.mark.filterwarnings("error:.*vLLM")
+def test_w8a8_for_vllm(run, source, tmp_path, format):
+    quantized(run, source, tmp_path, "--for", "vllm", "--format", format)
+    (group,) = description(tmp_path)["config_groups"].values()
+    assert (group["weights"]["strategy"], group["input_activations"]["strategy"]) == (
+        "channel",
+        "token",
+    )
+
+
+def test_for_llama_cpp(run, source, tmp_path):
+    printed = run("quantize", source, "-o", file := tmp_path / "model.gguf")
+    assert f"llama-server --model {file}" in printed
+    assert "KL from original" in printed
+    kbit.quantize(model := kbit.load(source), "q4_k_m")
+    kbit.dequantize(model, torch.float32)
+    assert_equal(weights(file), dict(model.float().state_dict()))
+    assert "exists already" in run("quantize", source, "-o", file, status=1)
+    quantized(run, source, tmp_path / "folder", "--for", "llama.cpp")
+    assert (tmp_path / "folder" / "folder.gguf").read_bytes() == file.read_bytes()
+
+
+def test_for_transformers(run, source, tmp_path):
+    result = quantized(run, source, tmp_path / "dense", "--for", "transformers")
+    assert result["serve"].startswith("transformers serve")
+    assert description(tmp_path / "dense")["quant_method"] == "bitsandbytes"
+    experts = published(tmp_path / "float", mixture("qwen3_moe", hidden_size=128))
+    quantized(run, experts, tmp_path / "experts", "--for", "transformers")
+    assert description(tmp_path / "experts")["quant_method"] == "compressed-tensors"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--for", "ollama"], "--for takes vllm"),
+        (["--for", "vllm", "--format", "nf4"], "no such codes"),
+        (["--for", "vllm", "--override", "q_proj=float"], "need one format"),
+        (["--for", "vllm", "--embeddings", "int8"], "leave it float"),
+        (["--for", "vllm", "--bits", 4], "give --format"),
+        (["--for", "llama.cpp", "--format", "nf4"], "GGUF has no nf4"),
+        (["--for", "transformers", "--embeddings", "int8"], "without kbit"),
+        (["--for", "transformers", "--override", "q_proj=int8"], "cannot mix"),
+    ],
+)
+def test_refused_before_any_work(run, source, tmp_path, monkeypatch, options, message):
+    monkeypatch.setattr(streaming, "quantize_and_release", None)
+    assert message in run("quantize", source, "-o", tmp_path / "out", *options, status=1)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_an_architecture_that_gguf_lacks_is_refused_at_once(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "quantize_and_release", None)
+    folder = published(tmp_path / "float", tiny_model("gpt2"))
+    assert "gpt2" in run("quantize", folder, "-o", tmp_path / "out.gguf", status=1)
+
+
+def test_converting_keeps_every_weight(run, source, tmp_path):
+    first = tmp_path / "first.gguf"
+    quantized(run, source, first, "--format", "q4_0", "--embeddings", "q8_0")
+    printed = run("convert", first, "-o", tmp_path / "vllm", "--for", "vllm")
+    assert "--dtype float16" in printed
+    run("convert", tmp_path / "vllm", "-o", tmp_path / "own")
+    run("convert", tmp_path / "own", "-o", tmp_path / "last.gguf")
+    assert description(tmp_path / "own")["quant_method"] == "kbit"
+    for name in "vllm", "own", "last.gguf":
+        assert_equal(weights(tmp_path / name), weights(first))
+        assert kbit.load_tokenizer(tmp_path / name)("a b") == kbit.load_tokenizer(source)("a b")
+
+
+@pytest.mark.parametrize(("name", "options"), [("out.gguf", []), ("out", ["--for", "vllm"])])
+def test_codes_that_do_not_fit_need_to_be_requantized(run, source, tmp_path, name, options):
+    quantized(run, source, packed := tmp_path / "nf4")
+    command = "convert", packed, "-o", (output := tmp_path / name), *options
+    assert "--requantize" in run(*command, status=1)
+    assert not output.exists()
+    assert "add --requantize" in run(*command, "--format", "int4", status=1)
+    assert "Quantized" in run(*command, "--requantize")
+    assert_close(logits(kbit.load(output)), logits(kbit.load(packed)), 0.2)
