@@ -40,7 +40,7 @@ MODELS = {
     "llama": ("llama", {}),
     "llama-3": ("llama", {"rope_parameters": _LLAMA_3 | _SHORT, "tie_word_embeddings": True}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 32, "rope_theta": 4.5e10}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0} | _SHORT}),
     "qwen3": ("qwen3", {"head_dim": 32}),

@@ -91,6 +91,10 @@ def test_a_lone_file_needs_no_choice_and_opens_offline_afterwards(hub):
     assert kbit.load("org/m-GGUF").lm_head.format.name == "q4_0"
     hub.is_online = False
     assert kbit.load("org/m-GGUF:Q4_0").lm_head.format.name == "q4_0"
+    with pytest.raises(FileNotFoundError, match="could not be downloaded"):
+        kbit.load("org/m-GGUF:Q8_0")
+    with pytest.raises(FileNotFoundError, match=r"mistyped\.gguf does not exist"):
+        kbit.load("mistyped.gguf")
 
 
 def test_safetensors_come_first_and_a_tokenizer_needs_no_weights(hub):

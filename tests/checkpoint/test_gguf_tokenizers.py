@@ -78,6 +78,14 @@ def test_the_sentencepiece_classes_of_transformers_are_written(kind, prefix):
     assert metadata["tokenizer.ggml.add_space_prefix"] is prefix
 
 
+def test_merges_that_scores_cannot_stand_for_get_a_warning():
+    own = json.loads(sentencepiece_tokenizer().backend_tokenizer.to_str())["model"]
+    one_way = {"".join(pair): tuple(pair) for pair in own["merges"]}
+    tokenizer = transformers.LlamaTokenizer(vocab=own["vocab"], merges=[*one_way.values()])
+    with pytest.warns(UserWarning, match="other tokens than this tokenizer"):
+        tokenizer_out.metadata_of(tokenizer, VOCABULARY, [], None)
+
+
 def test_the_digit_splitter_that_transformers_drops_is_found(tmp_path, monkeypatch):
     byte_level_tokenizer("smollm").save_pretrained(tmp_path)
     tokenizer = transformers.GPT2Tokenizer.from_pretrained(tmp_path)

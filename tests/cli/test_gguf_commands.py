@@ -44,6 +44,7 @@ def test_merge_writes_gguf_or_a_folder(run, file, tmp_path):
     errors = [relative_error(logits(kbit.load(each)), logits(tuned)) for each in (merged, file)]
     assert errors[0] < errors[1] / 5
     assert "exists already" in run("merge", adapter, "-o", merged, status=1)
-    run("merge", file, adapter, "-o", folder := tmp_path / "float")
+    run("merge", f"{file.parent}:model", adapter, "-o", folder := tmp_path / "float")
+    assert "kbit merge model.gguf adapter" in (folder / "README.md").read_text()
     assert_close(logits(kbit.load(folder)), logits(tuned), 1e-5)
     assert kbit.load_tokenizer(folder).chat_template == kbit.load_tokenizer(file).chat_template

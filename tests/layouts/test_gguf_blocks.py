@@ -34,7 +34,7 @@ def test_the_table_has_all_of_kbits_gguf_formats_at_their_size():
 
 @pytest.mark.parametrize("name", TYPES)
 def test_any_blocks_decode_as_in_gguf_and_are_written_back_unchanged(name, monkeypatch):
-    monkeypatch.setattr(blocks, "CHUNK", 1024)
+    monkeypatch.setattr(blocks, "CHUNK", 4096)
     data = random_blocks(name, 23, 3)
     tensor = from_blocks(data, name, (23, 3 * TYPES[name].values))
     assert tensor.dequantize().equal(reference(data, name))

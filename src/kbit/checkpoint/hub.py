@@ -51,26 +51,23 @@ def locate(
     path, choice = Path(source).expanduser(), None
     if isinstance(source, str) and not path.exists() and (match := _WITH_CHOICE.fullmatch(source)):
         source, choice, path = match[1], match[2], Path(match[1]).expanduser()
-    suffices = _has_tokenizer if tokenizer_only else _has_weights
-    if not path.exists():
-        looks_local = path.parent != Path() and path.parent.exists()
+    is_remote, prefix = not path.exists(), f"{inner}/" if inner.parts else ""
+    if is_remote:
+        looks_local = path.parent.exists() if path.parent != Path() else path.suffix == ".gguf"
         if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or looks_local:
             raise FileNotFoundError(f"{source} does not exist")
-        prefix = f"{inner}/" if inner.parts else ""
         if choice is None:
             wanted = ["*"] if whole else _SETTINGS + _WEIGHTS * (not tokenizer_only)
             path = _download(source, revision, prefix, wanted, whole)
-        if choice or not suffices(path / inner):
-            names = _gguf_on_hub(source, revision, prefix, is_needed=choice is not None)
-            if chosen := choose(names, choice, source):
-                path = _download(source, revision, prefix, [*map(glob.escape, chosen)], False)
-                return path / inner / chosen[0]
     elif revision is not None:
         raise ValueError(f"a revision is for a model on the Hub, and {source} is on this disk")
-    elif (choice or not suffices(path / inner)) and (
-        chosen := choose(_gguf_in(path / inner), choice, str(source))
-    ):
-        return path / inner / chosen[0]
+    if choice or not (_has_tokenizer if tokenizer_only else _has_weights)(path / inner):
+        if not is_remote:
+            chosen = choose(_gguf_in(path / inner), choice, str(source))
+        elif chosen := _choose_on_hub(str(source), revision, prefix, choice):
+            path = _download(str(source), revision, prefix, [*map(glob.escape, chosen)], False)
+        if chosen:
+            return path / inner / chosen[0]
     if not (path / inner).exists():
         raise FileNotFoundError(f"{source} has no subfolder {subfolder}")
     return path / inner
@@ -90,23 +87,22 @@ def _gguf_in(folder: Path) -> list[str]:
     return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
 
 
-def _gguf_on_hub(name: str, revision: str | None, prefix: str, is_needed: bool) -> list[str]:
-    """The files below `prefix`; or if the Hub does not list them, those that are in the cache."""
+def _choose_on_hub(name: str, revision: str | None, prefix: str, choice: str | None) -> list[str]:
+    """Among the files below `prefix`; or if the Hub does not list them, among the cached ones."""
     hub = require("huggingface_hub")
     try:
         with _explained(name, revision):
-            names = hub.list_repo_files(name, revision=revision)
+            listed = hub.list_repo_files(name, revision=revision)
     except FileNotFoundError:
         with contextlib.suppress(OSError):
             options = {"allow_patterns": [], "local_files_only": True}
-            if cached := _gguf_in(
-                Path(hub.snapshot_download(name, revision=revision, **options), prefix)
-            ):
-                return cached
-        if is_needed:
+            cached = Path(hub.snapshot_download(name, revision=revision, **options), prefix)
+            return choose(_gguf_in(cached), choice, name)
+        if choice:
             raise
         return []
-    return [each.removeprefix(prefix) for each in names if each.startswith(prefix)]
+    names = [each.removeprefix(prefix) for each in listed if each.startswith(prefix)]
+    return choose(names, choice, name)
 
 
 def root_of(folder: Path, subfolder: str | None) -> Path:

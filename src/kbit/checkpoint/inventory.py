@@ -37,7 +37,7 @@ def _gguf_items(path: Path) -> list[Item]:
 
 
 def _items(path: Path) -> list[Item]:
-    dense, packed, _ = read_checkpoint(path)
+    dense, packed, _ = read_checkpoint(path, sizes_only=True)
     tensors: dict[str, Any] = {key: weight.tensor for key, weight in packed.items()} | dense
     items: dict[object, Item] = {}
     for key, tensor in tensors.items():

@@ -56,6 +56,9 @@ def merge(
     if not isinstance(model, str) or not model:
         raise ValueError(f"{sources[-1]} does not name its model; give that first")
     source = hub.locate(model, revision, subfolder, whole=True)
+    base_name = model if Path(model).expanduser().exists() else model.rsplit(":", 1)[0]
+    if base_name != model and Path(base_name).expanduser().exists():
+        model = str(source)  # so that the card has the chosen file's name, and not a private path
     # Training may have changed the chat template. A folder's own tokenizer is carried as it is.
     tokenizer = hub.read_tokenizer(adapter)
     if tokenizer is None and (as_gguf or gguf.is_gguf(source)):
@@ -83,7 +86,7 @@ def merge(
                 tokenizer.save_pretrained(staged)
             if source.is_dir():
                 carry_files(source, hub.root_of(source, subfolder), staged)
-            inherited = card.inherited_card(staged, model.partition(":")[0], "finetune")
+            inherited = card.inherited_card(staged, base_name, "finetune")
             text = card.with_section(inherited, "Merged adapter", command, report)
             (staged / card.README).write_text(text, "utf-8")
     if as_json:

@@ -190,11 +190,15 @@ def _pieces(data: Tensor, tensor: QuantizedTensor) -> Iterator[tuple[_Part, Tens
     """Each part of a few blocks at a time: views of the blocks' bytes, and of the part's."""
     kind = TYPES[tensor.format.name]
     for part in _parts(kind):
-        step = CHUNK // part.numbers
+        step = CHUNK // 4 // part.numbers  # packing makes an int64 of each number
         runs = data.view(-1, kind.nbytes).split(step), part.by_block(tensor).split(step)
         yield from ((part, blocks, packed) for blocks, packed in zip(*runs, strict=True))
 
 
 def _moved(source: Tensor, old: int, new: int, field: _Field) -> Tensor:
     """The field's bits, from bit `old` of each byte to bit `new`."""
-    return (source >> old & (1 << field.bits) - 1 ^ field.flip) << new
+    if field.bits == 8:
+        return source ^ field.flip if field.flip else source
+    if old != new:
+        source = source >> old - new if old > new else source << new - old
+    return source & (1 << field.bits) - 1 << new

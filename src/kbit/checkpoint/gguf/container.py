@@ -25,6 +25,7 @@ MAX_KEYS, MAX_TENSORS, MAX_NAME_BYTES, MAX_PARTS = 2**12, 2**16, 256, 2**10
 _MAGIC, _VERSIONS, _MAX_DIMENSIONS = b"GGUF", (2, 3), 4
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))  # as `struct` has them
+_ENDS: dict[type, float] = {int: 2**32, float: 2.0**128}
 _REQUIRED: Any = object()
 
 
@@ -56,13 +57,13 @@ class Contents(NamedTuple):
     tensors: dict[str, StoredTensor]
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        """A value of this kind. A number is finite, and not negative."""
+        """A value of this kind. A number is not negative, and 32 bits can hold it."""
         if key not in self.metadata:
             if default is _REQUIRED:
                 raise self.error(key, "is missing")
             return default
-        value = self.metadata[key]
-        if type(value) is not kind or (isinstance(value, int | float) and not 0 <= value < 2**32):
+        value, end = self.metadata[key], _ENDS.get(kind)
+        if type(self.metadata[key]) is not kind or (end and not 0 <= value < end):
             raise self.error(key, f"is {value!r:.60}, which is not a valid {kind.__name__}")
         return value
 

@@ -18,6 +18,8 @@ class PreTokenizer(NamedTuple):
     splits_digits: bool = False
     ignores_merges: bool = False
     """Whether a word that is in the vocabulary is taken whole."""
+    adds_bos: bool = False
+    """Unless the file says otherwise."""
 
     def steps(self) -> list[dict[str, Any]]:
         """As `tokenizer.json` has them."""
@@ -35,10 +37,13 @@ class PreTokenizer(NamedTuple):
 PRE_TOKENIZERS = {
     "gpt-2": PreTokenizer(),
     **dict.fromkeys(("smollm", "starcoder", "refact"), PreTokenizer(splits_digits=True)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), PreTokenizer(_LLAMA_3, False, True)),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"),
+        PreTokenizer(_LLAMA_3, ignores_merges=True, adds_bos=True),
+    ),
     **dict.fromkeys(("smaug-bpe", "dbrx"), PreTokenizer(_LLAMA_3)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer(_QWEN_2)),
-    "tekken": PreTokenizer(_TEKKEN, ignores_merges=True),
+    "tekken": PreTokenizer(_TEKKEN, ignores_merges=True, adds_bos=True),
 }
 
 

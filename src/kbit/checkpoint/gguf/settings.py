@@ -1,5 +1,6 @@
 """A transformers configuration as the metadata of a GGUF file, and back."""
 
+import math
 import warnings
 from typing import Any
 
@@ -44,9 +45,10 @@ class _Keys:
         self._unread.discard(self._prefix + key)
         return self._contents.get(self._prefix + key, kind, *default)
 
-    def positive(self, key: str, kind: type, *default: Any, most: float = 2**31) -> Any:
+    def positive(self, key: str, kind: type, *default: Any, most: float = math.inf) -> Any:
         if not 0 < (value := self.get(key, kind, *default)) <= most:
-            raise self.error(key, f"is {value}, but must be above 0 and at most {most}")
+            bound = f"at most {most}" if value else "above 0"
+            raise self.error(key, f"is {value}, but must be {bound}")
         return value
 
     def error(self, key: str, problem: str) -> Exception:

@@ -24,7 +24,6 @@ _ENDS = (
     "<|endoftext|>",
     "<|end_of_text|>",
 )
-_ADDING_BOS = "llama-bpe", "llama3", "llama-v3", "tekken"  # unless the file says otherwise
 
 
 def special_ids(contents: Contents, count: int) -> dict[str, Any]:
@@ -75,7 +74,7 @@ def read_tokenizer(contents: Contents) -> Any:
         for index, (token, kind) in enumerate(zip(tokens, types, strict=True))
         if kind in (UNKNOWN, CONTROL, USER_DEFINED)
     ]
-    adds_bos = kind == SENTENCEPIECE or contents.metadata.get(PREFIX + "pre") in _ADDING_BOS
+    adds_bos = kind == SENTENCEPIECE or PRE_TOKENIZERS[contents.get(PREFIX + "pre", str)].adds_bos
     options = {
         "add_bos_token": contents.get(PREFIX + "add_bos_token", bool, adds_bos),
         "add_eos_token": contents.get(PREFIX + "add_eos_token", bool, False),

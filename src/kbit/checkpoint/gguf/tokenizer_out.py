@@ -3,12 +3,12 @@
 import json
 import re
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from kbit._extras import require
 from kbit.checkpoint.gguf import pretokenizers
-from kbit.checkpoint.gguf.container import Contents
 from kbit.checkpoint.gguf.pretokenizers import steps_in
 from kbit.checkpoint.gguf.tokenizer_in import (
     BYTE,
@@ -23,14 +23,10 @@ from kbit.checkpoint.gguf.tokenizer_in import (
     UNKNOWN,
     UNUSED,
     USER_DEFINED,
-    read_tokenizer,
 )
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _LARGE_VOCABULARY = 10_000  # merges; so many would have some for digits, unless those are split off
-_PROBE = (
-    "The quick brown fox's 1,024 friends jumped over it.\n\n    def f(x):  return x  # 日本語 é"
-)
 
 
 def metadata_of(tokenizer: Any, rows: int, ends: list[int], pre: str | None) -> dict[str, Any]:
@@ -51,8 +47,6 @@ def metadata_of(tokenizer: Any, rows: int, ends: list[int], pre: str | None) -> 
         own["pre"] = pre or _pre_tokenizer(description, tokenizer)
     own |= _special_tokens(tokenizer, rows, ends)
     metadata = {PREFIX + key: value for key, value in own.items()}
-    if model["byte_fallback"]:
-        _compare(tokenizer, metadata)
     return metadata | _chat_templates(tokenizer.chat_template)
 
 
@@ -123,9 +117,22 @@ def _sentencepiece(
     ranks: dict[str, int] = {}
     for pair in description["model"]["merges"]:
         ranks.setdefault("".join(pair), len(ranks))
+    _check_merges(ranks.keys(), description["model"]["merges"])
     scores = [-float(ranks.get(token, len(ranks))) for token in tokens]
     own = {"model": SENTENCEPIECE, "pre": "default", "scores": scores}
     return own | {"add_space_prefix": has_prefix}
+
+
+def _check_merges(made: Collection[str], merges: list[list[str]]) -> None:
+    """llama.cpp joins any two pieces that make a third, and not only those that are listed."""
+    listed, parts = {*map(tuple, merges)}, {part for pair in merges for part in pair}
+    splits = ((piece[:i], piece[i:]) for piece in made for i in range(1, len(piece)))
+    if pair := next((p for p in splits if parts.issuperset(p) and p not in listed), None):
+        warnings.warn(
+            f"llama.cpp will split some text into other tokens than this tokenizer: it also merges "
+            f"{pair}, as a SentencePiece model would",
+            stacklevel=2,
+        )
 
 
 def _special_tokens(tokenizer: Any, rows: int, ends: list[int]) -> dict[str, Any]:
@@ -139,17 +146,6 @@ def _special_tokens(tokenizer: Any, rows: int, ends: list[int]) -> dict[str, Any
         if whole == [ids["bos"]] * bos + bare + [ids["eos"]] * eos:
             return own | {"add_bos_token": bos, "add_eos_token": eos}
     raise ValueError("its tokenizer adds other tokens to a text than its BOS and EOS")
-
-
-def _compare(tokenizer: Any, metadata: dict[str, Any]) -> None:
-    """Scores stand for merges only if those have every way to make a piece, as SentencePiece's."""
-    stored = read_tokenizer(Contents(Path("the new file"), metadata, {}))
-    if stored.encode(_PROBE) != tokenizer.encode(_PROBE):
-        warnings.warn(
-            "llama.cpp will split some text into other tokens than this tokenizer does, because "
-            "its merges are not those of a SentencePiece model",
-            stacklevel=2,
-        )
 
 
 def _chat_templates(templates: str | dict[str, str] | None) -> dict[str, Any]:
