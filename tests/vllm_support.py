@@ -19,7 +19,7 @@ def _group_of(name, config):
     if _matches(name, config.ignore):
         return None
     groups = config.config_groups.values()
-    by_class = [g for g in groups if "Linear" in g.targets and name != "lm_head"]
+    by_class = [g for g in groups if "Linear" in g.targets and "lm_head" not in name]
     (group,) = [g for g in groups if _matches(name, g.targets)] or by_class
     return group
 
@@ -76,11 +76,11 @@ def assert_vllm_takes(folder):
     assert config.format == ("mixed-precision" if len(formats) > 1 else formats.pop())
     layers = {}
     for key, tensor in load_file(folder / "model.safetensors").items():
-        assert tensor.dim() < 3, f"{key} is not a layer for each expert"
+        assert tensor.dim() != 3, f"{key} is not a layer for each expert"
         name, _, part = key.rpartition(".")
         if part != "bias" and "norm" not in name and "embed" not in name:
             layers.setdefault(name, {})[part] = tensor
-    assert "lm_head" in layers or "lm_head" in config.ignore
+    assert any(name.endswith("lm_head") for name in (*layers, *config.ignore))
     dtype, groups = getattr(torch, settings["dtype"]), {n: _group_of(n, config) for n in layers}
     for name, own in layers.items():
         (height, width), group = _shape(own), groups[name]

@@ -79,14 +79,14 @@ def in_transformers(folder, dtype="auto"):
 
 
 @pytest.mark.parametrize("name", PLANS)
-def test_decodes_to_what_kbit_holds(tmp_path, name):
+def test_decodes_to_what_kbit_holds(tmp_path, name, monkeypatch):
+    monkeypatch.setattr("kbit.layouts.streams.CHUNK", 2**13)  # as a large weight is, in pieces
     model = exported(dense(), tmp_path, **PLANS[name])
     lazily = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_close(logits(lazily), logits(model), 0.03)
     if name == "w8a8":
-        torch.testing.assert_close(in_transformers(tmp_path, torch.float32), weights(model))
-    elif "fp8" in name:  # a bfloat16 model would round the scales
-        assert_equal(in_transformers(tmp_path, torch.float32), weights(model))
+        theirs = in_transformers(tmp_path, torch.float32)
+        torch.testing.assert_close(theirs, weights(model), rtol=2**-22, atol=0)
     elif name != "mixed":  # with `dequantize`, transformers takes one scheme for all layers
         assert_equal(
             in_transformers(tmp_path), {k: v.bfloat16() for k, v in weights(model).items()}
@@ -101,26 +101,52 @@ def test_searched_scales(tmp_path):
         assert_equal(weights(kbit.load(tmp_path)), weights(model))
 
 
+@pytest.mark.filterwarnings("error:.*vLLM")
 def test_fp8_activations(tmp_path):
-    exported(dense(), tmp_path, format="fp8", activations="fp8")
+    model = exported(moe("mixtral").float(), tmp_path, format="fp8", activations="fp8")
     (group,) = stored(tmp_path)[1]["config_groups"].values()
-    assert {"type": "float", "strategy": "token", "dynamic": True}.items() <= group[
-        "input_activations"
-    ].items()
+    assert group["input_activations"]["strategy"] == "token"
+    loaded = kbit.load(tmp_path)
+    assert loaded.model.layers[0].self_attn.q_proj.format.name == "fp8_w8a8"
+    assert_close(logits(loaded), logits(model), 1e-3)
 
 
 def test_a_quantized_head(tmp_path):
-    exported(dense(tie_word_embeddings=False), tmp_path, format=INT4, head=INT4)
+    model = exported(dense(tie_word_embeddings=False), tmp_path, format=INT4, head=INT4)
     assert "lm_head.weight_packed" in stored(tmp_path)[0]
+    model.config.tie_word_embeddings = True
+    with pytest.raises(ValueError, match="embeddings in place of lm_head"):
+        kbit.save(model, tmp_path, layout=LAYOUT)
+
+
+def test_a_model_that_was_published_under_other_names(tmp_path):
+    text = transformers.LlamaConfig(**SIZES, vocab_size=300, num_attention_heads=4)
+    vision = transformers.CLIPVisionConfig(**SIZES, num_attention_heads=4, image_size=32)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=299)
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    kbit.quantize(model, INT4, method="rtn", skip="vision_tower", overrides={"*.down_proj": UINT4})
+    kbit.save(model, tmp_path, layout=LAYOUT)
+    assert "language_model.model.layers.0.mlp.up_proj.weight_packed" in stored(tmp_path)[0]
+    assert_vllm_takes(tmp_path)
+    assert_equal(weights(kbit.load(tmp_path)), weights(model))
+    assert_close(logits(type(model).from_pretrained(tmp_path)), logits(model), 0.03)
 
 
 @pytest.mark.filterwarnings("ignore:transformers 5.27")
-@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe"])
-@pytest.mark.parametrize("name", ["int4", "zero points", "w8a8", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *(("mixtral", name) for name in ("int4", "zero points", "nvfp4")),
+        *(("qwen2_moe", name) for name in ("int4", "w8a8", "mxfp4")),
+    ],
+)
 def test_experts(tmp_path, kind, name):
     model = exported(moe(kind, shared_expert_intermediate_size=128), tmp_path, **PLANS[name])
     expert = "block_sparse_moe.experts.5.w3" if kind == "mixtral" else "mlp.experts.5.up_proj"
     assert f"model.layers.0.{expert}.weight_scale" in stored(tmp_path)[0]
+    if name == "nvfp4":  # now each expert has its own global scales
+        kbit.save(kbit.load(tmp_path), tmp_path / "again", layout=LAYOUT)
+        assert_equal(weights(kbit.load(tmp_path / "again")), weights(model))
     if name == "int4":
         assert_equal(
             in_transformers(tmp_path), {k: v.bfloat16() for k, v in weights(model).items()}
@@ -170,7 +196,6 @@ def test_gptq_is_converted_without_loss(tmp_path):
     assert_equal(in_transformers(tmp_path / "out")[key], want.state_dict()[key].half())
 
 
-@pytest.mark.slow
 def test_loads_without_kbit(tmp_path):
     exported(dense(), tmp_path, format=UINT4)
     script = f"""

@@ -69,7 +69,12 @@ def test_weights_are_those_that_were_packed(tmp_path, name):
     model = kbit.load(tmp_path)
     assert model.get_submodule(LAYER).format.name == format
     assert_holds(model, want)
-    assert_holds(kbit.load(tmp_path, tiny_model(num_hidden_layers=1)), want)
+
+
+@pytest.mark.parametrize("name", ["gptq ordered", "w8a8", "block fp8", "nvfp4"])
+def test_into_a_model_and_saved_again(tmp_path, name):
+    want = checkpoint(tmp_path, VARIANTS[name][0])
+    assert_holds(model := kbit.load(tmp_path, tiny_model(num_hidden_layers=1)), want)
     kbit.save(model, tmp_path / "own")
     assert_holds(kbit.load(tmp_path / "own"), want)
 
@@ -109,7 +114,9 @@ def test_experts_with_an_activation_order_are_refused(tmp_path):
 
 def test_gpt_oss(tmp_path):
     want = made.gpt_oss(tmp_path)
-    assert_holds(kbit.load(tmp_path), want)
+    assert_holds(model := kbit.load(tmp_path), want)
+    kbit.save(model, tmp_path / "own")
+    assert_holds(kbit.load(tmp_path / "own"), want)
     assert_holds(kbit.load(tmp_path, tiny_model("gpt_oss", intermediate_size=64)), want)
     config = transformers.Mxfp4Config(dequantize=True)
     theirs = type(want).from_pretrained(tmp_path, quantization_config=config).float()

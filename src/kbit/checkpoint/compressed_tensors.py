@@ -20,7 +20,6 @@ from kbit.layouts.compressed_tensors.schemes import FP8, METHOD, MIXED, NVFP4, S
 from kbit.nn import QuantExperts
 from kbit.tree import experts, grouping, layers
 from kbit.tree.dense import packed_weight
-from kbit.tree.selection import head_of
 
 _EXPERT = re.compile(r"(.*experts)\.\d+\.\w+")
 
@@ -76,6 +75,11 @@ def _naming(name: str, format: Format) -> Iterator[None]:
         raise ValueError(f"{name} ({format}) cannot be written as {METHOD}: {error}") from None
 
 
+def _heads(model: Any) -> list[str]:
+    head = model.get_output_embeddings()
+    return [name for name, module in model.named_modules() if module is head]
+
+
 def _stacks(model: nn.Module) -> dict[str, Any]:
     packed = {name: m for name, m in model.named_modules() if isinstance(m, QuantExperts)}
     return experts.all_stacks(model) | packed
@@ -101,7 +105,7 @@ def _schemes(model: Any, formats: Mapping[str, Format]) -> dict[str, Scheme | No
             shape = (packed[name] if name in packed else layers.outline_of(model, name)).shape
             scheme = vllm.runnable_scheme(weight, shape[-1], model.dtype)
         # vLLM has no kernel for FP8 experts with a float input.
-        if scheme.format == FP8 and (name in stacks or _rounds_to_fp8(layer)):
+        if scheme.format == FP8 and name in stacks:
             scheme = scheme._replace(rounds_input=True)
         schemes[name] = scheme
     _check_untied(model, schemes)
@@ -111,6 +115,12 @@ def _schemes(model: Any, formats: Mapping[str, Format]) -> dict[str, Scheme | No
 
 
 def _check_untied(model: Any, schemes: Mapping[str, Scheme | None]) -> None:
+    is_tied = getattr(model.config.get_text_config(), "tie_word_embeddings", False)
+    if is_tied and (head := next(filter(schemes.get, _heads(model)), None)):
+        raise ValueError(
+            f"vLLM would use the embeddings in place of {head}; leave it float, or set "
+            "tie_word_embeddings to False in the model's configuration"
+        )
     for key, source in model.all_tied_weights_keys.items():
         first, second = (each.removesuffix(".weight") for each in (key, source))
         if schemes.get(first) and schemes.get(second):
@@ -148,7 +158,7 @@ def _warn_of_readers(model: Any, schemes: Mapping[str, Scheme | None]) -> None:
             stacklevel=2,
         )
     stacks = {own.format: name for name in _stacks(model) if (own := schemes[name])}
-    if FP8 in stacks and not _rounds_to_fp8(model.get_submodule(stacks[FP8])):
+    if FP8 in stacks and not model.get_submodule(stacks[FP8])._activations.dynamic_fp8:
         warnings.warn(f"vLLM will round the input of {stacks[FP8]} to FP8 too", stacklevel=2)
     if NVFP4 in stacks:
         warnings.warn(
@@ -156,10 +166,6 @@ def _warn_of_readers(model: Any, schemes: Mapping[str, Scheme | None]) -> None:
             "results; run this checkpoint with vLLM or kbit",
             stacklevel=2,
         )
-
-
-def _rounds_to_fp8(layer: object) -> bool:
-    return bool(getattr(getattr(layer, "_activations", None), "dynamic_fp8", False))
 
 
 class _Owners:
@@ -218,9 +224,8 @@ def _description(
     model: Any, targets: Mapping[Scheme, Mapping[str, None]], ignore: list[str]
 ) -> dict[str, Any]:
     if len(targets) == 1:  # to vLLM, the head is of another class
-        (scheme, names), head = *targets.items(), head_of(model)
-        heads = [n for n, m in model.named_modules() if m is head and n in names]
-        groups = [write_scheme(scheme, ["Linear", *heads])]
+        ((scheme, names),) = targets.items()
+        groups = [write_scheme(scheme, ["Linear", *filter(names.__contains__, _heads(model))])]
     else:  # transformers knows the experts' group by its pattern, and wants the layers' apart
         groups = [
             write_scheme(scheme, own)

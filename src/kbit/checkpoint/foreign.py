@@ -38,7 +38,7 @@ _FOR_ACTIVATIONS = re.compile(
     r"\.((input|output|[qkv]|kv|prob)_(global_scale|scale|zero_point)|activation_scale)$"
 )
 _FOR_WEIGHTS = re.compile(r"\.(qzeros|g_idx|weight_(zero_point|g_idx|shape|global_scale|scale))$")
-_RELEASE_EVERY = 2**25  # bytes that were read
+_RELEASE_BYTES, _RELEASE_TENSORS = 2**25, 256  # read before their pages are given back
 
 
 def with_gptq_settings(description: Any, folder: Path, entries: dict[str, Tensor]) -> Any:
@@ -58,9 +58,7 @@ def take_weights(
     """Yield each quantized weight with its key, and leave the other tensors in `entries`."""
     method = description["quant_method"]
     reader = READERS[method](Settings(method, description))
-    # A layer's entries follow a dot, and those of a stack of experts an underscore.
-    start = "_" if isinstance(reader, GptOss) else "."
-    marks = [start + mark for mark in reader.MARK]
+    marks, separator = reader.MARKS, reader.MARKS[0][0]
     names = {key.removesuffix(mark) for key in entries for mark in marks if key.endswith(mark)}
     if not names:
         raise CheckpointError(f"this checkpoint is quantized as {method}, but has no *{marks[0]}")
@@ -68,12 +66,13 @@ def take_weights(
         raise CheckpointError(f"a tensor has several names, which {method} does not allow")
     dtype, mapped, unreleased = _float_dtype(entries), MappedFiles(), list[Tensor]()
     for name in sorted(names):
-        weight = reader.read(layer := Layer(entries, name + start))
+        weight = reader.read(layer := Layer(entries, name + separator))
         if f"{name}.weight" in entries:
             raise CheckpointError(f"{name}.weight is stored both quantized and as it is")
         yield f"{name}.weight", dataclasses.replace(weight, dtype=dtype)
         unreleased += layer.taken
-        if sum(tensor.nbytes for tensor in unreleased) > _RELEASE_EVERY or len(unreleased) > 256:
+        size = sum(tensor.nbytes for tensor in unreleased)
+        if size > _RELEASE_BYTES or len(unreleased) > _RELEASE_TENSORS:
             _release(mapped, unreleased)
     _release(mapped, unreleased)
     for key in [*filter(_FOR_ACTIVATIONS.search, entries)]:

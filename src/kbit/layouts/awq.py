@@ -9,7 +9,7 @@ from kbit.layouts.streams import codes_from, unpack_rows
 
 
 class Awq:
-    MARK: tuple[str, ...] = "qweight", "scales"
+    MARKS: tuple[str, ...] = ".qweight", ".scales"
 
     def __init__(self, variants: Variants) -> None:
         self._variants = variants

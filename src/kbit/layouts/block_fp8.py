@@ -6,12 +6,12 @@ from kbit.layouts.foreign import Layer, Settings, fp8
 
 
 class BlockFp8:
-    MARK: tuple[str, ...] = "weight_scale_inv", "weight_scale"  # both multiply
+    MARKS: tuple[str, ...] = ".weight_scale_inv", ".weight_scale"  # both multiply
 
     def __init__(self, settings: Settings) -> None:
         settings.choice("fmt", ("e4m3",), "e4m3")
         self._is_tiled = bool(settings.choice("weight_block_size", (None, [TILE, TILE])))
 
     def read(self, layer: Layer) -> QuantizedTensor:
-        part = next(part for part in self.MARK if layer.get(part) is not None)
+        part = "weight_scale" if layer.get("weight_scale_inv") is None else "weight_scale_inv"
         return fp8(layer, part, self._is_tiled)

@@ -69,8 +69,8 @@ class Layer:
 class Reader(Protocol):
     """Made from a checkpoint's `Settings`, which it refuses unless it knows the variant."""
 
-    MARK: tuple[str, ...]
-    """A quantized layer has a key that is its prefix and one of these."""
+    MARKS: tuple[str, ...]
+    """A quantized layer has a key that is its name and one of these, which start alike."""
 
     def read(self, layer: Layer) -> QuantizedTensor:
         """A matrix that shares no memory with the entries. The caller gives it its dtype."""
@@ -147,7 +147,7 @@ def integers(
     return _matrix(format, len(scales), width, codes, scales, zeros=zeros, columns=columns)
 
 
-def fp8(layer: Layer, scale: str, tiled: bool) -> QuantizedTensor:
+def fp8(layer: Layer, scale: str, tiled: bool, rounds_input: bool = False) -> QuantizedTensor:
     """A `weight` with scales for tiles, or else for each row or for all."""
     weight = layer.take("weight", (torch.float8_e4m3fn,), None, None)
     codes, (height, width) = weight.view(torch.uint8).reshape(-1).clone(), weight.shape
@@ -158,7 +158,9 @@ def fp8(layer: Layer, scale: str, tiled: bool) -> QuantizedTensor:
         scales = layer.take_scales(scale, tiles, ceil_div(width, TILE), dtypes=dtypes)
         return _matrix(Format("fp8_tiles"), height, width, codes, scales.float())
     scales = row_scales(layer, scale, height).float()
-    return _matrix(Format("fp8", width), height, width, codes, scales)
+    return _matrix(
+        Format("fp8_w8a8" if rounds_input else "fp8", width), height, width, codes, scales
+    )
 
 
 def _e8m0() -> list[torch.dtype]:

@@ -7,7 +7,7 @@ from kbit.layouts.foreign import Layer, Settings, e8m0_scales, fp4
 
 
 class GptOss:
-    MARK: tuple[str, ...] = ("blocks",)
+    MARKS: tuple[str, ...] = ("_blocks",)
 
     def __init__(self, settings: Settings) -> None:
         """The method has no variants."""

@@ -30,7 +30,8 @@ class Variants(NamedTuple):
     @classmethod
     def of(cls, settings: Settings, overrides: str, symmetric: bool) -> "Variants":
         bits, size = settings.choice("bits", _BITS), settings.group_size(128)
-        own = [each for each in settings.each_in(overrides) if each.values.get("bits") != 16]
+        own = settings.each_in(overrides)
+        own = [each for each in own if each.values.get("bits") not in (16, 32)]  # those are float
         sizes = frozenset([size, *(each.group_size(size) for each in own)])
         if len(sizes) > _MAX_VARIANTS:
             settings.refuse("group sizes that number", len(sizes), f"up to {_MAX_VARIANTS}")
@@ -45,7 +46,8 @@ class Variants(NamedTuple):
         sizes = {min(size or width, width) for size in self.group_sizes}
         fitting = [size for size in sizes if ceil_div(width, size) == groups]
         if len(fitting) != 1 or math.gcd(fitting[0], width) < min(fitting[0], _SHORTEST_RUN):
-            layer.refuse("scales", f"has {groups} groups for {width} columns, in {sorted(sizes)}s")
+            declared = f"the group size is one of {sorted(sizes)}"
+            layer.refuse("scales", f"has {groups} groups for {width} columns, but {declared}")
         return fitting[0]
 
     def matrix(
@@ -70,7 +72,7 @@ class Variants(NamedTuple):
 
 
 class Gptq:
-    MARK: tuple[str, ...] = ("qweight",)
+    MARKS: tuple[str, ...] = (".qweight",)
 
     def __init__(self, variants: Variants, version: int) -> None:
         self._variants, self._version = variants, version

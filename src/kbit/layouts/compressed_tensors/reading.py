@@ -22,7 +22,7 @@ _SHAPE, _GLOBAL, _GROUPS = "weight_shape", "weight_global_scale", "weight_g_idx"
 
 
 class CompressedTensors:
-    MARK: tuple[str, ...] = _CODES, _SCALES
+    MARKS: tuple[str, ...] = f".{_CODES}", f".{_SCALES}"
 
     def __init__(self, settings: Settings) -> None:
         settings.forbid("transform_config", "moe_sparsity_config")
@@ -67,7 +67,7 @@ def _fp8(layer: Layer, own: list[Scheme]) -> QuantizedTensor:
     has_tiles = getattr(layer.get(_SCALES), "shape", None) == tiles
     is_tiled = "block" in strategies and (has_tiles or len(strategies) == 1)
     _check_no_zeros(layer)
-    return foreign.fp8(layer, _SCALES, is_tiled)
+    return foreign.fp8(layer, _SCALES, is_tiled, all(each.rounds_input for each in own))
 
 
 def _fp4(layer: Layer, scheme: Scheme) -> QuantizedTensor:

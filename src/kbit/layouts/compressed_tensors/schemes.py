@@ -11,6 +11,7 @@ NVFP4, MXFP4 = "nvfp4-pack-quantized", "mxfp4-pack-quantized"
 MIXED = "mixed-precision"
 _UNPACKED = "naive-quantized"  # an older name for both `INT8` and `FP8`
 FORMATS = PACKED, INT8, FP8, NVFP4, MXFP4, _UNPACKED
+_FP8_INPUTS = {"type": "float", "num_bits": 8, "strategy": "token", "dynamic": True}
 
 
 class _Options(NamedTuple):
@@ -48,7 +49,7 @@ class Scheme(NamedTuple):
 
 
 def read_scheme(group: Settings, default_format: str) -> Scheme:
-    """What it says of inputs is left out."""
+    """Of what it says of inputs, only that which kbit computes alike is kept: FP8 per token."""
     weights = Settings(group.method, group.values["weights"], "weights")
     kind = weights.choice("type", ("int", "float"), "int")
     format = group.choice("format", FORMATS, default_format)
@@ -65,7 +66,10 @@ def read_scheme(group: Settings, default_format: str) -> Scheme:
     if strategy == "block":
         weights.choice("block_structure", ([TILE, TILE], f"{TILE}x{TILE}"))
     symmetric = weights.choice("symmetric", (True, False) if kind == "int" else (True,), True)
-    return Scheme(format, weights.choice("num_bits", options.bits, 8), strategy, size, symmetric)
+    bits = weights.choice("num_bits", options.bits, 8)
+    inputs = Settings(group.method, group.values.get("input_activations") or {}, "inputs").values
+    rounds = format == FP8 and all(inputs.get(key) == value for key, value in _FP8_INPUTS.items())
+    return Scheme(format, bits, strategy, size, symmetric, rounds)
 
 
 def write_scheme(scheme: Scheme, targets: list[str]) -> dict[str, Any]:

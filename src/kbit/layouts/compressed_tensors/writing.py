@@ -11,7 +11,7 @@ from kbit.formats.presets import ACT_ORDER, INT8_MAX
 from kbit.formats.scales import E4M3, E4M3_ALIGNED, E8M0, TILE, PackedScales, Scales, TiledScales
 from kbit.formats.tensor import block_length, block_scales, block_zeros, int8_codes
 from kbit.layouts.compressed_tensors.schemes import FP8, INT8, MXFP4, NVFP4, PACKED, Scheme
-from kbit.layouts.foreign import INTEGER_BITS, SUFFIXES
+from kbit.layouts.foreign import E4M3_NAN, INTEGER_BITS, SUFFIXES
 from kbit.layouts.streams import pack_rows, words_from_codes
 
 GROUP_SIZES = 128, 64, 32  # the usual ones, and all that vLLM's kernels take
@@ -41,8 +41,10 @@ def scheme_for(format: Format, width: int, dtype: torch.dtype) -> Scheme:
     if format._parts.ordered:
         raise Unfit(f"vLLM reads no activation order; {instead}, without {ACT_ORDER}")
     if codes.table == codebooks.FINITE_E4M3 and not format.nested:
-        if isinstance(scales, TiledScales) or size % width == 0:
-            return Scheme(FP8, 8, "block" if isinstance(scales, TiledScales) else "channel")
+        if isinstance(scales, TiledScales):
+            return Scheme(FP8, 8, "block")
+        if size % width == 0:
+            return Scheme(FP8, 8, "channel", rounds_input=format._parts.activations == "fp8")
         raise Unfit(
             'FP8 scales are per row or per tile there; quantize to "fp8_tiles", '
             'or to "fp8" with activations="fp8"'
@@ -74,7 +76,8 @@ def write(
         steps = weight.scales.view(height, 1) / INT8_MAX
         return {"weight": int8_codes(weight).clone(), "weight_scale": steps}
     if scheme.format == FP8:
-        codes = weight.codes.view(torch.float8_e4m3fn).view(height, width).clone()
+        finite = weight.codes.masked_fill(weight.codes & E4M3_NAN == E4M3_NAN, 0)  # as kbit decodes
+        codes = finite.view(torch.float8_e4m3fn).view(height, width)
         if scheme.strategy == "block":
             scales = weight.scales.view(ceil_div(height, TILE), -1).clone()
         else:
