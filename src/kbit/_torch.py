@@ -57,6 +57,10 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def has_global_hooks() -> bool:
     module = nn.modules.module
     return bool(module._global_forward_hooks or module._global_forward_pre_hooks)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from kbit._torch import disable_dynamo
+from kbit._torch import disable_dynamo, version_of
 from kbit.distributed.ranks import Ranks, check_alone
 from kbit.formats.grid import Grid
 from kbit.kernels.interface import Rounding
@@ -15,13 +15,14 @@ from kbit.methods.search import search_grid
 from kbit.ops.rounding import fake_quantize, with_gain
 from kbit.qat.quantizer import Quantizer
 from kbit.qat.scheme import GRIDS, Scheme
+from kbit.qat.steps import Step, is_recomputing
 from kbit.tree.running import call, evaluating, listed
 
 UNCALIBRATED = "call kbit.qat.calibrate(model, batches), train, or load a checkpoint first"
 _MOMENTUM = 0.1
 _MOST_GROWTH = 4  # so that one wild batch does not linger in the average
 _PATTERNS = 2**16
-_WARM_UP = 100  # training batches
+_WARM_UP = 100  # training steps
 
 
 def _histogram(x: Tensor) -> Tensor:
@@ -36,15 +37,66 @@ class InputQuantizer(Quantizer):
     From statistics, the scale is a fixed multiple of the mean magnitude: that of the batch in
     training, and its running average otherwise. An uncalibrated learned scale warms up that way
     too, since early in training inputs can grow faster than a gain could follow.
+
+    A moving average of a model copies or averages only tensors. So the levels are also shown in the
+    buffer `settings`, from which the average's quantizer takes them.
     """
 
     multiple: Tensor
     _ranks: Ranks | None = None
+    _met_zeros = False  # before there was a scale, in this step
 
     def __init__(self, scheme: Scheme, device: Device) -> None:
         super().__init__(scheme, 1, 0, device)
         self.register_buffer("multiple", self.scales.clone())
         self._seen: Tensor | None = None  # a histogram, while `calibrate` runs
+        self.__setstate__({})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        vars(self).setdefault("_step", Step())
+        if not self.settings.numel():  # new, or from release 0.1.0
+            self.settings = self._shown(self.scales.device)
+        self._last_read = -1
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Quantizer:
+        self._last_read = -1
+        return super()._apply(fn, recurse)
+
+    def _shown(self, device: torch.device) -> Tensor:
+        """All zeros until fitted, so that any average of these is a multiple of the last."""
+        numbers = [1, *self._grid[:2], self._grid.kind == "signs", self._warm_up]
+        return torch.tensor(numbers, dtype=torch.float32, device=device) * self._fitted
+
+    def _show(self) -> None:
+        self.settings.copy_(self._shown(self.settings.device))
+        self._last_read = version_of(self.settings)
+
+    @disable_dynamo
+    def _read_shown(self) -> None:
+        shown: Any = self._buffers["settings"]
+        if shown.is_meta or (self._fitted and version_of(shown) == self._last_read):
+            return
+        self._last_read, (share, *numbers) = version_of(shown), shown.tolist()
+        if share > 0:
+            lowest, highest, signs, warm_up = (round(number / share) for number in numbers)
+            if self._can_have(GRIDS[self.scheme.format], lowest, highest, signs):
+                self._grid = Grid(lowest, highest, "signs" if signs else "integers")
+                self._fitted = True
+                if warm_up != self._warm_up:
+                    self._set_warm_up(warm_up)
+
+    def _is_calibrated(self) -> bool:
+        self._read_shown()
+        return self._fitted
+
+    def _forget(self, device: torch.device) -> None:
+        super()._forget(device)
+        self._show()
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._read_shown()
+        super()._save_to_state_dict(*args, **kwargs)
 
     @torch.no_grad()
     def _fit(self, histogram: Tensor) -> None:
@@ -85,26 +137,48 @@ class InputQuantizer(Quantizer):
         if self._seen is not None:
             self._seen += _histogram(x)
             return False
-        if self._fitted:
-            self._set_warm_up(self._warm_up - 1)
-        elif self.training:
-            self._fit(_histogram(x))
-            self._set_warm_up(0 if self.gain is None else _WARM_UP)
-        else:
-            raise RuntimeError(f"an activation quantizer is not calibrated; {UNCALIBRATED}")
-        return self._fitted
+        if not self._is_calibrated():
+            if not self.training:
+                raise RuntimeError(f"an activation quantizer is not calibrated; {UNCALIBRATED}")
+            if not is_recomputing():
+                self._fit(_histogram(x))
+                self._set_warm_up(0 if self.gain is None else _WARM_UP)
+                self._met_zeros |= not self._fitted
+                self._show()
+            return self._fitted
+        if self.training and self._step.begins():
+            # The last step's flag stays up until now, since that step may be recomputed.
+            self._warm_up, self._warms_up = max(self._warm_up - 1, 0), self._warm_up > 0
+            self._met_zeros = False
+            self._show()
+        return not (self._met_zeros and not self._ranks and not x.any())
 
     def forward(self, x: Tensor) -> Tensor:
-        settled = self._fitted and not (self._warms_up and self.training) and self._seen is None
+        if not self.training and not torch.compiler.is_compiling():
+            self._read_shown()
+        is_young = self.training and (self._warms_up or self._met_zeros)
+        settled = self._fitted and not is_young and self._seen is None
         if not settled and not self._observe(x):
             return x
         scales, (gain, bounds) = self._buffers["scales"], self._gain_and_bounds()
-        if (gain is None or not settled) and self.training and (x.numel() or self._ranks):
+        if (gain is None or self._warms_up) and self.training and (x.numel() or self._ranks):
             scales = self._scale_for(x)
-            self.scales.lerp_(scales.minimum(self.scales * _MOST_GROWTH), _MOMENTUM)
+            if not is_recomputing():
+                self.scales.lerp_(scales.minimum(self.scales * _MOST_GROWTH), _MOMENTUM)
         if bounds is not None:
             self._count = x.shape[1:].numel()
-        return fake_quantize(x, Rounding(self._grid, x.numel(), scales), gain, bounds)
+        y = fake_quantize(x, Rounding(self._grid, x.numel(), scales), gain, bounds)
+        if not settled:
+            self._step.watch(y)
+        return y
+
+    @torch.no_grad()
+    def _steady_scale(self) -> Tensor | None:
+        """The scale, unless it is being fitted or follows each batch."""
+        follows = self.training and (self.gain is None or self._warms_up)
+        if follows or not self._fitted or self._seen is not None:
+            return None
+        return with_gain(Rounding(self._grid, 1, self.scales), self._gain_and_bounds()[0]).scales
 
     @torch.no_grad()
     def _scale_for(self, x: Tensor) -> Tensor:
@@ -159,10 +233,12 @@ def calibrate(
         if hasattr(module, "reshard"):  # FSDP2 may still show copies, in which a change is lost
             cast(Any, module).reshard()
     for quantizer, histogram in histograms.items():
+        quantizer._read_shown()
         quantizer._fit(histogram)
         if histogram.any() and not quantizer._fitted:  # only zeros, which any scale keeps
             quantizer._start_from(torch.ones_like(quantizer.scales))
             quantizer._set_warm_up(_WARM_UP)
+        quantizer._show()
     if not any(histogram.any() for histogram in histograms.values()):
         raise ValueError("no batch reached a layer with quantized activations")
 

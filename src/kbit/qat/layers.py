@@ -71,7 +71,8 @@ class TrainingLayer(nn.Module):
             f"{key} {why}"
             for owner, module in {prefix: self, **found}.items()
             for name, own in (module._parameters | module._buffers).items()
-            if own is not None and own.is_floating_point() and (key := owner + name) in entries
+            if own is not None and own.is_floating_point() and name != "settings"
+            if (key := owner + name) in entries
             if (why := misfit_of(entries[key], own))
         ]
 

@@ -99,8 +99,8 @@ class Quantizer(nn.Module):
         was_meta = self.scales.is_meta
         nn.Module._apply(self, keep_float32, recurse)
         if was_meta:  # now, since under FSDP2 a forward pass can change only copies
-            for parameter in self.parameters():
-                parameter.detach().zero_()
+            for tensor in *self.parameters(), self.settings:
+                tensor.detach().zero_()
         return self
 
     def _settings(self) -> list[int]:
@@ -129,10 +129,12 @@ class Quantizer(nn.Module):
             self._set_warm_up(warm_up)
             kind: Any = "nf4" if self._grid.kind == "nf4" else "signs" if signs else "integers"
             self._grid, self._fitted = Grid(lowest, highest, kind), bool(fitted)
-        state_dict[key] = state_dict.get(prefix + "scales", self.scales).new_empty(
-            0, dtype=torch.int64
-        )
+        state_dict[key] = self._shown(state_dict.get(prefix + "scales", self.scales).device)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _shown(self, device: torch.device) -> Tensor:
+        """What the buffer `settings` holds. A state dict has other numbers under its name."""
+        return torch.empty(0, dtype=torch.int64, device=device)
 
     def _misfit(self, stored: Any) -> str | None:
         mine = self._settings()

@@ -3,9 +3,11 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+import torch
+
 from kbit.formats import Format, grid
 from kbit.formats.grid import Grid
-from kbit.formats.presets import BLOCK_SIZES
+from kbit.formats.presets import BLOCK_SIZES, SCALE_SUFFIXES
 
 # Checkpoints hold a position in this table, so it only ever grows at its end.
 GRIDS = {
@@ -14,6 +16,10 @@ GRIDS = {
     **{f"int{bits}": grid.integers(bits) for bits in range(2, 9)},
     "nf4": grid.NORMAL,
 }
+_PLAIN = [*GRIDS]
+_GGUF = {"q4_0": grid.integers(4), "q5_0": grid.integers(5), "q8_0": Grid(-127, 127)}
+GRIDS |= {name + suffix: GRIDS[name] for suffix in ("-fp16", "-bf16") for name in _PLAIN[:-1]}
+GRIDS |= _GGUF
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,9 @@ class Scheme:
     """Wherever one is expected, a format's name stands for its defaults.
 
     Args:
-        format: `"binary"`, `"ternary"`, `"int2"` to `"int8"`, or for weights `"nf4"`.
+        format: `"binary"`, `"ternary"`, `"int2"` to `"int8"`, or for weights `"nf4"`, or GGUF's
+            `"q4_0"`, `"q5_0"` or `"q8_0"`. The ending `"-fp16"` or `"-bf16"` trains a weight with
+            the 16-bit scales that other runtimes store.
         granularity: What shares a scale: the `"tensor"`, an output `"channel"`, or a block of this
             many values. Weights default to channels. An activation has one scale.
         zero_point: Shift the integers to fit values that are not centred on zero.
@@ -41,12 +49,15 @@ class Scheme:
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in GRIDS:
-            raise ValueError(f"unknown format {self.format!r}; choose from {', '.join(GRIDS)}")
+            known = f"{', '.join([*_PLAIN, *_GGUF])}, or one like int4-fp16"
+            raise ValueError(f"unknown format {self.format!r}; choose from {known}")
         is_block = type(self.granularity) is int and self.granularity > 0
         if not is_block and self.granularity not in (None, "tensor", "channel"):
             raise ValueError(
                 f"granularity is 'tensor', 'channel' or a block size, not {self.granularity!r}"
             )
+        if (own := gguf_format(self)) and self.granularity not in (None, own.block_size):
+            raise ValueError(f"{own.name} has blocks of {own.block_size}, not {self.granularity!r}")
         if self.scale not in ("learned", "statistics"):
             raise ValueError(f"scale is 'learned' or 'statistics', not {self.scale!r}")
         for name in ("zero_point", "learn_bits", "signed"):
@@ -82,8 +93,10 @@ def for_weights(scheme: Scheme | str) -> Scheme:
 
 def for_activations(scheme: Scheme | str) -> Scheme:
     scheme = scheme if isinstance(scheme, Scheme) else Scheme(scheme)
-    if scheme.format == "nf4":
-        raise ValueError("nf4 is for weights; activations are binary, ternary or int2 to int8")
+    if scheme.format not in _PLAIN[:-1]:
+        raise ValueError(
+            f"{scheme.format} is for weights; activations are binary, ternary or int2 to int8"
+        )
     if scheme.granularity not in (None, "tensor"):
         raise ValueError(f"an activation has one scale, so it cannot be {scheme}")
     return scheme
@@ -95,12 +108,24 @@ def bits_of(levels: Grid) -> int:
     return 1 if levels.kind == "signs" else 4
 
 
+def gguf_format(scheme: Scheme) -> Format | None:
+    return Format(scheme.format) if scheme.format in _GGUF else None
+
+
 def packed_format(scheme: Scheme, bits: int, block_size: int) -> Format:
     """The narrowest format that holds the scheme's levels. 5 to 7 bits take a byte."""
+    if own := gguf_format(scheme):
+        return own
     if scheme.format == "nf4":
         return Format("nf4" if block_size in BLOCK_SIZES else "normal4", block_size)
     if not scheme.format.startswith("int"):
         return Format(scheme.format, block_size)
-    if scheme.zero_point:
-        return Format(f"affine{bits if bits <= 4 else 8}", block_size)
-    return Format(f"int{bits}" if bits <= 4 else "sint8", block_size)
+    suffix = next((suffix for suffix in SCALE_SUFFIXES if scheme.format.endswith(suffix)), "")
+    if scheme.zero_point:  # other runtimes store zero points as narrow integers
+        kind = "uint" if suffix else "affine"
+        return Format(f"{kind}{bits if bits <= 4 else 8}{suffix}", block_size)
+    return Format((f"int{bits}" if bits <= 4 else "sint8") + suffix, block_size)
+
+
+def scale_dtype(scheme: Scheme) -> torch.dtype:
+    return packed_format(scheme, 4, 32)._parts.scales.dtype
