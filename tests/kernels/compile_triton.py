@@ -11,6 +11,7 @@ import kbit
 from kbit.formats import codebooks, grid
 from kbit.formats.levels import levels_for, levels_of
 from kbit.formats.moments import dynamic_code
+from kbit.formats.tensor import parts_of
 from kbit.kernels import steps
 from kbit.kernels.interface import Grouping, Rounding, Scaling, Search
 from kbit.kernels.update_args import Batch
@@ -24,6 +25,7 @@ def main(arch):
 
     from kbit.kernels.triton import (
         codec,
+        fp8_codec,
         int8_matmul,
         launcher,
         linear,
@@ -51,27 +53,29 @@ def main(arch):
         print(kernel.__name__, len(compiled.asm["cubin"]))
 
     launcher.launch_jit = compile_only
-    for dtype, nested, rows in [
-        (torch.float32, 0, 8),
-        (torch.float16, 1, 1),
-        (torch.bfloat16, 0, 3),
+    for dtype, nested, rows, compact in [
+        (torch.float32, 0, 8, "fp8_tiles"),
+        (torch.float16, 1, 1, "uint6-bf16"),
+        (torch.bfloat16, 0, 3, "q4_k"),
     ]:
         values = torch.randn(8, 576, dtype=dtype)
         weight = kbit.quantize_tensor(values, nested=bool(nested))
         table = codebooks.dynamic() if nested else codebooks.NF4
         codec.quantize(values.view(-1), levels_for(table, values.device), 64, None)
         nest(torch.rand(5000), levels_for(codebooks.dynamic(), values.device), 65504.0)
-        parts = kbit.formats.tensor.parts_of(weight)
+        parts = parts_of(weight)
         codec.plan_dequantize(weight, dtype)(parts)
         x = values[:rows]
         linear.plan_linear(x, weight)(x, parts, values[0, :8])
-        for name in ("binary", "affine3", "nvfp4", "fp8"):
+        for name in ("binary", "affine3", "nvfp4", "fp8", compact):
             own = kbit.quantize_tensor(values, name)
-            codec.plan_dequantize(own, dtype)(kbit.formats.tensor.parts_of(own))
-            linear.plan_linear(x, own)(x, kbit.formats.tensor.parts_of(own), None)
+            codec.plan_dequantize(own, dtype)(parts_of(own))
+            linear.plan_linear(x, own)(x, parts_of(own), None)
         for pairs, backward in (3 * rows, False), (200 * rows, nested):
             ids, how = torch.zeros(pairs, dtype=torch.int64), Grouping(8, pairs, bool(backward))
             plan_grouped(x, weight, how)(x, ids, parts, None if backward else values, values)
+        if dtype == torch.bfloat16:
+            plan_grouped(x, own, Grouping(8, 3))(x, ids, parts_of(own), None, values)
         extra = (values, torch.ones(8)) if nested else (None, None)
         routing = steps.Routing(2, bool(nested), True, 2.5, 4, 4 - nested)
         plan_step(steps.Route(x, values, *extra, routing, ids, torch.ones(8)))()
@@ -84,6 +88,8 @@ def main(arch):
         norm, slots = steps.Norm(values[0], 0.1, 1), steps.Slots(1, values.device)
         extra = norm if nested else None
         plan_step(steps.AddNorm(x, norm, x, x, extra))()
+        plan_step(steps.RoundToFp8(x, x))()
+        fp8_codec.fill_with_fp8(values, values.view(torch.uint8), torch.ones(8))
         plan_step(steps.Gate(x, x, (1.0, 0.0), x, *[7.0, 1.0] * nested))()
         plan_step(steps.Adapt(x, values.float(), values.T.float(), 2.0, x))()
         sizes = 192 if nested else 64, 0.1, 30.0 * nested

@@ -35,13 +35,15 @@ def _is_on_gpu(backend):
 
 def pytest_generate_tests(metafunc):
     if "backend_device" in metafunc.fixturenames:
-        operations = metafunc.definition.get_closest_marker("runs").args
+        mark = metafunc.definition.get_closest_marker("runs")
         cases = [
             pytest.param(backend, marks=[pytest.mark.gpu] * _is_on_gpu(backend))
             for backend in _BACKENDS
-            if all(_own_operation(backend, operation) for operation in operations)
+            if all(_own_operation(backend, operation) for operation in mark.args)
+            and backend in mark.kwargs.get("only", _BACKENDS)
         ]
-        metafunc.parametrize("backend_device", cases, indirect=True)
+        absent = pytest.param("cuda", marks=pytest.mark.gpu)  # left out later, rather than skipped
+        metafunc.parametrize("backend_device", cases or [absent], indirect=True)
 
 
 def pytest_collection_modifyitems(items):
@@ -89,6 +91,7 @@ def backend_device(request, monkeypatch):
 
     `runs(..., declined=f)` names cases that a tuned kernel must leave alone: those for which
     `f(backend, **parameters)` is true. They check that what runs in its place is right.
+    `only` lists the backends, for cases that others have elsewhere.
     """
     name, _, variant = request.param.partition("-")
     if name == "cpu":

@@ -1,9 +1,8 @@
 """The formats of other tools' files on each build of the CPU's kernels, against the reference."""
 
-import dataclasses
-
 import pytest
 import torch
+from kernel_support import random_weight
 from support import (
     COMPACT_FORMATS,
     DTYPES,
@@ -20,15 +19,6 @@ from kbit.ops.grouped import grouped_linear
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 every_format = pytest.mark.parametrize("format", COMPACT_FORMATS, ids=str)
-
-
-def random_weight(format, *shape):
-    """With every code, of which a method would leave some out."""
-    values = (torch.randn(shape) + 0.3) * (torch.rand(*shape[:-1], 1) + 0.2)
-    with kbit.use_backend("reference"):
-        weight = kbit.quantize_tensor(values, format)
-    columns = None if weight.columns is None else torch.randperm(shape[-1], dtype=torch.int32)
-    return dataclasses.replace(weight, codes=weight.codes.random_(256), columns=columns)
 
 
 @every_format

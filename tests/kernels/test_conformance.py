@@ -214,10 +214,9 @@ def lacks_kernel(backend, name, width, block_size, **_):
     """The limits that docs/architecture.md states."""
     if backend == "triton":
         return width % 32 or block_size % 16
-    if backend == "cuda" and (width % 32 or "affine" in name):
+    if backend == "cuda" and width % 32:
         return True
-    lacks_table = backend == "cuda" and name == "sint8"
-    return block_size != width and (lacks_table or block_size.bit_count() > 1)
+    return block_size != width and block_size.bit_count() > 1
 
 
 @pytest.mark.parametrize("name", OWN)

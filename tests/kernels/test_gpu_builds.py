@@ -59,6 +59,7 @@ def test_triton_compiles(arch):
         "grouped_kernel",
         "route_kernel",
         "combine_kernel",
+        "fp8_rows_kernel",
     }
 
 
@@ -76,6 +77,8 @@ def test_triton_compiles(arch):
         (3, (4096, 4096), Format("nvfp4"), torch.bfloat16),
         (20, (1536, 576), Format("fp8"), torch.float16),
         (100, (4096, 11008), Format("nf4", 256, True), torch.bfloat16),
+        (1, (4096, 4096), Format("q5_k"), torch.bfloat16),
+        (9, (1536, 576), Format("uint4-fp16", 64), torch.float16),
     ],
 )
 def test_few_rows_compiles(arch, rows, shape, format, dtype):
@@ -92,6 +95,7 @@ def test_few_rows_compiles(arch, rows, shape, format, dtype):
         (256, (14336, 4096), Format("fp8"), torch.float16),
         (100, (4096, 4096), Format("nf3"), torch.bfloat16),
         (256, (14336, 4096), Format("binary"), torch.bfloat16),
+        (64, (4096, 4096), Format("q5_k"), torch.float16),
     ],
 )
 def test_many_rows_compiles_for_sm_90_alone(rows, shape, format, dtype):

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from kernel_support import random_weight
 from support import assert_close, assert_equal, exact_linear
 
 import kbit
@@ -60,6 +61,14 @@ def test_every_tiling(force, tiling, split, format):
 def test_every_width_of_codes(force, tiling, block_size, name):
     force(many_rows._TILINGS[tiling], 2)
     weight, x = kbit.quantize_tensor(rand(201, 1408), Format(name, block_size)), rand(270, 1408)
+    assert_close(kbit.linear(x, weight), exact_linear(x, weight))
+
+
+@pytest.mark.parametrize("name", ["q2_k", "q4_k", "q5_k", "q6_k", "q8_0", "fp8_tiles"])
+@pytest.mark.parametrize("tiling", [1, 7, -1])
+def test_formats_of_other_tools(force, tiling, name):
+    force(many_rows._TILINGS[tiling], 2)
+    weight, x = random_weight(name, 201, 2432).to("cuda"), rand(270, 2432)
     assert_close(kbit.linear(x, weight), exact_linear(x, weight))
 
 

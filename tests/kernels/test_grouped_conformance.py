@@ -45,12 +45,7 @@ def check(x, ids, weight, bias, count):
 
 
 @pytest.mark.parametrize("format", LAYER_FORMATS, ids=str)
-@pytest.mark.runs(
-    "plan_grouped",
-    declined=lambda backend, format, **_: (
-        backend == "cuda" and format.name.startswith(("affine", "sint8"))
-    ),
-)
+@pytest.mark.runs("plan_grouped")
 def test_formats(backend_device, format):
     weight, x, bias = case(backend_device, HALF, format, 7, 40, 256, 3)
     check(x, torch.tensor([6, 0, 3, 6, 6, 2]), weight, bias, 7)

@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -211,6 +211,12 @@ def rounding_backend(x: Tensor, grid: Grid) -> Backend:
     return _serving("fake_quantize", x.device)[0] if usable else _require("reference")
 
 
+def rounded_to_fp8(x: Tensor) -> Tensor:
+    usable = x.dtype in KERNEL_TYPES
+    backend = _serving("rounded_to_fp8", x.device)[0] if usable else _require("reference")
+    return backend.rounded_to_fp8(x.contiguous())
+
+
 def search_backend(levels: Levels, size: int, device: torch.device) -> tuple[str, Backend]:
     offering = candidates("best_scales", device, "int8")
     return next((name, each) for name, each in offering if each.can_search(levels, size))
@@ -275,7 +281,11 @@ def plan_linear(x: Tensor, weight: QuantizedTensor, activations: Activations = W
     if not grid:
         return plan
     round, how = rounding_backend(x, grid).fake_quantize, Rounding(grid, x.numel())
-    return plan._replace(kernel=lambda x, parts, bias: plan.kernel(round(x, how), parts, bias))
+    return _after(lambda x: round(x, how), plan)
+
+
+def _after(round: Callable[[Tensor], Tensor], plan: Plan) -> Plan:
+    return plan._replace(kernel=lambda x, parts, bias: plan.kernel(round(x), parts, bias))
 
 
 def _fused(operation: str, x: Tensor, weight: QuantizedTensor, *grid: Grid) -> Plan | None:
@@ -303,6 +313,8 @@ def _dense(x: Tensor, weight: QuantizedTensor) -> Plan:
 
 
 def plan_grouped(x: Tensor, weight: QuantizedTensor, how: Grouping) -> GroupedPlan:
+    if weight.columns is not None:
+        return _reordered(plan_grouped(x, in_stored_order(weight), how), how.backward)
     if x.dtype in KERNEL_TYPES and how.pairs and weight.numel():
         for _, backend in candidates("plan_grouped", x.device, kind_of(weight.format)):
             if kernel := backend.plan_grouped(x, weight, how):
@@ -323,6 +335,20 @@ def plan_grouped(x: Tensor, weight: QuantizedTensor, how: Grouping) -> GroupedPl
         by_expert(x, ids, how.experts, out, product)
 
     return GroupedPlan(False, in_turn)
+
+
+def _reordered(stored: GroupedPlan, backward: bool) -> GroupedPlan:
+    """The input is put in the stored order of columns, or a gradient is taken out of it."""
+
+    def kernel(x: Tensor, ids: Tensor, parts: Any, bias: Tensor | None, out: Tensor) -> None:
+        *others, columns = parts
+        if backward:
+            stored.kernel(x, ids, others, bias, result := torch.empty_like(out))
+            out.index_copy_(1, columns.long(), result)
+        else:
+            stored.kernel(x.index_select(1, columns), ids, others, bias, out)
+
+    return stored._replace(kernel=kernel)
 
 
 def _plan_experts(step: Experts) -> GroupedPlan:

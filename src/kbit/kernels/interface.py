@@ -12,7 +12,7 @@ from kbit._torch import CPU_FEATURES
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
-from kbit.formats.scales import FLOAT32, NO_OFFSET, ZERO_POINT, TwoLevelScales
+from kbit.formats.scales import FLOAT32, NO_OFFSET, ZERO_POINT, PackedScales, Scales, TwoLevelScales
 from kbit.formats.tensor import PART_NAMES, block_length, part_names
 from kbit.kernels.steps import Run, Step
 from kbit.kernels.update_args import Batch, Rule
@@ -25,8 +25,9 @@ Those have float32 or two-level scales, and any zero points in float32. "compact
 can decode. For optimizer state, 8 is the dynamic code and 32 is float32.
 """
 
+TUNED_KINDS: tuple[Kind, ...] = 1, 2, 3, 4, 8, "int8", "compact"
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-KERNEL_PARTS = PART_NAMES[: PART_NAMES.index("zeros") + 1]
+KERNEL_PARTS = PART_NAMES[: PART_NAMES.index("outer_zeros") + 1]
 
 BFLOAT16_UNIT = next((name for name in ("amx_bf16", "avx512_bf16") if CPU_FEATURES.get(name)), None)
 """The instructions that make PyTorch's bfloat16 matmul fast on this CPU, if it has any."""
@@ -114,6 +115,13 @@ def kind_of(format: Format) -> Kind:
     return "int8" if table is None else bits
 
 
+def packing_of(numbers: Scales | None) -> tuple[int, int, int]:
+    """The `bits`, `lowest` and `per_outer` of packed numbers, and zeros for any others."""
+    if isinstance(numbers, PackedScales):
+        return numbers.bits, numbers.lowest, numbers.per_outer
+    return 0, 0, 0
+
+
 def require_gpu() -> None:
     if not (torch.version.cuda or torch.version.hip):
         raise BackendUnavailableError("this PyTorch was built without GPU support")
@@ -156,6 +164,12 @@ class Backend(Protocol):
 
     def plan_int8_activations(self, x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         """The matmul in int8, if that is faster. It gets whole 4-bit runs, and no zero points."""
+
+    def rounded_to_fp8(self, x: Tensor) -> Tensor:
+        """Each row in E4M3, under a scale of its own, and back in its dtype."""
+
+    def plan_fp8_linear(self, x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
+        """The matmul with such an `x` on FP8 tensor cores, if that is faster."""
 
     def plan_grouped(
         self, x: Tensor, weight: QuantizedTensor, how: Grouping
@@ -226,9 +240,3 @@ def has_whole_runs(weight: QuantizedTensor) -> bool:
     shortest = 16 if weight.format.bits == 4 and weight.zeros is None else 32
     in_blocks = weight.codebook is not None and size >= shortest and size.bit_count() == 1
     return weight.shape[1] % 32 == 0 and (in_blocks or has_row_scales(weight))
-
-
-def linear_args(weight: QuantizedTensor, rows: int) -> tuple[Callable[..., bytes], bytes]:
-    """`weight_args` for a matmul, whose tensors are x, bias and y."""
-    pack, sizes = weight_args(weight, 3)
-    return pack, sizes + struct.pack("3q", rows, *weight.shape)

@@ -107,5 +107,5 @@ def in_fp8(x: Tensor) -> Tensor:
     check_float_type(x.dtype)
     if not x.numel():
         return x
-    rounded = reference.rounded_to_fp8(x.detach())
+    rounded = (reference.rounded_to_fp8 if is_observed(x) else dispatch.rounded_to_fp8)(x.detach())
     return rounded + (x - x.detach()) if needs_gradient(x, None) else rounded

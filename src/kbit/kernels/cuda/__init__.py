@@ -7,10 +7,10 @@ from kbit.kernels.cuda.grouped import plan_grouped
 from kbit.kernels.cuda.int8_matmul import int8_matmul
 from kbit.kernels.cuda.linear import plan_linear
 from kbit.kernels.cuda.steps import plan_step
-from kbit.kernels.interface import BackendUnavailableError, require_gpu
+from kbit.kernels.interface import TUNED_KINDS, BackendUnavailableError, require_gpu
 
 OFFERS = {
-    **dict.fromkeys(("plan_linear", "plan_grouped"), (1, 2, 3, 4, 8, "int8")),
+    **dict.fromkeys(("plan_linear", "plan_grouped"), TUNED_KINDS),
     **dict.fromkeys(("int8_matmul", "plan_step"), ("int8",)),
 }
 

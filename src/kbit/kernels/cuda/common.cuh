@@ -25,30 +25,44 @@ __device__ inline u32 round_pair(float low, float high) {
   return pair;
 }
 
-__device__ inline float widen(u16 value) {
-  if (BF16) return __uint_as_float(u32(value) << 16);
+__device__ inline float from_float16(u16 value) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
   return wide;
 }
 
-// Bytes `first` and `first + 1` of eight signed ones, as a pair of floats.
-//
-// A signed byte is its low 7 bits less its top bit. Each part, put in the mantissa of a float whose
-// last place is 1, comes out as that float plus the part, and their difference is exact.
-__device__ inline u32 signed_pair(u32 low, u32 high, int first) {
-  constexpr u32 kBase = BF16 ? 0x43004300 : 0x64006400, kMinusOne = BF16 ? 0xbf80bf80 : 0xbc00bc00;
-  const u32 both = __byte_perm(low, high, first * 0x101 + 0x100);
-  const auto in_base = [&](u32 mask) {
-    u32 part;
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(part) : "r"(both), "r"(mask), "r"(kBase));
-    return part;
-  };
+__device__ inline float widen(u16 value) {
+  return BF16 ? __uint_as_float(u32(value) << 16) : from_float16(value);
+}
+
+constexpr u32 kOnes = BF16 ? 0x3f803f80 : 0x3c003c00, kSigns = 0x80008000;
+
+// A pair of floats whose last place is 2^-kShift, and whose mantissas are zero.
+template <int kShift>
+constexpr u32 kBase = 0x10001 * (BF16 ? 0x4300 - (kShift << 7) : 0x6400 - (kShift << 10));
+
+__device__ inline u32 fma_pairs(u32 a, u32 b, u32 c) {
   u32 pair;
-  asm("fma.rn." ELEMENT "x2 %0, %1, %2, %3;"
-      : "=r"(pair)
-      : "r"(in_base(0x00800080)), "r"(kMinusOne), "r"(in_base(0x007f007f)));
+  asm("fma.rn." ELEMENT "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
   return pair;
+}
+
+// `bits & mask | rest`, which the compiler would make two instructions of.
+__device__ inline u32 insert(u32 bits, u32 mask, u32 rest) {
+  u32 both;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(both) : "r"(bits), "r"(mask), "r"(rest));
+  return both;
+}
+
+// Bytes `first` and `first + 1` of eight signed ones, as a pair of floats, times 2^-kShift.
+//
+// A signed byte is its low 7 bits less its top bit. Each part, put in the mantissa of `kBase`,
+// comes out as that float plus the part, and their difference is exact.
+template <int kShift = 0>
+__device__ inline u32 signed_pair(u32 low, u32 high, int first) {
+  const u32 both = __byte_perm(low, high, first * 0x101 + 0x100);
+  const u32 top = insert(both, 0x00800080, kBase<kShift>);
+  return fma_pairs(top, kOnes | kSigns, insert(both, 0x007f007f, kBase<kShift>));
 }
 
 // From sm_90 on, a kernel may start before the previous one ends. Until this call it must not

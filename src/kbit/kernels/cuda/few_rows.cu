@@ -4,7 +4,7 @@
 // Each warp streams its share through a private ring in shared memory, so the main loop has no
 // barrier. Codes become 16-bit floats, by a table or by arithmetic, and are the A operand of
 // mma.m16n8k16; the rows of x are its 8 columns. Scales multiply the fp32 sums, so they are never
-// rounded.
+// rounded. An offset multiplies the sum of x over its group.
 //
 // Compile-time parameters, beside those of the headers:
 //   WIDTH    columns of the weight. As a constant it turns most addresses into immediates.
@@ -28,7 +28,11 @@ constexpr int kSlotBytes = 16 * kSlotStride;  // one tile of one chunk
 constexpr int kGroups = kChunk / GROUP;
 constexpr int kChunks = (WIDTH + kChunk - 1) / kChunk;
 constexpr int kRowBytes = WIDTH * BITS / 8;
-constexpr int kScaleStride = kChunks * kGroups + 1;  // odd, so that rows fall in different banks
+constexpr int kScaleStride = kChunks * kGroups + 1;   // odd, so that rows fall in different banks
+constexpr int kOffsetsAt = kTileRows * kScaleStride;  // they follow the scales
+constexpr int kRun = kRunWithin<kChunk>;
+// Among a row's staged scales, so that lanes with a run each store to consecutive places.
+constexpr int kChunkStep = kRun > 1 ? 1 : kGroups, kGroupStep = kRun > 1 ? kChunks : 1;
 constexpr int kCopyBytes = kRowBytes % 16 ? 4 : 16;
 constexpr int kRingBytes = WARPS * DEPTH * kSlotBytes;
 constexpr int kSumStride = kTileRows + 4;  // spreads a fragment's stores over all banks
@@ -42,7 +46,7 @@ __device__ inline void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 
 // A slot holds 16 rows by 4 pieces of 32 columns. From each row `quad` and `quad + 8` and each
 // piece, a lane takes 8 consecutive columns: words[piece][half].
-using Words = u32[4][2][BITS == 8 ? 2 : 1];
+using Words = u32[4][2][BITS > 4 ? 2 : 1];
 
 #if BITS == 4
 
@@ -114,6 +118,27 @@ __device__ inline u32 decode(const u32 (&word)[1], int index) {
 }
 
 #endif
+#elif BITS < 8
+
+// Without a swizzle, whose addresses would spill from registers. At most two lanes share a bank.
+__device__ inline u32 slot_offset(int row, int index) { return row * kChunkBytes + index * 16; }
+
+__device__ inline void read_slot(u32 slot, Words& words) {
+  const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+  const u32 first = slot + quad * kChunkBytes + member * BITS / 4 * 4;
+#pragma unroll
+  for (int i = 0; i < 16; i++) {
+    asm volatile("ld.shared.u32 %0, [%1];"
+                 : "=r"(words[i / 4][i / 2 % 2][i % 2])
+                 : "r"(first + i / 2 % 2 * 8 * kChunkBytes + (i / 4 * BITS + i % 2) * 4)
+                 : "memory");
+  }
+}
+
+__device__ inline u32 decode(const u32 (&word)[2], int index) {
+  return wide_pair(word[0], word[1], threadIdx.x % 4 * BITS, index);
+}
+
 #else
 
 __device__ inline u32 slot_offset(int row, int index) {
@@ -133,43 +158,49 @@ __device__ inline void read_slot(u32 slot, Words& words) {
 
 __device__ inline u32 decode(const u32 (&word)[2], int index) {
   const int first = index % 2 * 2;
-  if (!TABLE) return signed_pair(word[index / 2], 0, first);
+  if (!TABLE) return signed_pair<kShift>(word[index / 2], 0, first);
   return __byte_perm(look_up(word[index / 2], first), look_up(word[index / 2], first + 1), 0x5410);
 }
 
 #endif
 
-// Decodes this block's scales, one per group, with zeros past the end of a row.
+// Decodes this block's scales and offsets, one per group, with zeros past the end of a row.
 __device__ inline void stage_scales(const Args& args, int first_row, float* staged) {
+  using Stored = StoredScales<kRun>;
   constexpr int kRows = kTileRows / WARPS;
-  constexpr int kColumns = kChunks * kGroups, kAllSteps = (kColumns + 31) / 32;
+  constexpr int kColumns = kChunks * kGroups / kRun, kAllSteps = (kColumns + 31) / 32;
+  constexpr int kInFlight = Stored::kRegisters <= 2 ? 32 : 84 / Stored::kRegisters;
   constexpr int kSteps =
-      kAllSteps * kRows <= 32 ? kAllSteps : (15 + kRows) / kRows;  // loads in flight
+      kAllSteps * kRows <= kInFlight ? kAllSteps : (kInFlight / 2 - 1 + kRows) / kRows;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  constexpr int groups = WIDTH / GROUP;
-  const int shift = int(args.block_shift) - (GROUP == 128  ? 7
-                                             : GROUP == 64 ? 6
-                                             : GROUP == 32 ? 5
-                                                           : 4);
-  const float offset = NESTED ? *args.scale_offset : 0;
+  constexpr int runs = WIDTH / GROUP / kRun;
+  constexpr int kGroupShift = GROUP == 128 ? 7 : GROUP == 64 ? 6 : GROUP == 32 ? 5 : 4;
+  const int shift = kRun > 1 ? 0 : int(block_shift(args)) - kGroupShift;
+  const float nested_offset = NESTED ? *args.scale_offset : 0;
   for (int first = lane; first < kColumns; first += 32 * kSteps) {
-    StoredScale scale[kRows][kSteps];
+    Stored stored[kRows][kSteps];
 #pragma unroll
     for (int r = 0; r < kRows; r++) {
       const i64 row = min(first_row + warp + r * WARPS, int(args.out_features) - 1);
 #pragma unroll
       for (int s = 0; s < kSteps; s++) {
-        scale[r][s].load(args, (row * groups + min(first + 32 * s, groups - 1)) >> shift);
+        const i64 group = row_start(row, WIDTH, GROUP) + min(first + 32 * s, runs - 1) * kRun;
+        stored[r][s].load(args, group >> shift);
       }
     }
 #pragma unroll
     for (int r = 0; r < kRows; r++) {
 #pragma unroll
       for (int s = 0; s < kSteps; s++) {
-        const int group = first + 32 * s;
-        const float value = scale[r][s].decode(args, offset);
-        if (group < kColumns)
-          staged[(warp + r * WARPS) * kScaleStride + group] = group < groups ? value : 0;
+#pragma unroll
+        for (int i = 0; i < kRun; i++) {
+          const int run = first + 32 * s;
+          const float scale = stored[r][s].scale(args, nested_offset, i);
+          if (run >= kColumns) continue;
+          const int at = (warp + r * WARPS) * kScaleStride + run + i * kGroupStep;
+          staged[at] = run < runs ? scale : 0;
+          if (OFFSETS) staged[kOffsetsAt + at] = run < runs ? stored[r][s].offset(i) : 0;
+        }
       }
     }
   }
@@ -185,6 +216,45 @@ __device__ inline void load_x(const u16* from, int rows, int chunk, uint4 (&x)[B
     for (int piece = 0; piece < 4; piece++) {
       const bool in_row = WIDTH % kChunk == 0 || column + 32 * piece < WIDTH;
       x[b][piece] = in_row && 8 * b + quad < rows ? source[b * WIDTH + 4 * piece] : uint4{};
+    }
+  }
+}
+
+// A step has columns from all over its piece. So a group of 16 takes both of the piece's steps,
+// with zeros for x in the lanes that hold the other 16.
+constexpr int kMmas = GROUP == 16 ? 2 : GROUP / 16;
+
+// Adds the product of `a` and a batch of x, over one group of a chunk.
+__device__ inline void multiply(float (&sum)[4], const u32 (&a)[kMmas][4], const uint4 (&x)[4],
+                                int group) {
+  const bool is_mine = GROUP > 16 || threadIdx.x % 4 / 2 == group % 2;
+#pragma unroll
+  for (int step = 0; step < kMmas; step++) {
+    const uint4 v = is_mine ? x[group * GROUP / 32 + step / 2] : uint4{};
+    mma(sum, a[step], step % 2 ? v.z : v.x, step % 2 ? v.w : v.y);
+  }
+}
+
+// A product with ones puts the sums of x in the very lanes that need them, for all tiles.
+__device__ inline void add_offsets(const float* offsets, int chunk, const uint4 (&x)[BATCHES][4],
+                                   float (&total)[TILES][BATCHES][4]) {
+  const int quad = threadIdx.x % 32 / 4;
+  u32 ones[kMmas][4];
+#pragma unroll
+  for (int i = 0; i < 4 * kMmas; i++) ones[i / 4][i % 4] = kOnes;
+#pragma unroll
+  for (int group = 0; group < kGroups; group++) {
+    float sums[BATCHES][4] = {};
+#pragma unroll
+    for (int b = 0; b < BATCHES; b++) multiply(sums[b], ones, x[b], group);
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) {
+      const float* offset =
+          offsets + (16 * tile + quad) * kScaleStride + chunk * kChunkStep + group * kGroupStep;
+      const float row_offset[2] = {offset[0], offset[8 * kScaleStride]};
+#pragma unroll
+      for (int i = 0; i < 4 * BATCHES; i++)
+        total[tile][i / 4][i % 4] += sums[i / 4][i % 2] * row_offset[i % 4 / 2];
     }
   }
 }
@@ -248,12 +318,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   // Starts copying the warp's `step`th tile from `chunk` on. Past the end, it copies zeros.
   const auto fetch = [&](int slot, int chunk, int step) {
-    constexpr int kPerRow = kSlotStride / kCopyBytes, kRowsAtOnce = 32 / kPerRow;
+    constexpr int kPerRow = (BITS > 4 ? 128 : kSlotStride) / kCopyBytes, kRowsAtOnce = 32 / kPerRow;
     const int lane_row = lane / kPerRow, within = lane % kPerRow * kCopyBytes;
     const int byte = (chunk + step / TILES * WARPS) * kChunkBytes + within;
     const u8* source = codes + (lane_row * kRowBytes + byte);
 #pragma unroll
     for (int first = 0; first < 16; first += kRowsAtOnce) {
+      if (kPerRow * kCopyBytes > kSlotStride && within >= kSlotStride) break;
       const int row = step % TILES * 16 + first;
       const bool inside = within < kChunkBytes && byte < kRowBytes && row + lane_row <= last_row;
       const u32 target =
@@ -298,33 +369,27 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
 #pragma unroll
       for (int group = 0; group < kGroups; group++) {
-        // A step has columns from all over its piece. So a group of 16 takes both of the piece's
-        // steps, with zeros for x in the lanes that hold the other 16.
-        constexpr int kSteps = GROUP == 16 ? 2 : GROUP / 16;
-        const bool is_mine = GROUP > 16 || member / 2 == group % 2;
         const int first_piece = group * GROUP / 32;
-        u32 a[kSteps][4];
+        u32 a[kMmas][4];
 #pragma unroll
-        for (int step = 0; step < kSteps; step++) {
+        for (int step = 0; step < kMmas; step++) {
           const auto& piece = words[first_piece + step / 2];
 #pragma unroll
           for (int i = 0; i < 4; i++) a[step][i] = decode(piece[i % 2], step % 2 * 2 + i / 2);
         }
-        const float* scale = scales + (16 * tile + quad) * kScaleStride + chunk * kGroups + group;
+        const float* scale =
+            scales + (16 * tile + quad) * kScaleStride + chunk * kChunkStep + group * kGroupStep;
         const float row_scale[2] = {BY_ROW ? 1 : scale[0], BY_ROW ? 1 : scale[8 * kScaleStride]};
 #pragma unroll
         for (int b = 0; b < BATCHES; b++) {
           float sum[4] = {};
-#pragma unroll
-          for (int step = 0; step < kSteps; step++) {
-            const uint4 v = is_mine ? x[b][first_piece + step / 2] : uint4{};
-            mma(sum, a[step], step % 2 ? v.z : v.x, step % 2 ? v.w : v.y);
-          }
+          multiply(sum, a, x[b], group);
 #pragma unroll
           for (int i = 0; i < 4; i++) total[tile][b][i] += sum[i] * row_scale[i / 2];
         }
       }
     }
+    if (OFFSETS) add_offsets(scales + kOffsetsAt, chunk, x, total);
   }
 
   // Add up the warps' totals, a batch at a time, in the same shared memory.

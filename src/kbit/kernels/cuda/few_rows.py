@@ -1,5 +1,6 @@
 """The tiles of few_rows.cu."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -14,16 +15,19 @@ from kbit.kernels.cuda.launcher import Kernel
 _MAX_ROWS = 128
 _MAX_TILES = 7  # with 4 batches, more sums than this spill from registers
 _EARLY_BYTES = 2**16
+# Warps and depth, by batches: the best of a sweep on an H100, for widths from 576 to 28672.
+_RINGS = {1: (16, 2), 2: (8, 3), 3: (8, 4), 4: (8, 4)}
 _DEPTHS = {8: 2, 2: 3, 1: 4}  # for slots of other sizes than the sweep's
 
 
 def _shared_bytes(
     tiles: int, warps: int, depth: int, width: int, format: Format, longest: int
 ) -> int:
-    """The table, the rings and the scales; or else the final sums."""
+    """The table, the rings, and the scales and offsets; or else the final sums."""
     rings = warps * depth * 256 * (4 if format.bits == 3 else format.bits)
     scale_stride = ceil_div(width, 128) * (128 // weight.group_size(width, format, longest)) + 1
     scales = 0 if weight.by_row(width, format) else 16 * tiles * scale_stride * 4
+    scales *= 1 + weight.has_offsets(format)
     return max(weight.table_bytes(format) + rings + scales, warps * 8 * (16 * tiles + 4) * 4)
 
 
@@ -41,12 +45,12 @@ def choose(
     height, width = shape
     slices = ceil_div(rows, 32)
     batches = ceil_div(rows, 8 * slices)
-    # The best of a sweep on an H100, for widths from 576 to 28672. Deeper rings were slower.
-    warps, depth = {1: (16, 2), 2: (8, 3)}.get(batches, (8, 4))
+    best, depth = _RINGS[batches]
     depth = _DEPTHS.get(format.bits, depth)
     longest = 128 if batches == 1 else 64  # long groups stage fewer scales, but take registers
     work = ceil_div(height, 16) * slices * times
-    for most in range(_MAX_TILES, 0, -1):
+    # Fewer warps make room for the scales of a wide weight, where shared memory is small.
+    for warps, most in itertools.product((best, best // 2, 4), range(_MAX_TILES, 0, -1)):
         tiles = ceil_div(work, device.processors * ceil_div(work, device.processors * most))
         shared_bytes = _shared_bytes(tiles, warps, depth, width, format, longest)
         if shared_bytes <= device.shared_limit:

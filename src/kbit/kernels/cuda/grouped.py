@@ -10,7 +10,8 @@ from kbit.kernels.cuda import few_rows
 from kbit.kernels.cuda.driver import properties
 from kbit.kernels.cuda.launcher import launcher
 from kbit.kernels.cuda.linear import can_fuse
-from kbit.kernels.interface import GroupedKernel, Grouping, linear_args
+from kbit.kernels.cuda.weight import linear_args
+from kbit.kernels.interface import GroupedKernel, Grouping
 from kbit.kernels.memory import address_of
 
 _ROUTING = struct.Struct("Q2q")

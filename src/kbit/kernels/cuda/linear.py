@@ -10,12 +10,13 @@ from kbit.kernels.cuda import few_rows, many_rows
 from kbit.kernels.cuda.driver import properties
 from kbit.kernels.cuda.launcher import allocator, launcher
 from kbit.kernels.cuda.tensor_maps import ALIGNMENT
-from kbit.kernels.interface import LinearKernel, has_whole_runs, linear_args
+from kbit.kernels.cuda.weight import can_read, linear_args
+from kbit.kernels.interface import LinearKernel
 from kbit.kernels.memory import address_of
 
 
 def can_fuse(x: Tensor, weight: QuantizedTensor) -> bool:
-    return x.dtype != torch.float32 and weight.zeros is None and has_whole_runs(weight)
+    return x.dtype != torch.float32 and can_read(weight.shape[1], weight.format)
 
 
 def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:

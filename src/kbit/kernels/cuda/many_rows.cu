@@ -4,8 +4,8 @@
 // weight into registers, while its previous 64 columns are being multiplied. Several warpgroups and
 // the thread blocks of a cluster can share the width, and then add up in a fixed order.
 //
-// A block's scale multiplies the 16-bit weights, as before a dense matmul. A row's multiplies its
-// sum.
+// A block's scale and offset go into the 16-bit weights, as before a dense matmul. A row's scale
+// multiplies its sum.
 //
 // Compile-time parameters, beside those of the headers:
 //   TILES       64-row tiles of the weight per thread block
@@ -25,9 +25,9 @@ struct Launch {
 constexpr int kTileRows = 64 * TILES;
 constexpr int kWorkers = 128 * TILES * SHARES;
 constexpr bool kNeedsRegisters = ROWS > 128;
-constexpr int kSteps = BITS == 8 ? 2 : 4;  // slots of x for each slot of codes
+constexpr int kSteps = BITS > 4 ? 2 : 4;  // slots of x for each slot of codes
 constexpr int kChunk = 64 * kSteps;
-constexpr int kChunkBytes = kChunk * BITS / 8;  // below 4 bits, the rest of a slot goes unread
+constexpr int kChunkBytes = kChunk * BITS / 8;  // any rest of a slot goes unread
 constexpr int kAhead = 2;  // chunks to prefetch while the previous kernel ends; 4 were no faster
 constexpr int kGroups = BY_ROW ? 1 : 64 / GROUP;  // in a step
 constexpr int kSumStride = kTileRows + 4;         // spreads a fragment's stores over all banks
@@ -43,18 +43,20 @@ using XRing = Ring<kXStart, kXBytes, X_DEPTH, kBarriers + CodeRing::kBarrierByte
 
 __device__ inline int own_share() { return SHARES > 1 ? threadIdx.x / (128 * TILES) : 0; }
 
-// The scales of a lane's two rows. Each lane of a quad holds those of one step of a chunk.
+// The scales and offsets of a lane's two rows. Each lane of a quad holds those of one step of a
+// chunk.
 struct Scales {
-  StoredScale next[kGroups][2];
-  u32 pairs[kGroups];
-  i64 row_start[2];
-  float offset, factor;
+  static constexpr int kRun = kRunWithin<64>;
+  StoredScales<kRun> next[kGroups / kRun][2];
+  u32 pairs[kGroups], offsets[kGroups];
+  i64 starts[2];
+  float nested_offset, factor;
 
   __device__ void load(const Args& args, int chunk) {
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; i++) {
+    for (int i = 0; i < 2 * kGroups / kRun; i++) {
       const int at = min(column(chunk, i / 2), int(args.in_features) - 1);
-      next[i / 2][i % 2].load(args, (row_start[i % 2] + at) >> args.block_shift);
+      next[i / 2][i % 2].load(args, (starts[i % 2] + at) >> block_shift(args) & -kRun);
     }
   }
 
@@ -62,9 +64,13 @@ struct Scales {
   __device__ void advance(const Args& args, int chunk) {
 #pragma unroll
     for (int group = 0; group < kGroups; group++) {
-      const u32 pair = round_pair(next[group][0].decode(args, offset) * factor,
-                                  next[group][1].decode(args, offset) * factor);
-      pairs[group] = column(chunk, group) < args.in_features ? pair : 0;
+      const auto& rows = next[group / kRun];
+      const int i = group % kRun;
+      const u32 pair = round_pair(rows[0].scale(args, nested_offset, i) * factor,
+                                  rows[1].scale(args, nested_offset, i) * factor);
+      const bool inside = column(chunk, group) < args.in_features;
+      pairs[group] = inside ? pair : 0;
+      if (OFFSETS) offsets[group] = inside ? round_pair(rows[0].offset(i), rows[1].offset(i)) : 0;
     }
     load(args, chunk + 1);
   }
@@ -77,11 +83,16 @@ struct Scales {
 #pragma unroll
     for (int group = 0; group < kGroups; group++) {
       const u32 pair = __shfl_sync(~0u, pairs[group], step, 4);
+      const u32 offset = OFFSETS ? __shfl_sync(~0u, offsets[group], step, 4) : 0;
 #pragma unroll
       for (int i = 0; i < GROUP / 4; i++) {
-        asm("mul.rn." ELEMENT "x2 %0, %0, %1;"
-            : "+r"(weights[group * GROUP / 16 + i / 4][i % 4])
-            : "r"(__byte_perm(pair, 0, i % 2 ? 0x3232 : 0x1010)));
+        u32& weight = weights[group * GROUP / 16 + i / 4][i % 4];
+        const u32 row = i % 2 ? 0x3232 : 0x1010, scale = __byte_perm(pair, 0, row);
+        if (OFFSETS) {
+          weight = fma_pairs(weight, scale, __byte_perm(offset, 0, row));
+        } else {
+          asm("mul.rn." ELEMENT "x2 %0, %0, %1;" : "+r"(weight) : "r"(scale));
+        }
       }
     }
   }
@@ -90,7 +101,7 @@ struct Scales {
 // The power of two that, taken out of the codebook and put into the scales, gives those the size of
 // the weights. They then fit in fp16 whenever the weights do.
 __device__ inline float codebook_size(const Args& args, float entry) {
-  if (BY_ROW) return 1;
+  if (BY_ROW || !TABLE) return 1;
   u32 exponent = __float_as_uint(entry) & 0x7f800000;
   for (int i = threadIdx.x % 32; BITS == 8 && i < 256; i += 32)
     exponent = max(exponent, __float_as_uint(args.codebook[i]) & 0x7f800000);
@@ -121,6 +132,8 @@ __device__ inline void decode(int slot, int row, int step, u32 (&pairs)[8]) {
     const u32 first = word(run * BITS), last = word(run * BITS + BITS - 1);
     if (BITS == 8) {
       pairs[run] = byte_pair(first, last, 2 * member);
+    } else if (BITS > 4) {
+      pairs[run] = wide_pair(first, last, run * BITS, member);
     } else if (BITS == 4) {
       pairs[run] = look_up(first, member);
     } else {
@@ -137,9 +150,9 @@ __device__ inline void accumulate(const Args& args, int first_row, int row, int 
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int own = min(first_row + row + 8 * half, int(args.out_features) - 1);
-      scales.row_start[half] = own * args.in_features;
+      scales.starts[half] = row_start(own, args.in_features);
     }
-    scales.offset = NESTED ? *args.scale_offset : 0;
+    scales.nested_offset = NESTED ? *args.scale_offset : 0;
     scales.load(args, begin);
   }
   scales.factor = codebook_size(args, entry);

@@ -53,7 +53,7 @@ def choose(
         return None
     few = 64 if values <= 2**20 else 16 if values < 48e6 else 8
     if format.bits != 4 and format.codebook is not None:  # these take longer to decode here
-        few = max(few, 32)
+        few = max(few, 16 if format.block_size == 16 else 32)  # short groups spill there
     if not few < rows <= _MAX_ROWS:
         return None
     time, tiling, split = min(_estimates(rows, shape, device))
@@ -92,7 +92,7 @@ def _kernel(
 ) -> Kernel:
     groups, table = tiling.tiles * tiling.shares, ceil_div(weight.table_bytes(format), 1024) * 1024
     code_slot, x_slot = groups * 64 * 128, tiling.shares * tiling.rows * 128
-    code_depth = 8 // groups + (format.bits == 8)
+    code_depth = 8 // groups + (format.bits > 4)
     x_depth = min(8, (device.shared_limit - 256 - table - code_depth * code_slot) // x_slot)
     sums = tiling.shares * tiling.rows * (64 * tiling.tiles + 4) * 4
     own = {"ROWS": tiling.rows, "TILES": tiling.tiles, "SHARES": tiling.shares, "SPLIT": split}

@@ -7,7 +7,7 @@ from kbit.kernels.cuda import few_rows
 from kbit.kernels.cuda.driver import properties
 from kbit.kernels.cuda.launcher import launcher
 from kbit.kernels.cuda.linear import can_fuse
-from kbit.kernels.interface import kind_of, linear_args
+from kbit.kernels.cuda.weight import linear_args
 from kbit.kernels.memory import address_of
 from kbit.kernels.steps import Project, Run, Step
 
@@ -19,11 +19,7 @@ def plan_step(step: Step) -> Run | None:
         return None
     args, formats = b"", set()
     for (spec, parts, bias), out in zip(step.matrices, step.outs, strict=True):
-        if (
-            spec is None
-            or kind_of(spec.format) in ("compact", "other")
-            or address_of(parts[0]) % 16
-        ):
+        if spec is None or address_of(parts[0]) % 16:
             return None
         if not can_fuse(x, weight := assemble(spec, parts, x.dtype)):
             return None

@@ -1,14 +1,21 @@
 // How the fused matmuls read a weight, straight from the checkpoint layout.
 //
 // Compile-time parameters:
-//   BITS     1 to 4, or 8
-//   TABLE    1 if codes are indices into a codebook, 0 for signed bytes
-//   BY_ROW   1 if there is a scale per row, 0 for blocks whose size is a power of two
-//   NESTED   1 if scales are 8-bit codes
-//   GROUP    a run of columns that never crosses a block
+//   BITS         1 to 6, or 8
+//   TABLE        1 if codes are indices into a codebook; 0 for signed bytes, and for 5 or 6 bits
+//   LOWEST       the first of consecutive whole levels, if there are offsets or no table
+//   SPAN         what has a scale: a `Span`
+//   BY_ROW       1 if that is a row, and there are no offsets. It can then multiply the row's sum
+//   NESTED       1 if scales are 8-bit codes
+//   OFFSETS      1 if there are offsets or zero points
+//   OFFSET_SIGN  the factor from the stored offsets, or 0 for zero points
+//   GROUP        a run of columns that never crosses a block
+//   SCALE_* and ZERO_*, each with TYPE, BITS, LOWEST and PER_OUTER: the parameters of `Numbers`
 #pragma once
 
-#include "common.cuh"
+#include "numbers.cuh"
+
+enum Span { kBlockSpan, kRowSpan, kTileSpan };  // a block's size is a power of two
 
 struct Args {
   const u16* x;
@@ -17,14 +24,24 @@ struct Args {
   const u8* codes;
   const void* scales;
   const float* codebook;
-  const float* outer_scales;
+  const void* outer_scales;
   const float* scale_codebook;
   const float* scale_offset;
-  const float* zeros;  // always null
+  const void* zeros;
+#if ZERO_PER_OUTER
+  const void* outer_zeros;
+#endif
   i64 bits, block_size, block_shift;
   double unit;
   i64 rows, out_features, in_features;
 };
+
+// With offsets, the levels are centred on zero. Or else a level times its scale and the offset
+// would both be larger than the weight, and so would their rounding errors.
+constexpr int kCentre = OFFSETS ? LOWEST + (1 << BITS - 1) : 0;
+
+// Computed levels are divided by 2^kShift, so that scales fit in fp16 whenever the weights do.
+constexpr int kShift = TABLE || BY_ROW ? 0 : BITS - 2;
 
 // Shared memory starts with a table. Each pair of codes, or 8-bit code, has a copy of its values
 // per bank, so that lookups never conflict.
@@ -32,7 +49,7 @@ constexpr int kTableBytes = TABLE * 32 * 4 << (BITS == 8 ? 8 : 2 * BITS);
 
 // What `fill_table` needs from this lane. Loading it early hides the latency.
 __device__ inline float load_entry(const Args& args) {
-  return BITS < 8 ? args.codebook[threadIdx.x % (1 << BITS)] : 0;
+  return TABLE && BITS < 8 ? args.codebook[threadIdx.x % (1 << BITS)] - kCentre : 0;
 }
 
 template <int kThreads>
@@ -41,7 +58,7 @@ __device__ inline void fill_table(const Args& args, float entry, float factor = 
 #pragma unroll
   for (int i = threadIdx.x; i < kTableBytes / 16; i += kThreads) {
     const int both = i / 8;
-    const u32 pair = BITS == 8 ? round_pair(args.codebook[both] * factor, 0)
+    const u32 pair = BITS == 8 ? round_pair((args.codebook[both] - kCentre) * factor, 0)
                                : round_pair(__shfl_sync(~0u, entry, both >> BITS),
                                             __shfl_sync(~0u, entry, both % (1 << BITS)));
     reinterpret_cast<uint4*>(shared)[i] = make_uint4(pair, pair, pair, pair);
@@ -57,7 +74,7 @@ __device__ inline u32 look_up(u32 word, int byte, int shift = 0) {
 
 // The values of codes `first` and `first + 1` of eight 8-bit ones.
 __device__ inline u32 byte_pair(u32 low, u32 high, int first) {
-  if (!TABLE) return signed_pair(low, high, first);
+  if (!TABLE) return signed_pair<kShift>(low, high, first);
   const u32 both = __byte_perm(low, high, first * 0x11 + 0x10);
   return __byte_perm(look_up(both, 0), look_up(both, 1), 0x5410);
 }
@@ -72,31 +89,86 @@ __device__ inline u32 narrow_pair(u32 run, int index) {
   return *reinterpret_cast<const u32*>(shared + (pair | threadIdx.x % 32 * 4));
 }
 
-// A block's scale in two steps, so that other work can hide the first one's latency.
-struct StoredScale {
-  float value;
+// With 5 or 6 bits, the `index`th pair of a run that starts at `byte` of `low` and ends in `high`.
+// A pair lies within two bytes.
+__device__ inline u32 wide_pair(u32 low, u32 high, u32 byte, u32 index) {
+  constexpr u32 kMask = (1 << BITS) - 1;
+  constexpr u32 kLess = kBase<kShift> + 0x10001 * (kCentre - LOWEST) | kSigns;
+  const u32 bit = 2 * BITS * index;
+  const u32 window = __byte_perm(low, high, (byte % 4 + bit / 8) * 0x11 + 1);
+  const u32 first = insert(window >> 16 - BITS - bit % 8, kMask, kBase<kShift>);
+  return fma_pairs(insert(window << 2 * BITS + bit % 8, kMask << 16, first), kOnes, kLess);
+}
+
+// The scale of a weight has the index `row_start(row, width) + column >> block_shift(args)`. The
+// start is counted in steps of `unit` columns.
+__device__ inline i64 row_start(i64 row, i64 width, int unit = 1) {
+  if (SPAN == kTileSpan) return (row >> 7) * ((width + 127 & -128) / unit);
+  return row * ((SPAN == kRowSpan ? 1ll << 31 : width) / unit);
+}
+
+__device__ inline i64 block_shift(const Args& args) {
+  return SPAN == kTileSpan ? 7 : SPAN == kRowSpan ? 31 : args.block_shift;
+}
+
+template <int kRun>
+using ScaleNumbers = Numbers<kRun, SCALE_TYPE, SCALE_BITS, SCALE_LOWEST, SCALE_PER_OUTER>;
+template <int kRun>
+using ZeroNumbers = Numbers<kRun, ZERO_TYPE, ZERO_BITS, ZERO_LOWEST, ZERO_PER_OUTER>;
+
+// Packed scales share bytes and an outer scale, so those of several groups are loaded together.
+// Their blocks are as long as a group.
+template <int kColumns>
+constexpr int kRunWithin = SCALE_BITS ? kColumns / GROUP : 1;
+
+// The scales and offsets of a run of blocks, in two steps as in `Numbers`.
+template <int kRun>
+struct StoredScales {
+  static constexpr int kRegisters =
+      ScaleNumbers<kRun>::kRegisters + NESTED + OFFSETS * ZeroNumbers<kRun>::kRegisters;
+
+  ScaleNumbers<kRun> scales;  // or if they are nested, the outer one
   u32 code;
+  ZeroNumbers<kRun> zeros;
 
   __device__ void load(const Args& args, i64 block) {
     if (NESTED) code = static_cast<const u8*>(args.scales)[block];
-    value = NESTED ? args.outer_scales[block >> 8] : static_cast<const float*>(args.scales)[block];
+    NESTED ? scales.load(args.outer_scales, nullptr, block >> 8)
+           : scales.load(args.scales, args.outer_scales, block);
+#if ZERO_PER_OUTER
+    zeros.load(args.zeros, args.outer_zeros, block);
+#else
+    if (OFFSETS) zeros.load(args.zeros, nullptr, block);
+#endif
   }
 
-  __device__ float decode(const Args& args, float offset) const {
-    return NESTED ? __fadd_rn(__fmul_rn(args.scale_codebook[code], value), offset) : value;
+  __device__ float scale(const Args& args, float nested_offset, int index) const {
+    if (NESTED) return __fadd_rn(__fmul_rn(args.scale_codebook[code], scales[0]), nested_offset);
+    return scales[index] * (1 << kShift);
+  }
+
+  __device__ float offset(int index) const {
+    if (!OFFSET_SIGN) return (kCentre - zeros[index]) * scales[index];
+    return kCentre * scales[index] + OFFSET_SIGN * zeros[index];
   }
 };
 
-// Draws the scales of weights `begin` to `end` into L2. That is safe before the previous kernel has
-// ended, whatever it still writes. With few rows, codes too were no faster.
+// Draws the scales and offsets of weights `begin` to `end` into L2. That is safe before the
+// previous kernel has ended, whatever it still writes. With few rows, codes too were no faster.
 __device__ inline void prefetch_scales(const Args& args, i64 begin, i64 end, int thread,
                                        int threads) {
-  if (BY_ROW || __CUDA_ARCH__ < 900) return;
-  constexpr int kBytes = NESTED ? 1 : 4;
-  const i64 first = (begin >> args.block_shift) * kBytes, last = (end >> args.block_shift) * kBytes;
-  for (i64 at = first + thread * 128; at < last; at += threads * 128) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(args.scales) + at));
-  }
+  if (SPAN != kBlockSpan || __CUDA_ARCH__ < 900) return;
+  const i64 shift = args.block_shift;
+  constexpr int kScaleBits = NESTED ? 8 : ScaleNumbers<1>::kBitsEach;
+  prefetch_numbers<kScaleBits>(args.scales, begin, end, shift, thread, threads);
+  if (OFFSETS)
+    prefetch_numbers<ZeroNumbers<1>::kBitsEach>(args.zeros, begin, end, shift, thread, threads);
+#if SCALE_PER_OUTER
+  prefetch_numbers<16 / SCALE_PER_OUTER>(args.outer_scales, begin, end, shift, thread, threads);
+#endif
+#if ZERO_PER_OUTER
+  prefetch_numbers<16 / ZERO_PER_OUTER>(args.outer_zeros, begin, end, shift, thread, threads);
+#endif
 }
 
 // What turns the sum for a row of the weight into its output.
@@ -104,7 +176,9 @@ struct Finish {
   float scale, bias;
 
   __device__ void load(const Args& args, int row) {
-    scale = BY_ROW ? static_cast<const float*>(args.scales)[row] * float(args.unit) : 1;
+    ScaleNumbers<1> stored;
+    if (BY_ROW) stored.load(args.scales, nullptr, row);
+    scale = BY_ROW ? stored[0] * float(args.unit) : 1;
     bias = args.bias ? widen(args.bias[row]) : 0;
   }
 

@@ -8,7 +8,7 @@ import torch
 from kbit.kernels.reference.codec import plan_dequantize, quantize
 from kbit.kernels.reference.int8 import int8_matmul, quantize_rows
 from kbit.kernels.reference.int8_activations import plan_int8_activations
-from kbit.kernels.reference.rounding import fake_quantize, fake_quantize_backward
+from kbit.kernels.reference.rounding import fake_quantize, fake_quantize_backward, rounded_to_fp8
 from kbit.kernels.reference.search import best_scales, can_search
 from kbit.kernels.reference.steps import plan_step
 from kbit.kernels.reference.update import measure, update
@@ -18,7 +18,7 @@ OFFERS = {
     "plan_dequantize": (*range(1, 9), "int8", "compact", "other"),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
     "plan_int8_activations": (4, "compact"),
-    "plan_step": ("int8",),
+    **dict.fromkeys(("plan_step", "rounded_to_fp8"), ("int8",)),
     "update": (8, 32),
 }
 

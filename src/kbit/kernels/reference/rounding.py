@@ -38,7 +38,9 @@ def _like(blocks: Tensor, x: Tensor) -> Tensor:
 
 def rounded_to_fp8(x: Tensor) -> Tensor:
     """Each row in E4M3, under the scale that puts its largest magnitude at the top."""
-    wide, top = x.float(), torch.finfo(torch.float8_e4m3fn).max
+    wide = x.float()
+    # A tensor, since a GPU divides by a number through its inverse, which moves the ties.
+    top = wide.new_full((), torch.finfo(torch.float8_e4m3fn).max)
     scales = (wide.abs().amax(-1, keepdim=True) / top).clamp_min(torch.finfo(torch.float32).tiny)
     return ((wide / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
 

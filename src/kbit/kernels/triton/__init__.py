@@ -3,9 +3,10 @@
 import torch
 import triton
 
-from kbit.kernels.interface import BackendUnavailableError, require_gpu
+from kbit.kernels.interface import TUNED_KINDS, BackendUnavailableError, require_gpu
 from kbit.kernels.triton.cache import despite_cache
 from kbit.kernels.triton.codec import plan_dequantize, quantize
+from kbit.kernels.triton.fp8_codec import rounded_to_fp8
 from kbit.kernels.triton.grouped import plan_grouped
 from kbit.kernels.triton.int8_codec import quantize_rows
 from kbit.kernels.triton.int8_matmul import int8_matmul
@@ -20,9 +21,9 @@ from kbit.kernels.triton.update import measure, update
 OFFERS = {
     "quantize": (4, 8),
     "nest": (8,),
-    **dict.fromkeys(("plan_dequantize", "plan_linear", "plan_grouped"), (1, 2, 3, 4, 8, "int8")),
+    **dict.fromkeys(("plan_dequantize", "plan_linear", "plan_grouped"), TUNED_KINDS),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
-    "plan_step": ("int8",),
+    **dict.fromkeys(("plan_step", "rounded_to_fp8"), ("int8",)),
     "update": (8, 32),
 }
 

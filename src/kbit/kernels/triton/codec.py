@@ -11,9 +11,8 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.blocks import ceil_div
 from kbit.formats.levels import Levels
 from kbit.formats.packing import packed_size
-from kbit.formats.tensor import block_length
 from kbit.kernels.interface import BOOST, DequantizeKernel
-from kbit.kernels.triton.decoding import decode, load_scales, load_units, part_dtypes, spreader
+from kbit.kernels.triton.decoding import decoding_of, load_runs, part_dtypes, spreader
 from kbit.kernels.triton.launcher import INTERPRETED, launch, planned
 
 _BOOST = tl.constexpr(BOOST)
@@ -167,21 +166,18 @@ def dequantize_kernel(
     scale_codebook: tl.tensor,
     scale_offset: tl.tensor,
     zeros: tl.tensor,
+    outer_zeros: tl.tensor,
     count: tl.tensor,
     size: tl.tensor,
-    BITS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    UNIT: tl.constexpr,
+    HOW: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> None:
+    parts = codes, scales, codebook, outer_scales, scale_codebook, scale_offset, zeros, outer_zeros
     # A run is the 8 values that one thread decodes and stores together.
-    run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)
-    UNITS: tl.constexpr = 4 if BITS == 3 else BITS
-    packed = load_units(codes, run[:, None] * UNITS + tl.arange(0, UNITS)[None, :], size, BITS)
-    index = run[:, None] * 8 + tl.arange(0, 8)[None, :]
-    block = tl.minimum(run[:, None] * 8 if BLOCK % 8 == 0 else index, count - 1) // BLOCK
-    scale = load_scales(scales, outer_scales, scale_codebook, scale_offset, block)
-    values = decode(packed, codebook, scale, zeros, block, BITS, UNIT, FOR_DOT=False)
+    run = (tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS))[:, None]
+    index = run * 8 + tl.arange(0, 8)[None, :]
+    block = tl.minimum(run * 8 if HOW.block % 8 == 0 else index, count - 1) // HOW.block
+    values = load_runs(parts, run, block, size, HOW, 8, FOR_DOT=False)
     tl.store(out + index, values.to(out.dtype.element_ty), index < count)
 
 
@@ -193,9 +189,7 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
         [dtype, *part_dtypes(weight)],
         count,
         len(weight.codes),
-        BITS=weight.format.bits,
-        BLOCK=block_length(weight),
-        UNIT=weight.format._parts.codes.unit,
+        HOW=decoding_of(weight),
         RUNS=_TILE // 8,
     )
 

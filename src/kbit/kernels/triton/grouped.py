@@ -13,9 +13,8 @@ from torch import Tensor
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.blocks import ceil_div
-from kbit.formats.tensor import block_length
 from kbit.kernels.interface import GroupedKernel, Grouping
-from kbit.kernels.triton.decoding import has_runs, load_tile, part_dtypes, spreader
+from kbit.kernels.triton.decoding import decoding_of, has_runs, load_tile, part_dtypes, spreader
 from kbit.kernels.triton.launcher import planned
 
 _SORTED_AT_ONCE = 2048
@@ -87,9 +86,8 @@ def grouped_kernel(
     scale_codebook: tl.tensor,
     scale_offset: tl.tensor,
     zeros: tl.tensor,
-    BITS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    UNIT: tl.constexpr,
+    outer_zeros: tl.tensor,
+    HOW: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     COUNT: tl.constexpr,
@@ -107,6 +105,7 @@ def grouped_kernel(
     group, pair, real = _own_pairs(ids, order, tile, COUNT, GROUPS, TILE_M)
     if group > COUNT:
         return
+    parts = codes, scales, codebook, outer_scales, scale_codebook, scale_offset, zeros, outer_zeros
     n, top = first + tl.arange(0, TILE_OUT), group.to(tl.int64) * HEIGHT
     # The weight is the first operand, which tensor cores take from registers.
     total = tl.zeros((TILE_OUT, TILE_M), tl.float32)
@@ -116,18 +115,10 @@ def grouped_kernel(
             at = (pair // REPEAT * IN)[None, :] + k[:, None]
             inputs = tl.load(x + at, real[None, :] & (k[:, None] < IN), other=0)
             weight = load_tile(
-                codes,
-                scales,
-                codebook,
-                outer_scales,
-                scale_codebook,
-                scale_offset,
-                zeros,
+                parts,
                 top + tl.minimum(k if BACKWARD else n, HEIGHT - 1),
                 first if BACKWARD else start,
-                BITS,
-                BLOCK,
-                UNIT,
+                HOW,
                 WIDTH,
                 TILE_OUT if BACKWARD else TILE_IN,
                 FOR_DOT=True,
@@ -169,9 +160,7 @@ def plan_grouped(x: Tensor, weight: QuantizedTensor, how: Grouping) -> GroupedKe
         grouped_kernel,
         (most * ceil_div(width if backward else height, tiles["TILE_OUT"]),),
         [x.dtype, torch.int64, torch.int32, x.dtype, x.dtype, *part_dtypes(weight)],
-        BITS=weight.format.bits,
-        BLOCK=block_length(weight),
-        UNIT=weight.format._parts.codes.unit,
+        HOW=decoding_of(weight),
         HEIGHT=height,
         WIDTH=width,
         COUNT=count,

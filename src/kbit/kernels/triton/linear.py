@@ -1,4 +1,4 @@
-"""The fused matmul for few rows, in float32 too, and on GPUs that linear.cu does not cover."""
+"""The fused matmul for few rows, in float32 too, and where few_rows.cu cannot run."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,8 @@ from torch import Tensor
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.blocks import ceil_div
-from kbit.formats.tensor import block_length
 from kbit.kernels.interface import LinearKernel
-from kbit.kernels.triton.decoding import has_runs, load_tile, part_dtypes, spreader
+from kbit.kernels.triton.decoding import decoding_of, has_runs, load_tile, part_dtypes, spreader
 from kbit.kernels.triton.launcher import planned
 
 
@@ -28,36 +27,20 @@ def linear_kernel(
     scale_codebook: tl.tensor,
     scale_offset: tl.tensor,
     zeros: tl.tensor,
+    outer_zeros: tl.tensor,
     height: tl.tensor,
-    BITS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    UNIT: tl.constexpr,
+    HOW: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:
+    parts = codes, scales, codebook, outer_scales, scale_codebook, scale_offset, zeros, outer_zeros
     n = tl.program_id(0).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
     rows = tl.minimum(n, height - 1)
     totals = (tl.zeros((TILE_N, TILE_K), tl.float32),) * ROWS
     for start in range(0, WIDTH, TILE_K):
-        weight = load_tile(
-            codes,
-            scales,
-            codebook,
-            outer_scales,
-            scale_codebook,
-            scale_offset,
-            zeros,
-            rows,
-            start,
-            BITS,
-            BLOCK,
-            UNIT,
-            WIDTH,
-            TILE_K,
-            FOR_DOT=False,
-        )
+        weight = load_tile(parts, rows, start, HOW, WIDTH, TILE_K, FOR_DOT=False)
         k = start + tl.arange(0, TILE_K)[None, :]
         updated = ()
         for row in tl.static_range(ROWS):
@@ -91,9 +74,7 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         (ceil_div(height, tiles["TILE_N"]),),
         [x.dtype] * 3 + part_dtypes(weight),
         height,
-        BITS=weight.format.bits,
-        BLOCK=block_length(weight),
-        UNIT=weight.format._parts.codes.unit,
+        HOW=decoding_of(weight),
         WIDTH=width,
         ROWS=rows,
         **tiles,

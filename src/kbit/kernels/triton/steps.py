@@ -2,8 +2,8 @@
 
 import functools
 
-from kbit.kernels.steps import Adapt, AddNorm, Attend, Combine, Gate, Route, Run, Step
-from kbit.kernels.triton import adapters, attention, routing, rows
+from kbit.kernels.steps import Adapt, AddNorm, Attend, Combine, Gate, RoundToFp8, Route, Run, Step
+from kbit.kernels.triton import adapters, attention, fp8_codec, routing, rows
 
 
 def plan_step(step: Step) -> Run | None:
@@ -13,6 +13,8 @@ def plan_step(step: Step) -> Run | None:
         return functools.partial(attention.attend, step)
     if isinstance(step, Route) and len(step.x) <= routing.MOST_ROWS:
         return functools.partial(routing.route, step)
+    if isinstance(step, RoundToFp8):
+        return functools.partial(fp8_codec.fill_with_fp8, step.x, step.out)
     if isinstance(step, Combine):
         return functools.partial(routing.combine, step)
     if isinstance(step, Adapt) and step.ids is None and len(step.x) <= adapters.MOST_ROWS:

@@ -1,0 +1,54 @@
+"""FP8 activations on each backend, against the reference on the CPU."""
+
+import pytest
+import torch
+from support import DTYPES, assert_equal
+
+from kbit.formats.codebooks import FINITE_E4M3
+from kbit.kernels import dispatch
+from kbit.kernels.reference.rounding import rounded_to_fp8
+from kbit.kernels.steps import RoundToFp8
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # NumPy meets a NaN
+
+
+def awkward_rows(dtype, width=800):
+    """Every level and tie with its neighbours, under scales of any size; zeros; and no numbers."""
+    levels = torch.tensor(FINITE_E4M3).unique()
+    ties = (levels[1:] + levels[:-1]) / 2
+    row = torch.cat([ties, ties.nextafter(ties * 0), ties.nextafter(ties * 2), levels])
+    info = torch.finfo(dtype)
+    sizes = torch.tensor([1, 1, 1, 1, 0, 0.37, info.tiny / 448, info.tiny, info.max / 449])
+    x = row.repeat(9, width // len(row) + 1)[:, :width] * sizes[:, None]
+    x[0], x[1, 3], x[2, -1] = torch.randn(width), torch.nan, -torch.inf
+    x[3, -1] = 448
+    return x.to(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [5, 1024, 9001])
+@pytest.mark.runs("rounded_to_fp8")
+def test_rounding(backend_device, dtype, width):
+    x = awkward_rows(dtype, width).view(3, 3, width)
+    assert_equal(dispatch.rounded_to_fp8(x.to(backend_device)), rounded_to_fp8(x))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.runs("plan_step", only=["triton"])
+def test_as_a_step(backend_device, dtype):
+    x = awkward_rows(dtype).to(backend_device)
+    for run in dispatch.plan_steps([RoundToFp8(x, out := torch.empty_like(x))]):
+        run()
+    assert_equal(out, rounded_to_fp8(x.cpu()))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.runs("rounded_to_fp8", only=["triton"])
+def test_codes_and_scales_decode_to_the_rounded_values(backend_device, dtype):
+    from kbit.kernels.triton.fp8_codec import fill_with_fp8
+
+    x = awkward_rows(dtype, 5000).to(backend_device)
+    codes, scales = torch.empty_like(x, dtype=torch.uint8), x.new_empty(9, 1, dtype=torch.float32)
+    fill_with_fp8(x, codes, scales)
+    decoded = codes.view(torch.float8_e4m3fn).float() * scales
+    assert_equal(decoded.to(dtype), dispatch.rounded_to_fp8(x))
