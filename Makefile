@@ -5,7 +5,8 @@ CPP := $(wildcard src/kbit/kernels/cpu/csrc/*)
 STEP_KERNELS := (add_norm|gate|attend|merge|down|up|sort|grouped|route|combine)_kernel
 CUDA := $(wildcard src/kbit/kernels/cuda/*.cu src/kbit/kernels/cuda/*.cuh)
 
-.PHONY: demo test test-thorough test-llama-cpp lint format sanitize sanitize-gpu check-install
+.PHONY: demo test test-thorough test-llama-cpp test-producers test-peers
+.PHONY: lint format sanitize sanitize-gpu check-install
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -27,6 +28,13 @@ build/llama.cpp/installed:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
 		--channel conda-forge "llama.cpp=*=cpu*"
 	touch $@
+
+# Files from llm-compressor and AutoRound, whose pins conflict with kbit's extras.
+test-producers: .venv/installed
+	$(BIN)/python tests/producers.py --install build/producers
+	KBIT_PRODUCERS=build/producers $(BIN)/python -m pytest -m thorough tests/checkpoint/test_producers.py
+
+test-peers: test-llama-cpp test-producers
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -40,26 +40,24 @@ def test_published_names_and_back(tmp_path, name, format):
 
 
 @pytest.mark.parametrize(
-    ("format", "size", "is_kept"),
+    ("format", "size"),
     [
-        (kbit.Format("nf4", 32, True), 128, True),
-        (kbit.Format("nf4", nested=True), 96, False),
-        (kbit.Format("nvfp4"), 96, True),
-        (kbit.Format("affine3"), 96, True),
-        (kbit.Format("int4", 1000), 96, True),
+        (kbit.Format("nf4", 32, True), 128),
+        (kbit.Format("nf4", nested=True), 96),
+        (kbit.Format("nvfp4"), 96),
+        (kbit.Format("affine3"), 96),
+        (kbit.Format("int4", 1000), 96),
     ],
     ids=str,
 )
-def test_no_value_changes_in_pieces(tmp_path, format, size, is_kept):
+def test_no_value_changes_in_pieces(tmp_path, format, size):
     kbit.quantize(model := mixture(intermediate_size=size), format)
     kbit.save(model, tmp_path)
     loaded = kbit.load(tmp_path)
     for key in stack_names(model):
         got, want = (each.get_submodule(key).quantized_weight for each in (loaded, model))
         assert_equal(got.dequantize(), want.dequantize())
-        assert (got.format == want.format) == is_kept
-        if is_kept:
-            assert_same_tensor(got, want)
+        assert_same_tensor(got, want)
 
 
 def test_float_and_packed_layers_side_by_side(tmp_path):
@@ -181,7 +179,8 @@ def test_a_float_stack_is_put_together_only_for_its_use(tmp_path):
 )
 def test_the_command_gives_what_quantize_does(tmp_path, name, options, monkeypatch):
     monkeypatch.setattr("kbit.ptq.data._LENGTH", 8)
-    (model := mixture(name)).save_pretrained(source := tmp_path / "float")
+    model = mixture(name, intermediate_size=128, moe_intermediate_size=128)
+    model.save_pretrained(source := tmp_path / "float")
     flags = [word for key, value in options.items() for word in (f"--{key}", str(value))]
     arguments = ["quantize", str(source), "--output", str(output := tmp_path / "packed"), *flags]
     with pytest.raises(SystemExit, match="0"):

@@ -120,6 +120,10 @@ def test_other_kinds_of_tokenizer_are_refused(model):
     lowering.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
     with pytest.raises(ValueError, match="Lowercase"):
         check_exportable(model, lowering)
+    unmerged = byte_level_tokenizer()
+    unmerged.backend_tokenizer.model = tokenizers.models.BPE({"a": 0}, [])
+    with pytest.raises(ValueError, match="no merges"):
+        check_exportable(model, unmerged)
 
 
 def test_all_templates_and_ends_of_a_turn_are_kept(tmp_path):

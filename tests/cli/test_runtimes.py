@@ -6,14 +6,22 @@ import shlex
 import pytest
 import torch
 from expert_support import mixture
-from support import assert_close, assert_equal, logits, save_tiny_model, tiny_model
+from gguf_support import VOCABULARY, byte_level_tokenizer
+from support import assert_close, assert_equal, logits, tiny_model
 
 import kbit
 from kbit.model import streaming
 
 
+@pytest.fixture(autouse=True)
+def short_calibration(monkeypatch):
+    monkeypatch.setattr("kbit.ptq.data._LENGTH", 8)
+    monkeypatch.setattr("kbit.ptq.data._SEQUENCES", 8)
+
+
 def published(folder, model):
-    save_tiny_model(folder)
+    model.resize_token_embeddings(VOCABULARY, mean_resizing=False)
+    byte_level_tokenizer().save_pretrained(folder)
     model.save_pretrained(folder)
     return folder
 
@@ -73,7 +81,7 @@ def test_for_llama_cpp(run, source, tmp_path):
     printed = run("quantize", source, "-o", file := tmp_path / "model.gguf")
     assert f"llama-server --model {file}" in printed
     assert "KL from original" in printed
-    kbit.quantize(model := kbit.load(source), "q4_k_m")
+    kbit.quantize(model := kbit.load(source), "q4_k_m", method="gptq")
     kbit.dequantize(model, torch.float32)
     assert_equal(weights(file), dict(model.float().state_dict()))
     assert "exists already" in run("quantize", source, "-o", file, status=1)
@@ -97,7 +105,7 @@ def test_for_transformers(run, source, tmp_path):
         (["--for", "vllm", "--format", "nf4"], "no such codes"),
         (["--for", "vllm", "--override", "q_proj=float"], "need one format"),
         (["--for", "vllm", "--embeddings", "int8"], "leave it float"),
-        (["--for", "vllm", "--bits", 4], "give --format"),
+        (["--for", "vllm", "--bits", 4], "need at least"),
         (["--for", "llama.cpp", "--format", "nf4"], "GGUF has no nf4"),
         (["--for", "transformers", "--embeddings", "int8"], "without kbit"),
         (["--for", "transformers", "--override", "q_proj=int8"], "cannot mix"),
@@ -137,3 +145,18 @@ def test_codes_that_do_not_fit_need_to_be_requantized(run, source, tmp_path, nam
     assert "add --requantize" in run(*command, "--format", "int4", status=1)
     assert "Quantized" in run(*command, "--requantize")
     assert_close(logits(kbit.load(output)), logits(kbit.load(packed)), 0.2)
+
+
+@pytest.mark.parametrize("runtime", ["llama.cpp", "vllm"])
+def test_a_size_is_met_in_the_runtimes_formats(run, source, tmp_path, runtime):
+    size = 260e3 if runtime == "llama.cpp" else 480e3
+    result = quantized(run, source, tmp_path, "--for", runtime, "--size", f"{size / 1e6}MB")
+    (file,) = [*tmp_path.glob("*.gguf"), *tmp_path.glob("*.safetensors")]
+    assert 0.85 * size < file.stat().st_size <= size
+    assert len(formats(tmp_path)) > 1
+    assert result["method"] == "gptq"
+
+
+def test_a_method_that_is_given_is_kept(run, source, tmp_path):
+    arguments = "quantize", source, "-o", tmp_path, "--json", "--no-eval", "--for", "vllm"
+    assert json.loads(run(*arguments, "--method", "search"))["method"] == "search"

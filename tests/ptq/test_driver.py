@@ -27,9 +27,8 @@ def test_gptq_brings_a_model_closer(device, kind):
         assert all(module.training for module in model.modules())
         errors.append(relative_error(logits(model.eval()), logits(original)))
     assert errors[1] < 0.85 * errors[0]
-    others = [layer.name for layer in report.quantized if layer.method != "gptq"]
-    assert len(others) == (4 if kind == "mixtral" else 0)
-    assert ("By search" in str(report)) == bool(others)
+    assert {layer.method for layer in report.quantized} == {"gptq"}
+    assert "By search" not in str(report)
 
 
 def test_a_language_model_samples_its_own_text_and_repeats_itself():

@@ -56,11 +56,12 @@ def test_quantizing_from_disk_never_holds_the_float_model(tmp_path):
 import re, sys, kbit
 from pathlib import Path
 from kbit.model import streaming
+from kbit.ptq.job import Job
 from kbit.ptq.recipe import make_recipe
 recipe = make_recipe("nf4", None, None, "search", None, None, ())
 def peak(name):
     model = kbit.checkpoint.pretrained.open_float_model(Path(sys.argv[1], name))
-    streaming.quantize_and_release(model, recipe, None, "cpu", lambda *_: None)
+    streaming.quantize_and_release(model, recipe, None, Job(), lambda *_: None)
     kbit.save(model, Path(sys.argv[1], name + "-nf4"))
     return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 print(-peak("small") + peak("big"))

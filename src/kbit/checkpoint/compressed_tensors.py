@@ -18,6 +18,7 @@ from kbit.layouts import quantized_keys, read_tensor, state_keys
 from kbit.layouts.compressed_tensors import writing
 from kbit.layouts.compressed_tensors.schemes import FP8, METHOD, MIXED, NVFP4, Scheme, write_scheme
 from kbit.nn import QuantExperts
+from kbit.ptq.choices import fused_sets
 from kbit.tree import experts, grouping, layers
 from kbit.tree.dense import packed_weight
 
@@ -53,7 +54,7 @@ def convert(model: Any, stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor]
             del entries[name]
     ignore = _float_layers(model, schemes, entries, owners)
     targets: dict[Scheme, dict[str, None]] = defaultdict(dict)
-    for names in vllm.fused_sets(weights):
+    for names in fused_sets(weights):
         scheme = schemes[weights[names[0]][0]]
         assert scheme is not None
         fused = [weights[name][1] for name in names]

@@ -28,7 +28,7 @@ def open_float_model(folder: Path) -> Any:
     """The model in its stored dtype, which leaves its weights mapped from disk and unread."""
     if folder.is_file():
         raise CheckpointError(f"{folder} is a file; start from the folder of the float model")
-    if (checkpoint := read_checkpoint(folder)).packed:
+    if (checkpoint := read_checkpoint(folder, sizes_only=True)).packed:
         raise CheckpointError(f"{folder} is quantized already; start from the float model")
     return load_pretrained(folder, checkpoint, None, lazy=True)
 

@@ -150,7 +150,8 @@ def entries_of(weight: QuantizedTensor, keys: Sequence[str]) -> dict[str, Tensor
         entries = write_tensor(weight, key)
         return {keys[0]: entries.pop(key)} | entries
     rows = torch.Size((weight.numel() // weight.shape[-1], weight.shape[-1]))
-    if (pieces := split_rows(dataclasses.replace(weight, shape=rows), len(keys))) is None:
+    pieces = split_rows(dataclasses.replace(weight, shape=rows), len(keys))
+    if pieces is None or pieces[0].format != weight.format:  # it would come back larger
         return None
     entries = {}
     for key, piece in zip(keys, pieces, strict=True):

@@ -1,7 +1,6 @@
 """What vLLM asks of a compressed-tensors checkpoint, beyond what the layout can hold."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -13,29 +12,9 @@ from kbit.layouts.compressed_tensors.schemes import FP8, INT8, PACKED, Scheme
 from kbit.layouts.compressed_tensors.writing import GROUP_SIZES, Unfit, like, scheme_for
 from kbit.layouts.foreign import SUFFIXES
 from kbit.layouts.header import dtype_name
+from kbit.ptq.choices import fused_sets
 
-# Siblings that become one matrix, in their order there.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
-_SET_OF = {name: names for names in _FUSED for name in names}
 _HIDDEN_MULTIPLE = 128
-
-
-def fused_sets(names: Iterable[str]) -> list[list[str]]:
-    """The names, grouped by the matrix that they end up in."""
-    sets = defaultdict(list)
-    for name in names:
-        parent, _, own = name.rpartition(".")
-        siblings = _SET_OF.get(own, (own,))
-        sets[parent, siblings].append((siblings.index(own), name))
-    return [[name for _, name in sorted(members)] for members in sets.values()]
 
 
 def runnable_scheme(weight: QuantizedTensor | Format, width: int, dtype: torch.dtype) -> Scheme:

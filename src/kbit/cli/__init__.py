@@ -13,6 +13,7 @@ from kbit.cli.bench import bench
 from kbit.cli.chat import chat
 from kbit.cli.convert import convert
 from kbit.cli.doctor import doctor
+from kbit.cli.evaluate import evaluate
 from kbit.cli.generate import generate
 from kbit.cli.inspect import inspect
 from kbit.cli.merge import merge
@@ -30,8 +31,8 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (quantize, convert, merge, generate, chat, inspect, bench, doctor):
-    _app.command()(_command)
+for _command in (quantize, convert, merge, evaluate, generate, chat, inspect, bench, doctor):
+    _app.command("eval" if _command is evaluate else None)(_command)
 
 
 def _show_version(asked: bool) -> None:

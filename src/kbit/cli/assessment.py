@@ -1,6 +1,7 @@
 """Compare the original with the checkpoint as it comes back from disk, and tabulate that."""
 
 import gc
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,7 @@ def by_outputs(
     source: Path, output: Path, sample: Sample, device: torch.device, bars: Progress
 ) -> Figures:
     task = bars.add_task("Evaluating", total=len(sample.batches))
-    dtype = working_dtype(device)
-    before, after = (open_streamed(each, device, dtype) for each in (source, output))
+    before, after = (open_streamed(each, device) for each in (source, output))
     closeness = compare_outputs(before, after, sample.batches, lambda: bars.advance(task))
     return closeness._asdict() | {"sample": sample.name}
 
@@ -47,7 +47,7 @@ def as_language_model(
 ) -> Figures:
     """`size` is the original's, in bytes."""
     task = bars.add_task("Evaluating", total=len(windows) + 2)
-    models = (open_streamed(each, device, working_dtype(device)) for each in (source, output))
+    models = (open_streamed(each, device) for each in (source, output))
     quality = evaluation.compare(next(models), next(models), windows, lambda: bars.advance(task))
 
     def opened(folder: Path, most: int) -> Any:
@@ -69,7 +69,6 @@ def as_language_model(
     after, prompt = opened(output, size), _QUESTION if tokenizer.chat_template else _OPENING
     completion = evaluation.generate(after, evaluation.encode_prompt(tokenizer, prompt), 48)
     figures = quality._asdict() | {
-        "tokens": sum(map(len, windows)),
         "dtype": dtype_name(after.dtype),
         "tokens_per_second_before": speed,
         "tokens_per_second_after": rate(after),
@@ -89,20 +88,25 @@ def _backend(model: Any) -> str:
     return "unknown"
 
 
-def table(report: Report, figures: Figures | None, with_speed: bool = True) -> list[list[str]]:
+def table_of(report: Report, figures: Figures | None, with_speed: bool = True) -> list[list[str]]:
+    names = "original", getattr(report._main_format, "name", "quantized")
+    return table(names, (report.bytes_before, report.bytes_after), figures, with_speed)
+
+
+def table(
+    names: Sequence[str], sizes: Sequence[int], figures: Figures | None, with_speed: bool = False
+) -> list[list[str]]:
     """Its first row is the header."""
 
     def pair(name: str, digits: int) -> list[str]:
         return [f"{known[f'{name}_{side}']:.{digits}f}" for side in ("before", "after")]
 
     known = figures or {}
-    rows = [
-        ["", "original", getattr(report._main_format, "name", "quantized")],
-        ["Size as stored", format_bytes(report.bytes_before), format_bytes(report.bytes_after)],
-    ]
+    rows = [["", *names], ["Size as stored", *map(format_bytes, sizes)]]
     if "kl" in known:
         rows.append([f"Perplexity ({known['tokens']} tokens)", *pair("perplexity", 2)])
         rows.append(["KL from original", "0", f"{known['kl']:.4f}"])
+        rows.append(["Its standard error", "0", f"{known['kl_standard_error']:.4f}"])
     if "kl" in known and with_speed:
         rows.append([f"Tokens per second ({known['dtype']})", *pair("tokens_per_second", 1)])
         rows.append(["Backend", "float", known["backend"]])

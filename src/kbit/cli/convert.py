@@ -15,6 +15,8 @@ from kbit.layouts.untrusted import CheckpointError
 from kbit.model import load
 from kbit.model.quantization import follow_recipe
 from kbit.nn import QuantEmbedding
+from kbit.ptq.choices import LLAMA_CPP
+from kbit.ptq.job import Job
 from kbit.tree import dense
 from kbit.tree.memory import memory_key
 
@@ -41,7 +43,7 @@ def convert(
     if not requantize and (format_name or block_size):
         raise ValueError("--format and --block-size round the weights again; add --requantize")
     runtime = runtimes.runtime_of(runtime, output)
-    target = options.new_output(output, runtime == runtimes.LLAMA_CPP)
+    target = options.new_output(output, runtime == LLAMA_CPP)
     options.quiet_transformers()
     source = hub.locate(model, revision, subfolder, whole=True)
     network, tokenizer, report = load(source), hub.read_tokenizer(source), None
@@ -55,7 +57,7 @@ def convert(
         }
         asked |= {"method": "search", "threshold": None, "skip": []}
         recipe, _, layout = runtimes.choose(runtime, network, tokenizer, asked)
-        report = follow_recipe(network, recipe, None, None, None)
+        report = follow_recipe(network, recipe, None, Job(), None)
     else:
         layout = _layout_for(runtime, network, tokenizer)
     try:
@@ -86,7 +88,7 @@ def convert(
 
 
 def _layout_for(runtime: str | None, model: Any, tokenizer: Any) -> str | None:
-    if runtime == runtimes.LLAMA_CPP:
+    if runtime == LLAMA_CPP:
         gguf.check_exportable(model, tokenizer)
         return runtimes.GGUF
     method = (describe(model, model.state_dict()) or {}).get("quant_method")

@@ -25,9 +25,7 @@ def merge(
             help="Paths, or names on the Hub. MODEL is by default the one that ADAPTER names.",
         ),
     ],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="A new or empty folder, or a new .gguf file.")
-    ],
+    output: options.OutputOrFile,
     requantize: Annotated[
         bool, typer.Option("--requantize", help="Keep each layer's format, and do not go to float.")
     ] = False,
@@ -43,9 +41,7 @@ def merge(
     if len(sources) > 2:
         raise ValueError(f"expected a model and an adapter, not {len(sources)} names")
     target, as_gguf = options.parse_device(device), output.suffix.lower() == ".gguf"
-    if as_gguf and output.expanduser().exists():
-        raise FileExistsError(f"{output} exists already")
-    destination = options.new_folder(output)
+    destination = options.new_output(output, as_gguf)
     options.quiet_transformers()
     peft, adapter = require("peft"), hub.locate(sources[-1])
     for name in _SETTINGS, _WEIGHTS:  # without its safetensors, peft would unpickle a file

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +14,9 @@ from kbit._extras import require
 from kbit.checkpoint import atomic
 from kbit.layouts.header import DTYPES_BY_NAME
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hub.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file, or a name on the Hub.")
+]
 FORMATS = "nf4, fp4, int8, nf3, mxfp4, nvfp4, fp8, int2 to int6, ternary, binary, or a GGUF type."
 FormatName = Annotated[str, typer.Option("--format", help=FORMATS)]
 BlockSize = Annotated[int | None, typer.Option(help="Weights per scale. [default: by format]")]
@@ -32,6 +35,15 @@ DeviceName = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:N, mps or xpu. [default: CUDA if there is one]")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Text = Annotated[Path | None, typer.Option(help="Evaluate on this file, folder or dataset.")]
+Inputs = Annotated[Path | None, typer.Option(help="Evaluate on these images, recordings or texts.")]
+
+
+def parse_size(text: str) -> float:
+    """In bytes."""
+    if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([kmgt])(i?)b?", text.strip().lower())):
+        raise ValueError(f"--size takes a number and a unit, as in 4GB or 700MiB, not {text!r}")
+    return float(found[1]) * float(1024 if found[3] else 1000) ** " kmgt".index(found[2])
 
 
 def parse_device(name: str | None) -> torch.device:

@@ -1,24 +1,31 @@
 """`kbit quantize`."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
+from rich.progress import Progress
 
+from kbit._version import __version__
 from kbit.checkpoint import atomic, gguf, hub
 from kbit.checkpoint.pretrained import open_float_model
 from kbit.checkpoint.publishing import publishing
 from kbit.cli import assessment, card, options, plot, runtimes, terminal
 from kbit.cli.assessment import Figures
+from kbit.cli.journal import Journal, digest, digest_of_model
 from kbit.layouts.untrusted import CheckpointError
 from kbit.model import Report, streaming
 from kbit.ptq import evaluation
 from kbit.ptq.allocation import check_calibratable
+from kbit.ptq.choices import LLAMA_CPP
 from kbit.ptq.data import batches_from_text
+from kbit.ptq.job import Job
 from kbit.ptq.plan import Plan
-from kbit.ptq.recipe import make_recipe
+from kbit.ptq.recipe import Recipe, make_recipe
 from kbit.ptq.samples import NoSample, make_sample
 from kbit.ptq.text import as_text, read_passages
 
@@ -33,11 +40,18 @@ def quantize(
     format_name: Annotated[
         str | None, typer.Option("--format", help=f"{options.FORMATS} [default: nf4, or by --for]")
     ] = None,
-    method: Annotated[str, typer.Option(help="rtn, search, or gptq, which calibrates.")] = "search",
+    method: Annotated[
+        str, typer.Option(help="rtn, search, or the calibrated gptq (with --for) and distill.")
+    ] = "search",
     bits: Annotated[float | None, typer.Option(help="Mix formats to meet this average.")] = None,
+    size: Annotated[str | None, typer.Option(help="Or to meet this file size, as in 4GB.")] = None,
     calibration: Annotated[
-        Path | None, typer.Option(help="A text for gptq and --bits. [default: the model's own]")
+        Path | None, typer.Option(help="A text to calibrate on. [default: the model's own]")
     ] = None,
+    calibration_tokens: Annotated[int | None, typer.Option(help="How much of it to use.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue a run that was cut off.")
+    ] = False,
     block_size: options.BlockSize = None,
     nested: options.Nested = False,
     threshold: Annotated[float | None, typer.Option(help="For int8 outliers. [default: 6]")] = None,
@@ -52,12 +66,8 @@ def quantize(
         list[str] | None,
         typer.Option(metavar="PATTERN=FORMAT", help="A format, or float, for some modules."),
     ] = None,
-    text: Annotated[
-        Path | None, typer.Option(help="Evaluate on this file, folder or dataset.")
-    ] = None,
-    inputs: Annotated[
-        Path | None, typer.Option(help="Evaluate on these images, recordings or texts.")
-    ] = None,
+    text: options.Text = None,
+    inputs: options.Inputs = None,
     no_eval: Annotated[bool, typer.Option("--no-eval", help="Only quantize and save.")] = False,
     plot_file: Annotated[
         Path | None, typer.Option("--plot", help="Draw each layer's error.")
@@ -72,12 +82,15 @@ def quantize(
     asked |= {"nested": nested or None, "method": method, "threshold": threshold}
     asked |= {"skip": skip or (), "overrides": _parse_overrides(override or ())}
     asked |= {"head": head, "embeddings": embeddings, "convolutions": convolutions}
-    asked["activations"] = activations
-    runtime = runtimes.runtime_of(runtime, output)
+    asked |= {"activations": activations, "calibration_tokens": calibration_tokens}
+    asked["size"] = None if size is None else options.parse_size(size)
+    runtime, origin = runtimes.runtime_of(runtime, output), context.get_parameter_source("method")
+    if calibrates := bool(runtime) and getattr(origin, "name", None) == "DEFAULT":
+        asked["method"] = "gptq"
     # A runtime may have a format of its own for these options, once the model is known.
-    recipe = make_recipe(**asked | ({"block_size": None} if runtime and not format_name else {}))
+    recipe = make_recipe(**dict(asked, block_size=None) if runtime and not format_name else asked)
     target = options.parse_device(device)
-    folder = options.new_output(output, runtime == runtimes.LLAMA_CPP)
+    folder = options.new_output(output, runtime == LLAMA_CPP)
     if text and inputs:
         raise ValueError("give --text or --inputs, not both")
     if (given := text or inputs) and no_eval:
@@ -85,7 +98,7 @@ def quantize(
             f"{'--text' if text else '--inputs'} is for the evaluation, which --no-eval turns off"
         )
     if calibration and not recipe.needs_data:
-        raise ValueError(f"--calibration is for --method gptq and --bits; {method} uses none")
+        raise ValueError(f"--calibration is for gptq, distill and --bits; {method} uses none")
     if plot_file:
         plot.check(plot_file)
     options.quiet_transformers()
@@ -112,22 +125,25 @@ def quantize(
             why_not = str(error)
     if why_not and given:
         raise ValueError(f"{'--text' if text else '--inputs'} cannot be used: {why_not}")
+    if calibrates and not (is_causal or material):
+        asked["method"] = method  # it cannot write its own text
+    context.params["method"] = asked["method"]
     recipe, plan, layout = runtimes.choose(runtime, network, tokenizer, asked)
     if not plan.sharers:
         raise ValueError(f"{model} has no layer to quantize{_hint(plan)}")
+    data, journal, content = None, None, as_text(material, tokenizer) if material else ""
+    if material:
+        data = batches_from_text(network, tokenizer, content, calibration_tokens)
     if recipe.needs_data:
-        check_calibratable(network, plan, bits)
-    data = batches_from_text(network, tokenizer, as_text(material, tokenizer)) if material else None
+        check_calibratable(network, plan, recipe, streaming.releasing(Job()))
+        settings = {f"--{key.replace('_', '-')}": repr(value) for key, value in asked.items()}
+        settings |= {"--for": str(runtime), "--device": target.type, "kbit's version": __version__}
+        settings["the model"] = digest_of_model(source)
+        settings["the calibration text"] = digest([content.encode(errors="replace")])
+        journal = Journal(output, settings, resume)
 
     with terminal.progress_bars() as bars:
-        task = bars.add_task("Quantizing", total=None)
-        report = streaming.quantize_and_release(
-            network,
-            recipe,
-            data,
-            target,
-            lambda _, done, total: bars.update(task, completed=done, total=total),
-        )
+        report = _with_progress(network, recipe, data, target, journal, bars)
         task, command = bars.add_task("Saving", total=1), card.command_of(context)
         if layout == runtimes.GGUF:
             gguf.save(network, folder, tokenizer)
@@ -137,6 +153,8 @@ def quantize(
                 inherited = card.inherited_card(staged, model, "quantized")
                 (staged / card.README).write_text(_card(inherited, command, report, None), "utf-8")
         bars.advance(task)
+        if journal:
+            journal.discard()
         serve = runtime and runtimes.serving(runtime, network, folder)
         del network
         if plot_file:
@@ -146,9 +164,8 @@ def quantize(
             if sample:
                 figures = assessment.by_outputs(source, folder, sample, target, bars)
             elif windows:
-                size = report.bytes_before
                 figures = assessment.as_language_model(
-                    source, folder, tokenizer, windows, size, target, bars
+                    source, folder, tokenizer, windows, report.bytes_before, target, bars
                 )
                 figures["sample"] = given.name if given else "the built-in text"
         except CheckpointError:
@@ -168,6 +185,27 @@ def quantize(
         _show(report, figures)
         terminal.show(f"\nNot evaluated: {why_not}" if why_not else "")
         terminal.show(f"Saved to {output}" + (f"\nServe it with: {serve}" if serve else ""))
+
+
+def _with_progress(
+    model: Any,
+    recipe: Recipe,
+    data: Any,
+    device: torch.device,
+    journal: Journal | None,
+    bars: Progress,
+) -> Report:
+    """Each phase gets a bar when it starts."""
+    add_bar = functools.cache(lambda: bars.add_task("Quantizing", total=None))
+    job = Job(device, lambda steps, name: bars.track(steps, description=name))
+    job = job._replace(remember=journal.remember) if journal else job
+    return streaming.quantize_and_release(
+        model,
+        recipe,
+        data,
+        job,
+        lambda _, done, total: bars.update(add_bar(), completed=done, total=total),
+    )
 
 
 def _parse_overrides(given: Sequence[str]) -> dict[str, str | None]:
@@ -194,7 +232,7 @@ def _hint(plan: Plan) -> str:
 
 
 def _card(inherited: str, command: list[object], report: Report, figures: Figures | None) -> str:
-    rows = assessment.table(report, figures, with_speed=False)
+    rows = assessment.table_of(report, figures, with_speed=False)
     sample = figures["sample"] if figures else None
     return card.with_section(inherited, "Quantization", command, report, rows, sample)
 
@@ -203,7 +241,7 @@ def _show(report: Report, figures: Figures | None) -> None:
     terminal.show(f"\n{report}")
     if figures is None:
         return
-    header, *rows = assessment.table(report, figures)
+    header, *rows = assessment.table_of(report, figures)
     terminal.show()
     terminal.show_table(header, rows)
     terminal.show(f"\nCompared on {figures['sample']}")

@@ -16,11 +16,13 @@ from kbit.layouts.compressed_tensors.schemes import METHOD
 from kbit.layouts.compressed_tensors.writing import GROUP_SIZES
 from kbit.layouts.gguf import TYPES
 from kbit.nn.stored import StoredWeightLayer
+from kbit.ptq.choices import LLAMA_CPP, VLLM
 from kbit.ptq.plan import Plan, make_plan
 from kbit.ptq.recipe import Recipe, make_recipe
 from kbit.tree import experts, layers
 
-VLLM, LLAMA_CPP, TRANSFORMERS = RUNTIMES = "vllm", "llama.cpp", "transformers"
+TRANSFORMERS = "transformers"
+RUNTIMES = VLLM, LLAMA_CPP, TRANSFORMERS
 GGUF = "gguf"
 _INTEGERS = re.compile(r"[us]?int[2-6]|[us]int8")
 _OF_BITSANDBYTES = "nf4", "fp4", "int8"
@@ -45,19 +47,20 @@ def runtime_of(name: str | None, output: Path) -> str | None:
 
 def choose(runtime: str | None, model: Any, tokenizer: Any, asked: dict[str, Any]) -> Choice:
     """Fill in the arguments of `make_recipe` that were not `asked` for, and check the result."""
-    if runtime and asked["bits"] is not None:
-        raise ValueError(f"--bits mixes formats that {runtime} does not have; give --format")
     layout, name = None, asked["format"]
-    if runtime == LLAMA_CPP:
+    if runtime and (asked["bits"] or asked.get("size")):
+        layout, among = (GGUF, LLAMA_CPP) if runtime == LLAMA_CPP else (METHOD, VLLM)
+        asked = asked | {"among": among}
+    elif runtime == LLAMA_CPP:
         layout, asked = GGUF, asked | {"format": name or "q4_k_m"}
     elif runtime == VLLM or (runtime and not _suits_bitsandbytes(model, name)):
         layout, asked = METHOD, _for_compressed_tensors(model, asked)
     plan = make_plan(model, recipe := make_recipe(**asked))
     if layout == GGUF:
-        gguf.check_exportable(model, tokenizer)
+        recipe = recipe._replace(reserved=gguf.metadata_bytes(model, tokenizer))  # which checks too
         if others := {format.name for format in plan.formats.values()} - TYPES.keys():
             raise ValueError(f"GGUF has no {min(others)}; choose from q4_k_m, {', '.join(TYPES)}")
-    elif layout and plan.formats:
+    elif layout and plan.sharers:
         compressed_tensors.check_plan(model, _by_every_name(plan))
     elif runtime:
         _check_for_bitsandbytes(model, plan)
@@ -65,7 +68,9 @@ def choose(runtime: str | None, model: Any, tokenizer: Any, asked: dict[str, Any
 
 
 def _by_every_name(plan: Plan) -> dict[str, Format]:
-    return {name: plan.formats[first] for first, names in plan.sharers.items() for name in names}
+    """Of the formats that a layer may get, any will do for a check."""
+    formats = plan.formats | {name: own[0] for names, own in plan.choices.items() for name in names}
+    return {name: formats[first] for first, names in plan.sharers.items() for name in names}
 
 
 def _suits_bitsandbytes(model: nn.Module, name: str | None) -> bool:

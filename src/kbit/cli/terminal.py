@@ -1,6 +1,7 @@
 """Output. Results go to standard output and progress to standard error."""
 
 import dataclasses
+import datetime
 import json
 import math
 import sys
@@ -9,7 +10,15 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    Task,
+    TextColumn,
+    TimeElapsedColumn,
+)
 from rich.table import Table
 from rich.text import Text
 
@@ -54,12 +63,20 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+class _TimeLeft(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        seconds = None if task.finished else task.time_remaining
+        return Text("" if seconds is None else f"{datetime.timedelta(seconds=int(seconds))} left")
+
+
 def progress_bars() -> Progress:
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     # Redrawing takes the interpreter's lock, so it is kept rare while speed is measured.
     return Progress(
         *columns,
         TimeElapsedColumn(),
+        _TimeLeft(),
+        speed_estimate_period=math.inf,  # a block of a large model takes minutes
         console=Console(stderr=True),
         refresh_per_second=2,
         redirect_stdout=False,

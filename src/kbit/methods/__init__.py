@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.format import as_format
-from kbit.methods.gptq import ExpertInputs, Gptq
+from kbit.methods.gptq import ExpertInputs, Gptq, RevisedGptq
 from kbit.methods.rtn import round_to_nearest
 from kbit.methods.search import search_scales
 
@@ -24,9 +24,12 @@ class Observer(Protocol):
         """`in_float` is the same input in the float model, if that differs and is known."""
 
     def quantize(
-        self, weights: Sequence[Tensor], formats: Sequence[Format]
+        self, weights: Sequence[Tensor], formats: Sequence[Format], outputs: Sequence[Tensor | None]
     ) -> list[QuantizedTensor]:
-        """The weights of those layers, or none if the inputs were of no use."""
+        """The weights of those layers, or none if the inputs were of no use. It is called once.
+
+        `outputs` has the Hessian of each one's outputs, in blocks of `curvature.GROUP`, if known.
+        """
 
     @classmethod
     def quantize_stack(
@@ -36,7 +39,8 @@ class Observer(Protocol):
 
 
 DATA_FREE = {"rtn": round_to_nearest, "search": search_scales}
-CALIBRATED: dict[str, type[Observer]] = {"gptq": Gptq}
+CALIBRATED: dict[str, type[Observer]] = {"gptq": Gptq, "distill": RevisedGptq}
+END_TO_END = {"distill"}  # these also go by the whole model's output
 FALLBACK = "search"  # for a layer that a calibrated method cannot observe
 
 

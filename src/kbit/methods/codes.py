@@ -12,7 +12,7 @@ from torch import Tensor
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.blocks import as_blocks, chunks
 from kbit.formats.grid import Grid
-from kbit.formats.levels import levels_for, levels_of
+from kbit.formats.levels import Levels, levels_for, levels_of
 from kbit.formats.packing import pack
 from kbit.formats.tensor import block_length, block_scales, block_zeros, part_specs
 from kbit.kernels import dispatch
@@ -54,9 +54,11 @@ def without_codes(
     )
 
 
-def with_positions(like: QuantizedTensor, pieces: Iterable[Tensor]) -> QuantizedTensor:
+def with_positions(
+    like: QuantizedTensor, pieces: Iterable[Tensor], levels: Levels
+) -> QuantizedTensor:
     """`like` with the codes of the levels at these positions."""
-    codes = levels_of(like.format, like.device).codes.to(torch.uint8)
+    codes = levels.codes.to(torch.uint8)
     packed = [pack(codes[piece], like.format.bits) for piece in pieces]
     return dataclasses.replace(like, codes=torch.cat(packed)) if packed else like
 
@@ -85,7 +87,7 @@ def with_codes(
         scaled = scaled if zeros is None else scaled.add_(zeros[:, None]).nan_to_num_(0)
         return levels.nearest(scaled.view(-1)[: len(flat[some])])
 
-    return with_positions(like, itertools.starmap(positions, chunks(len(flat), size)))
+    return with_positions(like, itertools.starmap(positions, chunks(len(flat), size)), levels)
 
 
 def to_grid(grid: Grid) -> Rounder:

@@ -1,6 +1,5 @@
-"""Round a weight so that its layer's outputs change least.
+"""Quantize a weight so that its layer's outputs change least.
 
-Each column's rounding error is made up for by the columns after it (Frantar et al., "GPTQ", 2022).
 The aim is the float model's output, so a layer also makes up for errors in the layers before it.
 """
 
@@ -12,18 +11,18 @@ from torch import Tensor
 
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.blocks import chunks
-from kbit.formats.levels import Levels, levels_of
 from kbit.formats.packing import pack, unpack
 from kbit.formats.rows import rows_of
-from kbit.formats.tensor import block_length
-from kbit.methods.codes import over, steps_of, with_codes, with_positions, zeros_of
+from kbit.methods.codes import with_codes
+from kbit.methods.curvature import Inputs, across_rows, damped_outputs
+from kbit.methods.feedback import rounded
+from kbit.methods.gains import refitted
 from kbit.methods.rtn import round_to_nearest
 from kbit.methods.search import with_searched_scales
 
-# Far more than the usual 0.01: with that, SmolLM2 fitted the quirks of its calibration text.
-_DAMPING = 0.25
-_DRIFT_SHARE = 0.6  # of earlier layers' error that is made up for
-_PANEL = 128  # columns between two matmuls
+# Of earlier layers' error, what is made up for. If that costs more than it gains, the next.
+_DRIFT_SHARES = 0.6, 0.2, 0.0
+_STRIP = 512  # rows of a Hessian that one matmul adds to
 
 ExpertInputs = Callable[[int], tuple[Tensor, Tensor | None]]
 """Gives an expert's inputs, and the same in the float model if that differs."""
@@ -32,40 +31,33 @@ ExpertInputs = Callable[[int], tuple[Tensor, Tensor | None]]
 class Gptq:
     """Gathers the Hessian of a layer's squared output error: the second moments of its input."""
 
+    _revisions = 0
+
     def __init__(self, width: int, device: torch.device) -> None:
         self.rows = 0
-        self.hessian = torch.zeros(width, width, dtype=torch.float32, device=device)
-        self.drift: Tensor | None = None
+        self._hessian = torch.zeros(width, width, dtype=torch.float32, device=device)
+        self._drift: Tensor | None = None
 
     def add(self, x: Tensor, in_float: Tensor | None = None) -> None:
         """`in_float` is the same input in the float model."""
-        rows = x.reshape(-1, x.shape[-1]).to(self.hessian)
+        rows = x.reshape(-1, x.shape[-1]).to(self._hessian)
         self.rows += len(rows)
-        self.hessian.addmm_(rows.T, rows)
+        for at in range(0, rows.shape[1], _STRIP):  # it is symmetric, so the upper half will do
+            self._hessian[at : at + _STRIP, at:].addmm_(rows[:, at : at + _STRIP].T, rows[:, at:])
         if in_float is not None:
-            if self.drift is None:
-                self.drift = torch.zeros_like(self.hessian)
-            self.drift.addmm_((in_float.reshape(rows.shape).to(rows) - rows).T, rows)
+            if self._drift is None:
+                self._drift = torch.zeros_like(self._hessian)
+            self._drift.addmm_((in_float.reshape(rows.shape).to(rows) - rows).T, rows)
 
     def quantize(
-        self, weights: Sequence[Tensor], formats: Sequence[Format]
+        self,
+        weights: Sequence[Tensor],
+        formats: Sequence[Format],
+        outputs: Sequence[Tensor | None] = (),
     ) -> list[QuantizedTensor]:
         """On the inputs that were seen, none is worse than by `rtn`."""
-        if not self._is_usable():
-            return []
-        order, factor = _factorize(self)
         nearest = [round_to_nearest(w, format) for w, format in zip(weights, formats, strict=True)]
-        limits = [self.error(tensor, w) for tensor, w in zip(nearest, weights, strict=True)]
-        results, pending = list(nearest), list(range(len(weights)))
-        for share in self._shares():
-            for format in dict.fromkeys(formats[i] for i in pending):
-                alike = [i for i in pending if formats[i] == format]
-                aims = [_aim(weights[i], self, share, order, factor) for i in alike]
-                for i, found in zip(alike, _round(aims, format, self, order, factor), strict=True):
-                    if self.error(found, weights[i]) < limits[i]:
-                        results[i] = found
-                        pending.remove(i)
-        return results
+        return self._improved(weights, nearest, outputs or [None] * len(weights))
 
     @classmethod
     def quantize_stack(
@@ -73,125 +65,91 @@ class Gptq:
     ) -> QuantizedTensor:
         """Scales come first and for all experts, since double quantization ties them together."""
         energies = torch.stack([inputs(each)[0].float().square().sum(0) for each in range(count)])
-        importance = _importance(energies).nan_to_num(1, 1)
+        importance = (energies / energies.mean(1, keepdim=True) + 1e-3).nan_to_num(1, 1)
         nearest = round_to_nearest(weight, format)
         start = with_codes(weight, with_searched_scales(nearest, weight, importance))
         codes, height = weight.new_empty(weight.shape, dtype=torch.uint8), len(weight) // count
         for expert in range(count):
             (observer := cls(weight.shape[1], weight.device)).add(*inputs(expert))
             begin, end = expert * height, (expert + 1) * height
-            found = observer._improved(rows_of(start, begin, end), weight[begin:end], format)
+            own = [rows_of(start, begin, end)]
+            (found,) = observer._improved([weight[begin:end]], own, [None], format) or own
             codes[begin:end] = unpack(found.codes, format.bits, found.numel()).view(found.shape)
         pieces = (codes.view(-1)[some] for some, _ in chunks(codes.numel(), 1))
         return dataclasses.replace(start, codes=torch.cat([pack(p, format.bits) for p in pieces]))
 
-    def _improved(self, start: QuantizedTensor, weight: Tensor, format: Format) -> QuantizedTensor:
-        """`start` with better codes under the same scales, if there are such."""
-        if not self._is_usable():
-            return start
-        (order, factor), limit = _factorize(self), self.error(start, weight)
-        for share in self._shares():
-            aim = _aim(weight, self, share, order, factor)
-            (positions,) = _positions([aim], [start], format, order, factor)
-            codes = levels_of(format, start.device).codes.to(torch.uint8)[positions]
-            found = dataclasses.replace(start, codes=pack(codes, format.bits))
-            if self.error(found, weight) < limit:
-                return found
-        return start
+    def _improved(
+        self,
+        weights: Sequence[Tensor],
+        starts: Sequence[QuantizedTensor],
+        given: Sequence[Tensor | None],
+        piece_of: Format | None = None,
+    ) -> list[QuantizedTensor]:
+        """Each start, or a better one; none if the inputs are of no use.
 
-    def _is_usable(self) -> bool:
-        sums = [self.hessian] if self.drift is None else [self.hessian, self.drift]
-        return bool(self.hessian.any()) and all(each.isfinite().all() for each in sums)
+        One that is a `piece_of` a tensor in that format keeps its scales.
+        """
+        if not (self._hessian.any() and self._hessian.sum().isfinite()):
+            return []
+        self._hessian.triu_().add_(self._hessian.triu(1).T)
+        drift, self._drift = self._drift, None
+        pulls = [] if drift is None else [weight.float() @ drift for weight in weights]
+        del drift
+        inputs = Inputs(self._hessian, self.rows)
+        shifts = [inputs.under(pulls.pop(0)).nan_to_num_(0, 0, 0) for _ in range(len(pulls))]
+        outputs = [damped_outputs(*pair) for pair in zip(given, weights, strict=True)]
 
-    def _shares(self) -> Sequence[float]:
-        """Undoing the drift of earlier layers can cost more than it gains; then less is undone."""
-        return (0,) if self.drift is None else (_DRIFT_SHARE, _DRIFT_SHARE / 3, 0)
+        def error(tensor: QuantizedTensor, i: int) -> Tensor:
+            difference = tensor.dequantize().float().sub_(weights[i])
+            return across_rows(outputs[i], difference @ self._hessian).mul_(difference).sum()
 
-    def error(self, tensor: QuantizedTensor, weight: Tensor) -> Tensor:
-        """The squared error of the outputs."""
-        difference = tensor.dequantize().float() - weight
-        return (difference @ self.hessian * difference).sum()
+        results, limits = list(starts), {i: error(start, i) for i, start in enumerate(starts)}
+        kinds = [(start.format, own.shape[1]) for start, own in zip(starts, outputs, strict=True)]
+        for share in _DRIFT_SHARES if shifts else (0,):
+            for kind in dict.fromkeys(kinds[i] for i in limits):
+                alike = [i for i in limits if kinds[i] == kind]
+                aims = [
+                    weights[i].add(shifts[i], alpha=share) if share else weights[i] for i in alike
+                ]
+                own = [outputs[i] for i in alike]
+                if piece_of:
+                    found = rounded(aims, [starts[i] for i in alike], inputs, own, piece_of)
+                else:
+                    found = self._fitted(aims, kind[0], weights[alike[0]].dtype, inputs, own)
+                for i, tensor in zip(alike, found, strict=True):
+                    if error(tensor, i) < limits[i]:
+                        results[i] = tensor
+                        del limits[i]
+        return results
 
-
-def _factorize(inputs: Gptq) -> tuple[Tensor, Tensor]:
-    """The columns by falling importance, and in that order `H = U @ U.T` with `U` upper."""
-    diagonal = inputs.hessian.diagonal()
-    order = diagonal.argsort(descending=True, stable=True)
-    backward = order.flip(0)
-    hessian = inputs.hessian[backward][:, backward]
-    # Fewer rows say less about how columns go together. A dead column is given a typical weight.
-    damping = _DAMPING + 0.1 * len(order) / inputs.rows
-    floor = diagonal[backward] + diagonal[diagonal > 0].median()
-    while True:
-        lower, failed = torch.linalg.cholesky_ex(hessian + torch.diag(floor * damping))
-        if not failed:
-            return order, lower.flip(0, 1)
-        damping *= 10
-
-
-def _aim(weight: Tensor, inputs: Gptq, share: float, order: Tensor, factor: Tensor) -> Tensor:
-    """The float weight that brings the outputs closest to those of the float model."""
-    if not share or inputs.drift is None:
-        return weight
-    pull = (weight.float() @ inputs.drift)[:, order]
-    shift = torch.cholesky_solve(pull.flip(1).T, factor.flip(0, 1)).T.flip(1)
-    return (weight + share * shift[:, order.argsort()]).to(weight.dtype)
-
-
-def _round(
-    weights: Sequence[Tensor], format: Format, inputs: Gptq, order: Tensor, factor: Tensor
-) -> list[QuantizedTensor]:
-    importance = _importance(inputs.hessian.diagonal())
-    starts = [with_searched_scales(round_to_nearest(w, format), w, importance) for w in weights]
-    found = _positions(weights, starts, format, order, factor)
-    return [
-        with_positions(start, (flat[some] for some, _ in chunks(len(flat), 1)))
-        for start, flat in zip(starts, found, strict=True)
-    ]
-
-
-def _importance(energies: Tensor) -> Tensor:
-    return energies / energies.mean(-1, keepdim=True) + 1e-3
+    def _fitted(
+        self,
+        aims: Sequence[Tensor],
+        format: Format,
+        dtype: torch.dtype,
+        inputs: Inputs,
+        outputs: Sequence[Tensor],
+    ) -> list[QuantizedTensor]:
+        """Search scales, and then take turns at the codes and at the scales that best fit them."""
+        importance = inputs.diagonal / inputs.diagonal.mean()
+        found = [
+            with_searched_scales(round_to_nearest(aim.to(dtype), format), aim, importance)
+            for aim in aims
+        ]
+        for revision in range(1 + self._revisions):
+            found = rounded(aims, found, inputs, outputs, format, revise=revision > 0)
+            found = [_refit(*each, inputs) for each in zip(found, aims, outputs, strict=True)]
+        return found
 
 
-def _positions(
-    weights: Sequence[Tensor],
-    starts: Sequence[QuantizedTensor],
-    format: Format,
-    order: Tensor,
-    factor: Tensor,
-) -> list[Tensor]:
-    """For each weight, flat positions among the format's levels, under the scales of its start."""
+class RevisedGptq(Gptq):
+    """Goes on to revise the codes, by coordinate descent."""
 
-    def by_column(matrices: Sequence[Tensor]) -> Tensor:
-        return torch.cat([matrix.T[order] for matrix in matrices], 1).float()
-
-    def spread(values: Tensor | None, like: QuantizedTensor) -> Tensor:
-        assert values is not None
-        each = values.repeat_interleave(min(block_length(like), like.numel()))
-        return each[: like.numel()].view(like.shape)
-
-    steps = by_column([spread(steps_of(start), start) for start in starts])
-    zeros = None if starts[0].zeros is None else by_column([spread(zeros_of(s), s) for s in starts])
-    levels = levels_of(format, factor.device)
-    found = _feed_back(by_column(weights), steps, zeros, levels, factor / factor.diagonal())
-    return [part.T.reshape(-1) for part in found[order.argsort()].split([*map(len, weights)], 1)]
+    _revisions = 2
 
 
-def _feed_back(
-    columns: Tensor, steps: Tensor, zeros: Tensor | None, levels: Levels, carry: Tensor
-) -> Tensor:
-    """Each value's position among the levels. All but `carry` have a row for each column."""
-    errors, carry = torch.empty_like(columns), carry.T.contiguous()
-    positions = torch.empty_like(columns, dtype=torch.int32)
-    for first in range(0, len(columns), _PANEL):
-        panel = slice(first, first + _PANEL)
-        aims = torch.addmm(columns[panel], carry[panel, :first], errors[:first])
-        inverses = over(torch.ones_like(aims), steps[panel])
-        for j, (aim, inverse) in enumerate(zip(aims, inverses, strict=True), first):
-            scaled = aim.addmv_(errors[first:j].T, carry[j, first:j]).mul_(inverse)
-            positions[j] = at = levels.nearest(scaled if zeros is None else scaled + zeros[j])
-            level = levels.values.index_select(0, at)
-            level = level if zeros is None else level - zeros[j]
-            torch.addcmul(columns[j], level, steps[j], value=-1, out=errors[j])
-    return positions
+def _refit(
+    tensor: QuantizedTensor, aim: Tensor, outputs: Tensor, inputs: Inputs
+) -> QuantizedTensor:
+    diagonal = outputs.diagonal(0, 1, 2).reshape(-1, 1)[: len(aim)] * inputs.diagonal
+    return refitted(tensor, aim, lambda error: across_rows(outputs, inputs.times(error)), diagonal)

@@ -1,6 +1,5 @@
 """Quantize a model in place."""
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,13 +8,17 @@ from torch import nn
 from torch.types import Device
 
 from kbit.formats import Format
+from kbit.methods import END_TO_END
 from kbit.nn.lazy_weight import decoded
 from kbit.ptq.allocation import allocate_bits, check_calibratable
 from kbit.ptq.data import calibration_batches
+from kbit.ptq.distillation import Distiller
 from kbit.ptq.driver import quantized_weights
+from kbit.ptq.job import Job
 from kbit.ptq.plan import make_plan
 from kbit.ptq.recipe import Recipe, make_recipe
 from kbit.ptq.report import Report, backend_of, describe_layer
+from kbit.ptq.sensitivity import Sensitivity
 from kbit.tree.checks import check_model
 from kbit.tree.dense import mark
 from kbit.tree.experts import as_stored
@@ -44,6 +47,9 @@ def quantize(
     convolutions: Format | str | None = None,
     overrides: Mapping[str, Format | str | None] | None = None,
     activations: str | None = None,
+    size: float | None = None,
+    among: str | Sequence[Format | str] | None = None,
+    calibration_tokens: int | None = None,
     compute_device: Device = None,
     progress: Progress | None = None,
 ) -> Report:
@@ -58,12 +64,13 @@ def quantize(
             `"q4_k_m"`, also covers the head and the embeddings.
         block_size: Overrides the format's block size.
         nested: Overrides whether the format's scales are nested.
-        method: `"rtn"` or `"search"`, as in `quantize_tensor`; or `"gptq"`, which calibrates.
+        method: `"rtn"` or `"search"`, as in `quantize_tensor`; or a calibrated one: `"gptq"`, or
+            the slower and more accurate `"distill"`.
         bits: In the place of a format, an average size per weight, scales included. Each layer
             gets its own format, by how much its errors matter on the calibration data.
-        calibration: For `"gptq"` and `bits`. Each batch is an input, a mapping of keyword
-            arguments, or a sequence with the input first. A causal language model needs none: it
-            samples its own text.
+        calibration: For calibrated methods, `bits` and `size`. Each batch is an input, a mapping
+            of keyword arguments, or a sequence with the input first. A causal language model needs
+            none: it samples its own text.
         threshold: For int8, the magnitude from which an input column is multiplied in floating
             point. The default is 6, and 0 turns that off.
         skip: Modules to leave alone, with all inside them. A pattern matches any run of a name's
@@ -75,53 +82,67 @@ def quantize(
             win. One that names a head, an embedding or a convolution itself has it quantized.
         activations: `"fp8"`, with the format `"fp8"`, for W8A8: weights get a scale per output
             channel, and each layer rounds its input to E4M3 with a scale per token.
+        size: Like `bits`, but the most bytes that the saved weights may take. The head and the
+            embeddings get a format too.
+        among: What `bits` or `size` chooses from: `"llama.cpp"` or `"vllm"` for the formats that
+            it runs, or a list of formats.
+        calibration_tokens: How many tokens a language model samples. The default is 9,216, and
+            for `"distill"` 36,864.
         compute_device: Where to do the work. Each result goes back to where its weight was.
         progress: Called after each layer with its name, the number done and the total.
     """
-    recipe = make_recipe(
-        *(format, block_size, nested, method, bits, threshold, skip),
-        *(head, embeddings, convolutions, overrides, activations),
-    )
+    usual = format, block_size, nested, method, bits, threshold, skip
+    parts = head, embeddings, convolutions, overrides
+    recipe = make_recipe(*usual, *parts, activations, size, among, calibration_tokens)
     if calibration is not None and not recipe.needs_data:
-        raise ValueError(f"calibration data are for gptq and for bits; {method} uses none")
+        raise ValueError(f"calibration data are for gptq, distill and bits; {method} uses none")
+    if calibration is not None and calibration_tokens:
+        raise ValueError("calibration_tokens is for a model's own text; give fewer batches instead")
     check_model(model)
     if isinstance(model, nn.Linear) or is_linear(model):
         raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_linear")
-    return follow_recipe(model, recipe, calibration, compute_device, progress)
+    job = Job(None if compute_device is None else torch.device(compute_device))
+    return follow_recipe(model, recipe, calibration, job, progress)
 
 
 def follow_recipe(
     model: nn.Module,
     recipe: Recipe,
     calibration: Iterable[Any] | None,
-    device: Device,
+    job: Job,
     progress: Progress | None,
 ) -> Report:
     # Select.
     plan, bytes_before = make_plan(model, recipe), model_bytes(model)
-    sharers, formats, skipped = plan
+    sharers, formats, skipped = plan.sharers, plan.formats, plan.skipped
     # A layer whose format is still open takes two steps: it is weighed, and then quantized.
-    steps, total = itertools.count(1), len(sharers) + len(plan.undecided)
+    count, total = 0, len(sharers) + len(plan.undecided)
 
     def advance(name: str) -> None:
+        nonlocal count
+        count += 1
         if progress:
-            progress(name, next(steps), total)
+            progress(name, count, total)
 
     with evaluating(model):
         # Calibrate, if the method or the choice of formats needs it.
-        data = []
+        data: list[Any] = []
+        distiller = None
         if recipe.needs_data and sharers:
-            check_calibratable(model, plan, recipe.bits)
-            home = weight_of(model, next(iter(sharers))).device
-            device = home if device is None else torch.device(device)
-            data = calibration_batches(model, calibration, device)
-            if recipe.bits is not None and plan.undecided:
-                formats |= allocate_bits(model, plan.undecided, recipe.bits, data, device, advance)
+            check_calibratable(model, plan, recipe, job)
+            job = job.placed(weight_of(model, next(iter(sharers))))
+            data = calibration_batches(model, calibration, sharers, recipe, job)
+            if plan.choices:
+                formats = formats | allocate_bits(model, plan, recipe, data, job, advance)
+                count = len(plan.undecided)  # also if their weights were remembered
+            if recipe.method in END_TO_END:
+                data = (distiller := Distiller(model, sharers, data, job)).data
 
         # Quantize and install, a layer at a time.
         done, backends = {}, set()
         formats = {name: formats[name] for name in sharers}
-        results = quantized_weights(model, formats, recipe.method, data, device)
+        sensitivity = distiller.sensitivity if distiller else Sensitivity()
+        results = quantized_weights(model, formats, recipe.method, data, sensitivity, job)
         for name, weight, used, tokens in results:
             dense = decoded(weight_of(model, name)).detach()
             if weight is None:
@@ -133,10 +154,11 @@ def follow_recipe(
                 replace(model, sharers[name], weight.to(dense.device), recipe.activations)
             del dense
             advance(name)
-    mark(model)
+        mark(model)
+        held_out = distiller.tune_scales() if distiller else None
 
     # Report.
     quantized = tuple(done[name] for name in sharers if name in done)
     backend, sizes = " and ".join(sorted(backends)) or "no", (bytes_before, model_bytes(model))
     format = None if recipe.mix else recipe.format
-    return Report(format, recipe.method, backend, quantized, tuple(skipped), *sizes)
+    return Report(format, recipe.method, backend, quantized, tuple(skipped), *sizes, held_out)

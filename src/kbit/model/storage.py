@@ -71,6 +71,9 @@ def load(
 ) -> Any:
     """Load a float or quantized checkpoint. Nothing is unpickled, and no remote code runs.
 
+    It may be kbit's own, or in the layout of bitsandbytes, GGUF, compressed-tensors, GPTQ, AWQ,
+    FP8 or MXFP4. Codes are kept as they are.
+
     Args:
         path: A folder, a `.safetensors` or GGUF file, or the name of a model on the Hugging Face
             Hub. `"org/repo:Q4_K_M"` chooses one of several GGUF files, and downloads that alone.

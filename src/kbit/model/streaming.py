@@ -1,5 +1,6 @@
 """Quantize or run a checkpoint on disk, without ever holding its float weights in memory."""
 
+import functools
 import operator
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,29 +15,35 @@ from kbit.checkpoint.pretrained import load_pretrained
 from kbit.checkpoint.reader import read_checkpoint
 from kbit.model.quantization import Progress, follow_recipe
 from kbit.nn.base import PackedLayer
-from kbit.nn.lazy_weight import LazyWeight, Shortcuts, decoded
+from kbit.nn.lazy_weight import LazyWeight, decoded
+from kbit.ptq.job import Job
 from kbit.ptq.recipe import Recipe
 from kbit.ptq.report import Report
 from kbit.tree import experts, layers
-
-_STREAMED_FROM, _VALUES_AT_ONCE = 2**18, 2**22
+from kbit.tree.running import streamed_copy
 
 
 def quantize_and_release(
-    model: Any, recipe: Recipe, data: Iterable[Any] | None, device: torch.device, progress: Progress
+    model: Any, recipe: Recipe, data: Iterable[Any] | None, job: Job, progress: Progress
 ) -> Report:
     """`quantize` for a model from `open_float_model`, whose float weights nobody else holds."""
     weights = {name: m.weight for name, m in model.named_modules() if layers.is_replaceable(m)}
     weights |= experts.all_stacks(model)
-    mapped = MappedFiles()
+    job = releasing(job)
 
-    def release(name: str, done: int, total: int) -> None:
-        if isinstance(operator.attrgetter(name)(model), PackedLayer):
-            _release(mapped, weights.pop(name))
+    def advance(name: str, done: int, total: int) -> None:
+        is_packed = isinstance(operator.attrgetter(name)(model), PackedLayer)
+        assert job.release
+        job.release(weights.pop(name) if is_packed else weights[name])
         trim_heap()
         progress(name, done, total)
 
-    return follow_recipe(model, recipe, data, device, release)
+    return follow_recipe(model, recipe, data, job, advance)
+
+
+def releasing(job: Job) -> Job:
+    """For the models that are open now."""
+    return job._replace(release=functools.partial(_release, MappedFiles()))
 
 
 def _release(mapped: MappedFiles, weight: Tensor) -> None:
@@ -62,41 +69,7 @@ def open_resident(folder: Path, device: torch.device, dtype: torch.dtype | None,
     return model.to(device, dtype)
 
 
-def open_streamed(folder: Path, device: torch.device, dtype: torch.dtype | None) -> Any:
+def open_streamed(folder: Path, device: torch.device) -> Any:
     """For inference. Each large float weight stays on disk, and is fetched anew for each use."""
     model = open_mapped(folder)
-    mapped, large = MappedFiles(), {}
-    for module in model.modules():
-        for name in ["weight"] if layers.is_replaceable(module) else experts.stacks_of(module):
-            if type(weight := module._parameters[name]) is LazyWeight:
-                large[module, name], module._parameters[name] = weight, None
-            elif weight.numel() >= _STREAMED_FROM:
-                large[module, name], module._parameters[name] = weight.detach(), None
-    model.to(device, dtype)
-    for (module, name), weight in large.items():
-        module._parameters[name] = _streamed(weight, mapped, device, dtype or weight.dtype)
-    return model
-
-
-def _streamed(stored: Tensor, mapped: MappedFiles, device: torch.device, dtype: torch.dtype) -> Any:
-    def fetch(rows: Tensor) -> Tensor:
-        values = decoded(rows).to(device, dtype, copy=type(rows) is not LazyWeight)
-        _release(mapped, rows)
-        return values
-
-    def multiply(x: Tensor, bias: Tensor | None) -> Tensor:
-        y = x.new_empty(*x.shape[:-1], len(stored))
-        step = max(_VALUES_AT_ONCE // stored.shape[1], 1)
-        for start in range(0, len(stored), step):
-            own = slice(start, start + step)
-            y[..., own] = nn.functional.linear(x, fetch(stored[own]))
-        return y if bias is None else y.add_(bias)
-
-    def look_up(ids: Tensor) -> Tensor:
-        rows = stored[ids.cpu()].to(device, dtype)
-        mapped.release(stored)
-        return rows
-
-    like = torch.empty(stored.shape, dtype=dtype, device="meta")
-    shortcuts = Shortcuts(multiply, look_up) if stored.dim() == 2 else None
-    return LazyWeight(lambda: fetch(stored), like, device, shortcuts)
+    return streamed_copy(model, device, releasing(Job()).release, in_pieces=True)

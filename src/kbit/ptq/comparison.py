@@ -32,6 +32,8 @@ def compare_outputs(
     for batch in batches:
         given = _with_decoder_input(before, moved(batch, before.device, before.dtype))
         (name, p), (_, q) = (_main_output(model(**given)) for model in (before, after))
+        if p.shape != q.shape:
+            raise ValueError(f"their {name} have the shapes {tuple(p.shape)} and {tuple(q.shape)}")
         has_classes = name == "logits" and p.shape[-1] > 1
         if has_classes:  # a softmax ignores the mean, which may be most of the norm
             p, q = (each - each.mean(1, keepdim=True) for each in (p, q))

@@ -1,22 +1,31 @@
 """The data that a model is calibrated on: the user's batches, a text, or what it writes itself."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kbit._torch import tree_leaves
+from kbit._torch import tree_leaves, tree_map_only
+from kbit.formats.blocks import ceil_div
+from kbit.methods import END_TO_END
 from kbit.ptq import evaluation
+from kbit.ptq.job import Job
+from kbit.ptq.recipe import FEWEST_TOKENS, Recipe
+from kbit.ptq.sampling import RUN_UP, self_written
 from kbit.tree import layers
-from kbit.tree.running import listed, moved, working_copy
+from kbit.tree.running import listed, moved
 
-_SEQUENCES, _LENGTH, _BATCH = 48, 192, 4
-_RUN_UP = 8  # tokens that are dropped. A first token has huge activations, so it has to vary.
-_MOST_TOKENS, _FEWEST_TOKENS = 2**15, 128
+_SEQUENCES, _SEQUENCES_END_TO_END, _LENGTH, _BATCH = 48, 192, 192, 4
+_TOKENS_OF_A_TEXT = 2**15
+_FEWEST_BATCHES, _HELD_OUT_EVERY = 16, 16
 
 
-def calibration_batches(model: Any, given: Iterable[Any] | None, device: torch.device) -> list[Any]:
+def calibration_batches(
+    model: Any, given: Iterable[Any] | None, names: Iterable[str], recipe: Recipe, job: Job
+) -> list[Any]:
+    """`names` are those of the layers that will be quantized."""
     if given is not None:
         if not (data := list(listed(given))):
             raise ValueError("there are no calibration batches")
@@ -28,7 +37,13 @@ def calibration_batches(model: Any, given: Iterable[Any] | None, device: torch.d
             f"{type(model).__name__} is no causal language model, which could sample its own text; "
             "give calibration data"
         )
-    return _self_written(model, device)
+    length, count = _length(model), _SEQUENCES
+    if recipe.calibration_tokens:
+        count = ceil_div(recipe.calibration_tokens, length)
+    elif recipe.method in END_TO_END:
+        count = _SEQUENCES_END_TO_END
+    tokens = job.remember("text", lambda: self_written(model, names, count, length, job))
+    return list(tokens.split(_BATCH))
 
 
 def _in_dtype_of(model: nn.Module, batch: Any) -> Any:
@@ -42,41 +57,33 @@ def _in_dtype_of(model: nn.Module, batch: Any) -> Any:
 
 
 def _length(model: Any) -> int:
-    return max(min(_LENGTH, (evaluation.context_length(model) or 2 * _LENGTH) - _RUN_UP), 4)
+    return max(min(_LENGTH, (evaluation.context_length(model) or 2 * _LENGTH) - RUN_UP), 4)
 
 
-def _self_written(model: Any, device: torch.device) -> list[Tensor]:
-    """Text that a causal language model samples from its own distribution, always the same."""
-    writer, generator = working_copy(model, device), torch.Generator(device).manual_seed(0)
-    config = model.config.get_text_config()
-    known = [getattr(config, name, None) for name in ("bos_token_id", "eos_token_id")]
-    start = next((t for t in known if isinstance(t, int) and t < config.vocab_size), 0)
-    tokens, cache = [torch.full((_SEQUENCES, 1), start, device=device)], None
-    keyword = evaluation.cache_keyword(model) or "past_key_values"
-    for _ in range(_length(model) + _RUN_UP - 1):
-        given = tokens[-1] if cache is not None else torch.cat(tokens, 1)
-        output = writer(given, use_cache=True, **{} if cache is None else {keyword: cache})
-        cache = getattr(output, keyword, None)
-        tokens.append(sample_tokens(output.logits[:, -1], generator)[:, None])
-    return list(torch.cat(tokens[_RUN_UP:], 1).cpu().split(_BATCH))
+def hold_out(data: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Most of the batches, and a few for judging. A few large ones are split by their rows."""
+    pieces = [piece for batch in data for piece in _split(batch, _FEWEST_BATCHES // len(data))]
+    apart = range(len(pieces) - 1, 0, -_HELD_OUT_EVERY)
+    return [b for i, b in enumerate(pieces) if i not in apart], [pieces[i] for i in apart]
 
 
-def sample_tokens(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """A token for each row. `torch.multinomial` draws a number for each entry, which is slow."""
-    totals = logits.float().softmax(-1).cumsum(-1)
-    draws = torch.rand((*totals.shape[:-1], 1), generator=generator, device=totals.device)
-    return torch.searchsorted(totals, draws * totals[..., -1:])[..., 0]
+def _split(batch: Any, count: int) -> list[Any]:
+    batch = moved(batch, None, None)
+    sizes = {t.shape[:1] for t in tree_leaves(batch) if isinstance(t, Tensor)}
+    if count < 2 or len(sizes) != 1 or not (shape := sizes.pop()):
+        return [batch]
+    step = max(shape[0] // count, 1)
+    rows = (slice(first, first + step) for first in range(0, shape[0], step))
+    return [tree_map_only(Tensor, operator.itemgetter(own), batch) for own in rows]
 
 
-def batches_from_text(model: Any, tokenizer: Any, text: str) -> list[Any]:
-    """Windows from the start of the text."""
+def batches_from_text(model: Any, tokenizer: Any, text: str, most: int | None = None) -> list[Any]:
+    """Windows from the start of the text, with at `most` so many tokens."""
     if tokenizer is None or model.main_input_name != "input_ids":
         raise ValueError("calibrating on a text needs a model that takes text, and its tokenizer")
-    ids = evaluation.first_tokens(tokenizer, text, _MOST_TOKENS)
-    if len(ids) < _FEWEST_TOKENS:
-        raise ValueError(
-            f"the calibration text is too short: {len(ids)} tokens of {_FEWEST_TOKENS}"
-        )
+    ids = evaluation.first_tokens(tokenizer, text, most or _TOKENS_OF_A_TEXT)
+    if len(ids) < FEWEST_TOKENS:
+        raise ValueError(f"the calibration text is too short: {len(ids)} tokens of {FEWEST_TOKENS}")
     batches = marked_windows(model, tokenizer, ids).split(_BATCH)
     if model.config.is_encoder_decoder:
         return [{"input_ids": batch, "decoder_input_ids": batch} for batch in batches]

@@ -12,6 +12,7 @@ from torch import Tensor
 WINDOW = 512
 MAX_TOKENS = 4096
 _TIMED_TOKENS = 32
+_STRETCHES = 16  # neighbouring tokens are alike, so the standard error is that of longer stretches
 _SPARE_TOKENS = 256  # the last few depend on where the text was cut
 _ROWS_AT_ONCE = 32  # of logits, which with a large vocabulary outweigh a small model
 
@@ -21,6 +22,10 @@ class Quality(NamedTuple):
     perplexity_after: float
     kl: float
     """Mean KL(before || after) of the next-token distributions, in nats."""
+    kl_standard_error: float
+    top1_agreement: float
+    """The share of positions at which the likeliest token stays the same."""
+    tokens: int
 
 
 def why_not_language_model(model: Any, tokenizer: Any) -> str | None:
@@ -51,9 +56,11 @@ def first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
         size *= 2
 
 
-def make_windows(tokenizer: Any, text: str, context: int | None) -> list[Tensor]:
+def make_windows(
+    tokenizer: Any, text: str, context: int | None, most: int = MAX_TOKENS
+) -> list[Tensor]:
     """The text's first tokens, cut into windows that are scored independently."""
-    ids = first_tokens(tokenizer, text, MAX_TOKENS)
+    ids = first_tokens(tokenizer, text, most)
     if len(ids) < 2:
         raise ValueError("the text is too short to evaluate on: it needs at least 2 tokens")
     windows = torch.tensor(ids).split(min(WINDOW, context or WINDOW))
@@ -62,29 +69,36 @@ def make_windows(tokenizer: Any, text: str, context: int | None) -> list[Tensor]
 
 @torch.inference_mode()
 def compare(before: Any, after: Any, windows: list[Tensor], advance: Callable[[], None]) -> Quality:
-    totals = torch.zeros(3, dtype=torch.float64)
+    pieces = []
     for window in windows:
-        totals += _sums(_logits(before, window), _logits(after, window), window[1:, None])
+        pieces += _by_token(_logits(before, window), _logits(after, window), window[1:, None])
         advance()
-    means = totals / sum(len(window) - 1 for window in windows)
-    return Quality(means[0].exp().item(), means[1].exp().item(), means[2].item())
+    *losses, kl, same = torch.cat(pieces, 1).double()
+    means = torch.stack([each.mean() for each in kl.tensor_split(min(_STRETCHES, len(kl)))])
+    error = means.std().item() / len(means) ** 0.5 if len(means) > 1 else torch.nan
+    first, second = (each.mean().exp().item() for each in losses)
+    return Quality(
+        first, second, kl.mean().item(), error, same.mean().item(), sum(map(len, windows))
+    )
 
 
-def _sums(before: Tensor, after: Tensor, targets: Tensor) -> Tensor:
-    """Of the two models' losses, and of the divergence."""
-    totals = torch.zeros(3, dtype=torch.float64)
+def _by_token(before: Tensor, after: Tensor, targets: Tensor) -> list[Tensor]:
+    """In pieces: the two models' losses, their divergence, and whether their best tokens agree."""
+    if before.shape != after.shape:
+        raise ValueError(f"one model has {before.shape[1]} tokens, and the other {after.shape[1]}")
+    pieces = []
     for *logits, wanted in zip(
         *(t.split(_ROWS_AT_ONCE) for t in (before, after, targets)), strict=True
     ):
         p, q = (rows.float().log_softmax(-1) for rows in logits)
-        losses = [-log_p.gather(1, wanted.to(p.device)).sum() for log_p in (p, q)]
-        totals += torch.stack([*losses, divergence(p, q)]).cpu()
-    return totals
+        losses = [-log_p.gather(1, wanted.to(p.device))[:, 0] for log_p in (p, q)]
+        pieces.append(torch.stack([*losses, divergence(p, q, 1), p.argmax(1) == q.argmax(1)]).cpu())
+    return pieces
 
 
-def divergence(p: Tensor, q: Tensor) -> Tensor:
-    """KL, summed over the rows. A token that `p` rules out adds nothing, though 0 * -inf is NaN."""
-    return (p - q).mul_(p.exp()).masked_fill_(p.isneginf(), 0).sum()
+def divergence(p: Tensor, q: Tensor, dim: int | None = None) -> Tensor:
+    """KL, summed. A token that `p` rules out adds nothing, though 0 * -inf is NaN."""
+    return (p - q).mul_(p.exp()).masked_fill_(p.isneginf(), 0).sum(dim)
 
 
 def _logits(model: Any, window: Tensor) -> Tensor:

@@ -10,12 +10,15 @@ from kbit.formats.format import as_format
 from kbit.layouts import layout_for
 from kbit.methods import CALIBRATED, check_method
 from kbit.ops.int8 import check_threshold
+from kbit.ptq.choices import LLAMA_CPP, VLLM, Among
 from kbit.ptq.mixes import MIXES, Mix
+
+FEWEST_TOKENS, _MOST_TOKENS = 128, 2**22
 
 
 class Recipe(NamedTuple):
     format: Format | None
-    """None if `bits` is to decide."""
+    """None if `bits` or `size` is to decide."""
     bits: float | None
     method: str
     activations: Activations
@@ -26,10 +29,20 @@ class Recipe(NamedTuple):
     overrides: dict[str, Format | None]
     mix: Mix | None = None
     """It gives some layers other types than `format`, and covers the head and the embeddings."""
+    size: float | None = None
+    among: Among = None
+    calibration_tokens: int | None = None
+    reserved: int = 0
+    """Bytes of `size` that the file needs for other things than weights."""
 
     @property
     def needs_data(self) -> bool:
-        return self.method in CALIBRATED or self.bits is not None
+        return self.method in CALIBRATED or self.format is None
+
+    @property
+    def chooses_for_tables(self) -> bool:
+        """Whether the head and the embeddings are among the layers whose formats are chosen."""
+        return self.among == LLAMA_CPP or (self.size is not None and self.among != VLLM)
 
 
 def make_recipe(
@@ -45,18 +58,28 @@ def make_recipe(
     convolutions: Format | str | None = None,
     overrides: Mapping[str, Format | str | None] | None = None,
     activations: str | None = None,
+    size: float | None = None,
+    among: str | Sequence[Format | str] | None = None,
+    calibration_tokens: int | None = None,
 ) -> Recipe:
     """From `kbit.quantize`'s arguments."""
     chosen, mix = None, MIXES.get(format) if isinstance(format, str) else None
     format = mix.usual if mix else format
     if activations is not None:
         format = _with_activations(format, block_size, activations)
-    if bits is None:
+    if bits is None and size is None:
+        if among is not None:
+            raise ValueError("among lists the formats that bits or size chooses from; give one")
         chosen = _storable(as_format("nf4" if format is None else format, block_size, nested))
     elif format is not None or block_size is not None or nested:
-        raise ValueError("bits chooses the formats, so give no format, block size or nesting")
-    elif isinstance(bits, bool) or not isinstance(bits, int | float) or not 0 < bits < math.inf:
-        raise ValueError(f"bits must be a positive number, not {bits!r}")
+        budget = "size" if bits is None else "bits"
+        raise ValueError(f"{budget} chooses the formats, so give no format, block size or nesting")
+    elif bits is not None and size is not None:
+        raise ValueError("give bits or size, not both")
+    for name, value in ("bits", bits), ("size", size):
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if value is not None and not (is_number and 0 < value < math.inf):
+            raise ValueError(f"{name} must be a positive number, not {value!r}")
     check_method(method)
     if not isinstance(overrides := overrides or {}, Mapping) or {*map(type, overrides)} - {str}:
         raise TypeError(
@@ -70,7 +93,23 @@ def make_recipe(
     inputs = WEIGHT_ONLY if threshold is None else Activations(threshold=threshold)
     check_threshold(inputs.threshold)
     skip = [skip] if isinstance(skip, str) else [*skip]
-    return Recipe(chosen, bits, method, inputs, skip, head, embeddings, convolutions, named, mix)
+    recipe = Recipe(chosen, bits, method, inputs, skip, head, embeddings, convolutions, named, mix)
+    if (tokens := calibration_tokens) is not None:
+        if not recipe.needs_data:
+            raise ValueError(f"{method} is not calibrated, so it takes no calibration tokens")
+        if type(tokens) is not int or not FEWEST_TOKENS <= tokens <= _MOST_TOKENS:
+            raise ValueError(
+                f"calibration takes {FEWEST_TOKENS} to {_MOST_TOKENS:,} tokens, not {tokens!r}"
+            )
+    return recipe._replace(size=size, among=_checked(among), calibration_tokens=tokens)
+
+
+def _checked(among: str | Sequence[Format | str] | None) -> Among:
+    if among is None or among in (VLLM, LLAMA_CPP):
+        return among if isinstance(among, str) else None
+    if isinstance(among, str) or not among:
+        raise ValueError(f"among is {VLLM!r}, {LLAMA_CPP!r} or a list of formats, not {among!r}")
+    return tuple(filter(None, map(_storable, among)))
 
 
 def _with_activations(format: Format | str | None, block_size: int | None, activations: str) -> str:

@@ -29,9 +29,9 @@ class QuantizedLayer:
     bytes_after: int
     format: Format
     method: str
-    """It is `"search"` for a layer that `"gptq"` could not observe."""
+    """It is `"search"` for a layer that a calibrated method could not observe."""
     error: float
-    """The norm of the weight's change over that of the weight."""
+    """The norm of the weight's change over that of the weight, before any training of scales."""
     tokens: tuple[int, ...] | None = None
     """For a calibrated stack of experts, how many tokens were routed to each."""
 
@@ -48,6 +48,8 @@ class Report:
     skipped: tuple[SkippedLayer, ...]
     bytes_before: int
     bytes_after: int
+    held_out: tuple[float, float] | None = None
+    """With `"distill"`, the loss on held-out data before and after the scales were trained."""
 
     @property
     def bits_per_weight(self) -> float:
@@ -76,6 +78,12 @@ class Report:
             ]
         if unseen := [layer.name for layer in self.quantized if layer.method != self.method]:
             lines.append(f"By search, for want of usable inputs: {some_names(unseen)}")
+        if self.held_out:
+            lines.append(
+                "Training the scales took the held-out loss from {:.4g} to {:.4g}".format(
+                    *self.held_out
+                )
+            )
         return "\n".join(lines + _routing_lines(self.quantized) + skipped_lines(self.skipped))
 
 
@@ -107,11 +115,11 @@ def skipped_lines(skipped: Sequence[SkippedLayer]) -> list[str]:
     return [f"Skipped {some_names(names)}: {reason}" for reason, names in by_reason.items()]
 
 
-def format_bytes(count: int) -> str:
+def format_bytes(count: float) -> str:
     for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size:
             return f"{count / size:.1f} {unit}"
-    return f"{count} B"
+    return f"{count:.0f} B"
 
 
 def describe_layer(

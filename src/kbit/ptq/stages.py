@@ -14,6 +14,7 @@ from kbit.methods import CALIBRATED, Observer
 from kbit.nn.lazy_weight import decoded
 from kbit.ptq.padding import Padding
 from kbit.ptq.routed import Routed, RoutedInputs
+from kbit.ptq.sensitivity import Sensitivity
 from kbit.tree import grouping
 
 Seen = dict[str, list[Any]]
@@ -36,15 +37,16 @@ class Stage:
         self,
         method: str,
         device: torch.device,
-        formats: dict[str, Format],
+        sensitivity: Sensitivity,
+        formats: Mapping[str, Format],
         watched: Mapping[str, nn.Module],
     ) -> None:
-        self._method, self._device, self._formats = CALIBRATED[method], device, formats
-        self._watched = watched
+        self._method, self._device, self._formats = CALIBRATED[method], device, dict(formats)
+        self._sensitivity, self._watched = sensitivity, watched
         self._observers: dict[tuple[str, ...], Observer] = {}
         self._mixtures: dict[tuple[str, ...], RoutedInputs] = {}
 
-    def add(self, seen: Seen, in_float: Seen | None, padding: Padding) -> None:
+    def add(self, batch: int, seen: Seen, in_float: Seen | None, padding: Padding) -> None:
         for names in map(tuple, by_input(seen)):
             given, twins = seen[names[0]], (in_float or {}).get(names[0], [])
             if isinstance(given[0], Routed):
@@ -56,8 +58,11 @@ class Stage:
             is_routed = "expert" in names[0]
             paired = not is_routed and [x.shape for x in given] == [x.shape for x in twins]
             for index, x in enumerate(given):
-                twin = padding.without(twins[index], names[0]) if paired else None
-                self._observers[names].add(padding.without(x, names[0]), twin)
+                own, *twin = (
+                    padding.without(self._sensitivity.weighted(each, names, batch), names[0])
+                    for each in [x, *twins[index : index + paired]]
+                )
+                self._observers[names].add(own, twin[0] if twin else None)
 
     def _add_routed(
         self, names: tuple[str, ...], given: list[Routed], twins: list[Routed], padding: Padding
@@ -82,7 +87,8 @@ class Stage:
             observer = self._observers.pop(sharers)
             if names := [name for name in sharers if name in self._formats]:
                 weights = [dense.pop(name).detach().to(self._device) for name in names]
-                found = observer.quantize(weights, [self._formats[name] for name in names])
+                outputs = [self._sensitivity.outputs.get(name) for name in names]
+                found = observer.quantize(weights, [self._formats[name] for name in names], outputs)
                 for name, weight in zip(names, found, strict=False):  # none, if of no use
                     del self._formats[name]
                     yield name, weight, None

@@ -39,6 +39,8 @@ def metadata_of(tokenizer: Any, rows: int, ends: list[int], pre: str | None) -> 
     model = description["model"]
     if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         raise ValueError("its tokenizer marks the starts or ends of words, which llama.cpp cannot")
+    if not (model["merges"] or model["byte_fallback"]):
+        raise ValueError("its tokenizer has no merges, which llama.cpp requires")
     own = _vocabulary(description, rows, tokenizer.unk_token_id)
     if model["byte_fallback"]:
         own |= _sentencepiece(description, own["tokens"], pre)

@@ -55,6 +55,18 @@ def check_exportable(model: Any, tokenizer: Any, pre_tokenizer: str | None = Non
     _plan(model, tokenizer, pre_tokenizer)
 
 
+def metadata_bytes(model: Any, tokenizer: Any) -> int:
+    """At most what `save` writes of settings and tokenizer."""
+
+    def size(value: Any) -> int:
+        if isinstance(value, list | tuple | dict):
+            items = value.items() if isinstance(value, dict) else value
+            return 32 + sum(map(size, items))
+        return 8 + len(value.encode()) if isinstance(value, str) else 4
+
+    return size(_plan(model, tokenizer, None)[1])
+
+
 def save(model: Any, path: Path, tokenizer: Any, pre_tokenizer: str | None = None) -> None:
     """The file decodes to exactly the model's weights. If it could not, nothing is written."""
     if (path := Path(path)).is_dir():
