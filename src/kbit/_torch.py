@@ -86,6 +86,28 @@ def convolve(kind: Any, settings: object, x: Tensor, weight: Tensor, bias: Tenso
     return y
 
 
+def convolve_transposed(
+    settings: Any, x: Tensor, weight: Tensor, bias: Tensor | None, output_size: list[int] | None
+) -> Tensor:
+    """Likewise of `nn.ConvTranspose1d` or its like."""
+    steps, size, dilation = (
+        (settings.stride, settings.padding),
+        settings.kernel_size,
+        settings.dilation,
+    )
+    padding = nn.ConvTranspose1d._output_padding(
+        settings, x, output_size, *steps, size, len(size), dilation
+    )
+    run = getattr(nn.functional, f"conv_transpose{len(size)}d")
+    y: Tensor = run(x, weight, bias, *steps, padding, settings.groups, dilation)
+    return y
+
+
+def onednn_int8_convolution() -> tuple[Any, Any]:
+    """The operator that arranges a weight, and the one that convolves with it."""
+    return torch.ops.onednn.qconv_prepack.default, torch.ops.onednn.qconv_pointwise.default
+
+
 def int4_kernels(on_gpu: bool) -> list[Any]:
     names = "_convert_weight_to_int4pack", "_weight_int4pack_mm"
     return [getattr(torch, name + ("" if on_gpu else "_for_cpu")) for name in names]

@@ -1,15 +1,19 @@
 """Convolutions with a frozen, quantized weight."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from kbit._torch import convolve
+from kbit._torch import convolve, version_of
 from kbit.formats import Format, QuantizedTensor
+from kbit.formats.grid import Grid
 from kbit.methods import quantize_tensor
 from kbit.nn.stored import InputRoundingLayer
 from kbit.nn.subclasses import take_after
 from kbit.ops.codec import dequantize_parts
+from kbit.ops.integer import IntegerConvolution, has_integer_convolution, runs_in_integers
 from kbit.ops.rounding import on_grid
 
 _Self = TypeVar("_Self", bound="_QuantConv")
@@ -17,10 +21,16 @@ SETTINGS = (
     *("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"),
     *("padding_mode", "_reversed_padding_repeated_twice"),
 )
+# Each with what it was made from. They are not in the layers, which get copied and pickled.
+_INTEGER_KERNELS: WeakKeyDictionary[nn.Module, tuple[object, object, IntegerConvolution]]
+_INTEGER_KERNELS = WeakKeyDictionary()
 
 
 class _QuantConv(InputRoundingLayer):
-    """It takes its float twin's arguments, and decodes its weight for a moment in each call."""
+    """It takes its float twin's arguments, and decodes its weight for a moment in each call.
+
+    With 8-bit weights and an input that is rounded, it runs in integers on a CPU.
+    """
 
     _twin: ClassVar[Any]
     transposed = False
@@ -53,10 +63,37 @@ class _QuantConv(InputRoundingLayer):
         self._set_bias(conv.bias)  # type: ignore[arg-type]
 
     def forward(self, input: Tensor) -> Tensor:
-        x = on_grid(input, self._activations.grid)
+        grid = self._activations.grid
+        if grid and (y := self._in_integers(input, grid)) is not None:
+            return y
+        x = on_grid(input, grid)
         weight = dequantize_parts(self._parts(), *self._spec, x.dtype)
         bias = None if self.bias is None else self.bias.to(x.dtype)
         return convolve(self._twin, self, x, weight, bias)
+
+    def _in_integers(self, x: Tensor, grid: Grid) -> Tensor | None:
+        conv: Any = self
+        if not (runs_in_integers(x, self.bias, self._spec, grid) and has_integer_convolution()):
+            return None
+        parts = self._parts()
+        fits = x.dim() == len(self._spec.shape) and x.shape[1] == conv.in_channels
+        if not (fits and parts[0].is_cpu):  # PyTorch has the clearer errors
+            return None
+        settings = conv.stride, conv.padding, conv.dilation, conv.padding_mode
+        key = grid, settings, [(part.data_ptr(), version_of(part)) for part in parts]
+        if (found := _INTEGER_KERNELS.get(self)) is None or found[0] != key:
+            kernel = IntegerConvolution(self, self.quantized_weight, grid, x.shape)
+            # While the parts are held, no others can have their addresses.
+            found = _INTEGER_KERNELS[self] = key, [part.detach() for part in parts], kernel
+        return found[2](x, None if self.bias is None else self.bias.float())
+
+    def _load_weight(self, *args: Any, **kwargs: Any) -> None:
+        _INTEGER_KERNELS.pop(self, None)  # tensors of inference mode have no versions
+        super()._load_weight(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        _INTEGER_KERNELS.pop(self, None)
+        return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
         return ", ".join([*(f"{n}={getattr(self, n)}" for n in SETTINGS[:7]), self._formats()])

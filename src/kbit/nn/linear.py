@@ -6,12 +6,14 @@ from torch.types import Device
 
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.activations import DEFAULT_THRESHOLD
+from kbit.formats.grid import Grid
 from kbit.methods import quantize_tensor
 from kbit.nn.base import parameter_of
 from kbit.nn.stored import InputRoundingLayer
 from kbit.nn.subclasses import take_after
 from kbit.ops.int8 import check_threshold
 from kbit.ops.int8_linear import frozen_int8_linear
+from kbit.ops.integer import integer_linear, is_large, runs_in_integers
 from kbit.ops.matmul import linear_on_parts
 from kbit.ops.rounding import in_fp8, on_grid
 
@@ -94,8 +96,19 @@ class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc, override
         if how.int8 == "token":
             x = on_grid(input, how.grid)
             return frozen_int8_linear(x, self._spec, parts, bias, how.threshold)[0]
+        if how.grid and (y := self._in_integers(input, bias, how.grid)) is not None:
+            return y
         x = in_fp8(input) if how.dynamic_fp8 else input
         return linear_on_parts(x, self._spec, parts, bias, how)
+
+    def _in_integers(self, x: Tensor, bias: Tensor | None, grid: Grid) -> Tensor | None:
+        if not runs_in_integers(x, bias, self._spec, grid) or x.shape[-1:] != (self.in_features,):
+            return None
+        if not is_large(x, *self._spec.shape) or not self._parts()[0].is_cpu:
+            return None
+        return integer_linear(
+            x, grid, self.quantized_weight, None if bias is None else bias.float()
+        )
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -43,6 +43,7 @@ class InputQuantizer(Quantizer):
     """
 
     multiple: Tensor
+    _step: Step
     _ranks: Ranks | None = None
     _met_zeros = False  # before there was a scale, in this step
 

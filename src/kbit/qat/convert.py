@@ -1,32 +1,42 @@
-"""`prepare` a float model for training, and `freeze` it afterwards."""
+"""`prepare` a float model for training."""
 
-import math
-from collections import defaultdict
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from kbit.qat.activations import UNCALIBRATED
-from kbit.qat.layers import TWINS, TrainingLayer, TransposedLinear, obstacle
-from kbit.qat.report import QatReport
-from kbit.qat.scheme import Scheme, bits_of, for_activations, for_weights
+from kbit.nn.unfused import unfuse
+from kbit.qat import network
+from kbit.qat.freezing import freeze as freeze  # pickles name it here
+from kbit.qat.graph import Graph
+from kbit.qat.layers import TWINS, TransposedLinear, training_layers, unsuited
+from kbit.qat.report import QatReport, describe
+from kbit.qat.scheme import Scheme, for_activations, for_weights
+from kbit.qat.tracing import trace
 from kbit.qat.weights import WeightQuantizer
 from kbit.tree import layers
-from kbit.tree.checks import check_model, is_finite
-from kbit.tree.dense import mark
+from kbit.tree.checks import check_model
 from kbit.tree.memory import model_bytes
 from kbit.tree.patterns import matches
-from kbit.tree.replacing import replace
+from kbit.tree.rewiring import leave_fast_paths, undone_on_error, unfusable
 from kbit.tree.selection import SkippedLayer, check_override, select
 
 Override = Scheme | str | Mapping[str, Scheme | str | None] | None
-_FORWARDS = {kind.forward for kind in (*TWINS.values(), TransposedLinear)}
 _CHECKS = {"weights": for_weights, "activations": for_activations}
+_RESIDUALS = Scheme("int8", zero_point=True)
 
 
 class _Choice(NamedTuple):
     weights: Scheme | None
+    activations: Scheme | None
+
+
+class _Group(NamedTuple):
+    """Layers with one weight."""
+
+    layers: list[Any]
+    weights: Scheme
     activations: Scheme | None
 
 
@@ -36,6 +46,9 @@ def prepare(
     activations: Scheme | str | None = None,
     *,
     overrides: Mapping[str, Override] | None = None,
+    example: Any = None,
+    residuals: Scheme | str | None = _RESIDUALS,
+    all_layers: bool = False,
 ) -> QatReport:
     """Make the linear, convolution and embedding layers train through quantization, in place.
 
@@ -49,6 +62,12 @@ def prepare(
         overrides: From the name of a layer or of a module around it, with wildcards, to a scheme
             for the weights, None for a float layer, or a dict with `"weights"`, `"activations"` or
             both. Later entries win.
+        example: An input, a tuple of arguments or a mapping of keyword arguments, on which to trace
+            the model for integer inference. BatchNorm is then folded, biases are integers, and
+            activations are quantized between layers too.
+        residuals: With `example`, the scheme at residual sums, concatenations, pooling and the
+            outputs of convolutions. None leaves those float.
+        all_layers: Also quantize `MultiheadAttention`, `LSTM`, `GRU` and transposed convolutions.
     """
     check_model(model)
     if weights is None and not overrides:
@@ -57,37 +76,77 @@ def prepare(
         )
     default = _Choice(**_schemes({"weights": weights, "activations": activations}))
     changes = {pattern: _schemes(override) for pattern, override in (overrides or {}).items()}
+    between = None if residuals is None else for_activations(residuals)
+    if example is None and between not in (None, _RESIDUALS):
+        raise ValueError("residual sums are found by tracing; pass an input as example")
+    if example is not None and training_layers(model):
+        raise ValueError("a model that is prepared already cannot be traced; use one call")
+    traced = None if example is None else trace(model, example)
+
+    bytes_before = model_bytes(model)
+    with undone_on_error(model) as snapshots:
+        fused = unfusable(model) if all_layers else []
+        for module in fused:
+            unfuse(module)
+        groups, skipped = _plan(model, default, changes, all_layers)
+        done = {layer for group in groups for layer in group.layers}
+        for module in fused:
+            if done.isdisjoint(module.children()):
+                snapshots[module].restore()
+        for layer in done:
+            layer.__class__ = TWINS.get(type(layer), TransposedLinear)
+        graph, notes = traced and Graph(traced), []
+        if graph:
+            alone = {g.layers[0]: g.weights for g in groups if len(g.layers) == 1}
+            notes += network.fold_norms(model, graph, alone)
+        for sharers, own, inputs in groups:
+            quantizer = WeightQuantizer(own, sharers[0]._to_round())
+            for layer in sharers:
+                layer._attach(quantizer, None if isinstance(layer, nn.Embedding) else inputs)
+        if graph:
+            notes += network.join_quantizers(model, graph, between)
+        leave_fast_paths(model)
+
+    described, names = {}, layers.module_names(model)
+    for name, layer in training_layers(model).items():
+        if layer in done:
+            rounding = layer._rounding_input()
+            described[name] = describe(layer.weight_quantizer.scheme, rounding and rounding.scheme)
+    failures = traced.failures.items() if traced else ()
+    named = tuple(dict.fromkeys((names[module][0], why) for module, why in (*failures, *notes)))
+    wiring = network.wiring_of(model) if traced else ({}, {})
+    return QatReport(described, tuple(skipped), bytes_before, model_bytes(model), *wiring, named)
+
+
+def _plan(
+    model: nn.Module,
+    default: _Choice,
+    changes: dict[str, dict[str, Scheme | None]],
+    all_layers: bool,
+) -> tuple[list[_Group], list[SkippedLayer]]:
     covered = {pattern: _covered(model, pattern) for pattern in changes}
     asked = {
         name for p, schemes in changes.items() if schemes.get("weights") for name in covered[p]
     }
-    groups, skipped = select(model, [], _unsuited, asked.__contains__)
+    objection = functools.partial(unsuited, all_layers=all_layers)
+    groups, skipped = select(model, [], objection, asked.__contains__)
     for pattern, schemes in changes.items():
         check_override(pattern, covered[pattern], any(schemes.values()), groups, skipped)
 
-    bytes_before, planned = model_bytes(model), []
+    planned = []
     for names in groups:
         own = [schemes for p, schemes in changes.items() if covered[p].intersection(names)]
-        choice = _choose(names[0], default, own)
-        sharers = dict.fromkeys(model.get_submodule(name) for name in names)
-        weight = layers.dense_weight(next(iter(sharers)))
-        if choice.weights is None:
-            skipped.append(SkippedLayer(names[0], "it was asked to stay float", weight.nbytes))
-            continue
-        quantizer = WeightQuantizer(choice.weights, weight)
-        planned += [(layer, quantizer, choice.activations) for layer in sharers]
-    for layer, quantizer, scheme in planned:
-        layer.__class__ = TWINS.get(type(layer), TransposedLinear)
-        assert isinstance(layer, TrainingLayer)
-        layer._attach(quantizer, None if isinstance(layer, nn.Embedding) else scheme)
-    _leave_fast_paths(model)
-
-    done, described = {layer for layer, *_ in planned}, {}
-    for name, layer in _training_layers(model).items():
-        if layer in done:
-            inputs = layer.input_quantizer
-            described[name] = _describe(layer.weight_quantizer.scheme, inputs and inputs.scheme)
-    return QatReport(described, tuple(skipped), bytes_before, model_bytes(model))
+        weights, activations = _choose(names[0], default, own)
+        sharers = [*dict.fromkeys(model.get_submodule(name) for name in names)]
+        if weights is None:
+            size = layers.dense_weight(sharers[0]).nbytes
+            skipped.append(SkippedLayer(names[0], "it was asked to stay float", size))
+        elif len({getattr(layer, "transposed", False) for layer in sharers}) > 1:
+            why = "a convolution and a transposed one share its weight"
+            skipped.append(SkippedLayer(names[0], why, layers.dense_weight(sharers[0]).nbytes))
+        else:
+            planned.append(_Group(sharers, weights, activations))
+    return planned, skipped
 
 
 def _schemes(override: Override) -> dict[str, Scheme | None]:
@@ -112,77 +171,3 @@ def _choose(name: str, choice: _Choice, overrides: list[dict[str, Scheme | None]
             raise ValueError(f"{name} cannot have quantized activations and float weights")
         choice = choice._replace(**schemes)
     return choice
-
-
-def _unsuited(layer: nn.Module) -> str | None:
-    kind = type(layer).__name__
-    if isinstance(layer, TrainingLayer):
-        return "it is prepared already"
-    if type(layer) in TWINS or layers.is_plain_linear(layer):
-        return obstacle(layer)
-    if isinstance(layer, tuple(TWINS)) or layers.is_linear(layer):
-        return f"{kind} is a subclass, which may use its weight in other ways"
-    return f"{kind} is no linear, convolution or embedding layer"
-
-
-def _leave_fast_paths(model: nn.Module) -> None:
-    """In evaluation, PyTorch's encoder would read its layers' float weights and not call them."""
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0
-        elif isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
-
-
-def _training_layers(model: nn.Module) -> dict[str, TrainingLayer]:
-    return {name: m for name, m in model.named_modules() if isinstance(m, TrainingLayer)}
-
-
-def _describe(weights: object, activations: object) -> str:
-    return f"weights {weights}; activations {activations or 'float'}"
-
-
-def freeze(model: nn.Module) -> QatReport:
-    """Pack each training layer into a `QuantLinear`, `QuantConv*` or `QuantEmbedding`, in place.
-
-    The packed weights equal `quantized_weight()` exactly, and inputs are rounded as they were in
-    evaluation. The float weights are gone afterwards: to train on, keep a copy. After an error,
-    the model is as it was.
-    """
-    check_model(model)
-    if not (found := _training_layers(model)):
-        raise ValueError("the model has no layer to freeze; call kbit.qat.prepare first")
-    bytes_before, names = model_bytes(model), layers.module_names(model)
-    sharers, grids, packed = defaultdict(list), {}, {}
-    for name, layer in found.items():
-        label, inputs, weight = name or "the layer", layer.input_quantizer, layer.weight
-        if inputs and not inputs._fitted:
-            raise RuntimeError(f"the input of {label} is not calibrated; {UNCALIBRATED}")
-        if type(layer).forward not in _FORWARDS or not isinstance(weight, nn.Parameter):
-            raise TypeError(
-                f"{label} has its own forward, or a computed weight; packing would lose it"
-            )
-        if weight.is_meta:
-            raise ValueError(f"{label} is on the meta device, and has no weights to pack")
-        sharers[key := (weight, layer.weight_quantizer)].extend(names[layer])
-        if key not in packed:
-            packed[key] = layer.weight_quantizer._pack(layers.dense_weight(layer))
-        grids[name] = grid = inputs._frozen_grid() if inputs else None
-        sound = is_finite(weight) and is_finite(packed[key].scales)
-        if not sound or (grid and not 0 < grid.scale < math.inf):
-            raise ValueError(f"{label} has a NaN or an infinity in its weight or scales")
-
-    for key, aliases in sharers.items():
-        replace(model, aliases, packed[key])
-    mark(model)
-    described = {}
-    for name, grid in grids.items():
-        frozen: Any = model.get_submodule(name)
-        frozen._activations = frozen._activations._replace(grid=grid)
-        described[name] = _describe(frozen.format, grid and f"{bits_of(grid)}-bit")
-    groups, others = select(model, [], _unsuited)
-    skipped = [layer for layer in others if layer.name not in found] + [
-        SkippedLayer(name, "it was not prepared", model_bytes(model.get_submodule(name), False))
-        for name, *_ in groups
-    ]
-    return QatReport(described, tuple(skipped), bytes_before, model_bytes(model))

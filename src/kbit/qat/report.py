@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kbit.ptq.report import format_bytes, skipped_lines, some_names
 from kbit.tree.selection import SkippedLayer
@@ -10,17 +10,29 @@ from kbit.tree.selection import SkippedLayer
 
 @dataclass(frozen=True)
 class QatReport:
-    """`quantized` describes each layer, by name. Byte counts cover the whole model."""
+    """`quantized` describes each layer, by name. Byte counts cover the whole model.
+
+    With an `example`, `folded` gives the layer that each BatchNorm folds into, `rounded` describes
+    the quantizers between layers, and `notes` says what could not be traced, folded or rounded.
+    """
 
     quantized: Mapping[str, str]
     skipped: tuple[SkippedLayer, ...]
     bytes_before: int
     bytes_after: int
+    folded: Mapping[str, str] = field(default_factory=dict)
+    rounded: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[tuple[str, str], ...] = ()
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"folded": {}, "rounded": {}} | state)  # release 0.1.0 had neither
 
     def __str__(self) -> str:
         sizes = f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         alike = defaultdict(list)
-        for name, description in self.quantized.items():
+        folded = dict.fromkeys(self.folded, "folded into the layer before")
+        rounded = {name: f"activations {scheme}" for name, scheme in self.rounded.items()}
+        for name, description in *{**self.quantized, **folded, **rounded}.items(), *self.notes:
             alike[description].append(name)
         lines = [f"{some_names(names)}: {description}" for description, names in alike.items()]
         return "\n".join(
@@ -30,3 +42,7 @@ class QatReport:
                 *skipped_lines(self.skipped),
             ]
         )
+
+
+def describe(weights: object, activations: object) -> str:
+    return f"weights {weights}; activations {activations or 'float'}"

@@ -25,7 +25,7 @@ class Step:
         if not is_recomputing():  # reentrant checkpointing makes its first pass without gradients
             self._is_open = y.requires_grad or not torch.is_grad_enabled()
         if y.requires_grad:
-            y.register_hook(self._close)  # type: ignore[no-untyped-call]
+            y.register_hook(self._close)
 
     def _close(self, gradient: Tensor) -> None:
         self._is_open = False
