@@ -1,6 +1,8 @@
+from collections import Counter
+
 import pytest
 import torch
-from qat_support import Mixed, mlp, tokens, train
+from qat_support import Mixed, Network, Sequences, images, mlp, tokens, train
 from support import assert_close, assert_equal, logits, tiny_model
 from torch import nn
 
@@ -10,16 +12,20 @@ from kbit import qat
 onnx, onnxruntime = map(pytest.importorskip, ["onnx", "onnxruntime"])
 
 
-def run(path, x):
-    session = onnxruntime.InferenceSession(path)
+def run(path, x, exact=False):
+    """Without VNNI, products of full bytes saturate unless `exact`."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = f"{path}.optimized", 3
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
+    session = onnxruntime.InferenceSession(path, options)
     return torch.tensor(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
 
 
 @pytest.mark.parametrize(
     ("weights", "activations", "stored"),
     [
-        ("binary", "binary", "INT4"),
-        ("ternary", None, "INT4"),
+        ("binary", "binary", "INT2"),
+        ("ternary", None, "INT2"),
         (qat.Scheme("int3", granularity=20, zero_point=True), "int4", "INT4"),
         (qat.Scheme("int4", granularity="tensor"), qat.Scheme("int8", zero_point=True), "INT4"),
         (qat.Scheme("nf4", granularity=64), None, "INT4"),
@@ -38,7 +44,8 @@ def test_runs_in_onnxruntime(tmp_path, weights, activations, stored):
     assert_equal(model(x), before)
 
     onnx.checker.check_model(path, full_check=True)
-    graph = onnx.load(path).graph
+    graph, (opset,) = (file := onnx.load(path)).graph, file.opset_import
+    assert opset.version == (25 if stored == "INT2" else 21)
     assert {node.domain for node in graph.node} == {""}
     kinds = [tensor.data_type for tensor in graph.initializer if tensor.name.endswith("levels")]
     assert kinds == [getattr(onnx.TensorProto, stored)] * 6
@@ -59,8 +66,78 @@ def test_quantized_language_model(tmp_path, format):
     model, path = tiny_model(use_cache=False), tmp_path / "model.onnx"
     kbit.quantize(model, format)
     ids = torch.arange(1, 25).view(2, 12)
-    kbit.export_onnx(model, ids, path)
+    kbit.export_onnx(model, ids, path, dynamic_shapes=None)
+    assert onnx.load(path).graph.input[0].type.tensor_type.shape.dim[0].dim_value == 2
     assert_close(run(path, ids), logits(model), 1e-5)
+
+
+def kernels(path):
+    graph = onnx.load(f"{path}.optimized", "protobuf").graph
+    return Counter(node.op_type for node in graph.node)
+
+
+def scales_and_types(path):
+    """Of what `DequantizeLinear` takes from the file itself."""
+    graph = onnx.load(path).graph
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    names = [node.input[1] for node in graph.node if node.op_type == "DequantizeLinear"]
+    scales = [torch.tensor(onnx.numpy_helper.to_array(stored[name])).flatten() for name in names]
+    kinds = (onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in stored.values())
+    return torch.cat(scales), set(kinds)
+
+
+@pytest.mark.parametrize("format", ["int8", pytest.param("int2", marks=pytest.mark.thorough)])
+@torch.no_grad()
+def test_a_network_runs_in_integers_from_end_to_end(tmp_path, format):
+    model, x, path = Network().eval(), images(), tmp_path / "model.onnx"
+    qat.prepare(model, format, format, example=x)
+    qat.calibrate(model, x)
+    want = model(x)
+    qat.freeze(model)
+    kbit.export_onnx(model, x[:1], path)
+    assert_close(run(path, x, exact=True), want, 2e-3)
+    found = kernels(path)
+    assert (found["QLinearConv"], found["QLinearAdd"], found["QGemm"]) == (8, 2, 1)
+    assert found["QLinearConcat"] == found["QLinearGlobalAveragePool"] == 1
+    assert found["Pad"] == 0
+    scales, kinds = scales_and_types(path)
+    assert scales.min() > 0
+    assert {format.upper(), "INT32"} <= kinds
+
+
+def test_two_bits_take_half_the_room_unless_opset_21_is_asked_for(tmp_path):
+    model, x, sizes = nn.Linear(1024, 512), torch.randn(2, 1024), {}
+    qat.prepare(model, "int2")
+    qat.freeze(model)
+    for opset in None, 21:
+        kbit.export_onnx(model, x, path := tmp_path / f"{opset}.onnx", opset_version=opset)
+        assert_close(run(path, x), model(x), 1e-5)
+        sizes[onnx.load(path).opset_import[0].version] = path.stat().st_size / (1024 * 512)
+    assert sizes == pytest.approx({25: 1 / 4, 21: 1 / 2}, 0.06)
+
+
+def test_negative_scales_become_positive(tmp_path):
+    model, x, path = nn.Linear(64, 8), torch.randn(2, 64), tmp_path / "model.onnx"
+    qat.prepare(model, "q4_0")
+    qat.freeze(model)
+    assert model.quantized_weight.scales.min() < 0
+    kbit.export_onnx(model, x, path)
+    scales, kinds = scales_and_types(path)
+    assert scales.min() > 0
+    assert "INT4" in kinds
+    assert_close(run(path, x), model(x), 1e-5)
+
+
+@pytest.mark.thorough
+@torch.no_grad()
+def test_attention_recurrence_and_transposed_convolutions(tmp_path):
+    model, x, path = Sequences().eval(), torch.randn(4, 3, 8), tmp_path / "model.onnx"
+    qat.prepare(model, "int4", "int8", example=x, all_layers=True)
+    qat.calibrate(model, x)
+    want = model(x)
+    qat.freeze(model)
+    kbit.export_onnx(model, x[:2], path)
+    assert_close(run(path, x), want, 2e-3)
 
 
 def test_refusals(tmp_path):
@@ -70,4 +147,6 @@ def test_refusals(tmp_path):
         kbit.export_onnx(model, x, path)
     with pytest.raises(TypeError, match="Linear4bit"):
         kbit.export_onnx(nn.Sequential(kbit.nn.Linear4bit(32, 4)), x, path)
+    with pytest.raises(ValueError, match="opset 21 to 25, not 17"):
+        kbit.export_onnx(mlp(), x, path, opset_version=17)
     assert not path.exists()

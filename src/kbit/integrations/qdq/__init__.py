@@ -1,0 +1,1 @@
+"""The QDQ form of ONNX: integers and scales around its standard operators."""
