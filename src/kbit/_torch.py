@@ -50,6 +50,7 @@ make_subclass, make_wrapper_subclass = Tensor._make_subclass, Tensor._make_wrapp
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 parse_to, copy_each = torch._C._nn._parse_to, torch._foreach_copy_
+scaled_mm = torch._scaled_mm  # a, b, their scales, a bias, the result's scale, and its dtype
 is_mutating = operator.attrgetter("_schema.is_mutable")
 
 

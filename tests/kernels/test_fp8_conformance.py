@@ -1,9 +1,12 @@
 """FP8 activations on each backend, against the reference on the CPU."""
 
+import dataclasses
+
 import pytest
 import torch
-from support import DTYPES, assert_equal
+from support import DTYPES, assert_close, assert_equal, exact_linear
 
+import kbit
 from kbit.formats.codebooks import FINITE_E4M3
 from kbit.kernels import dispatch
 from kbit.kernels.reference.rounding import rounded_to_fp8
@@ -52,3 +55,48 @@ def test_codes_and_scales_decode_to_the_rounded_values(backend_device, dtype):
     fill_with_fp8(x, codes, scales)
     decoded = codes.view(torch.float8_e4m3fn).float() * scales
     assert_equal(decoded.to(dtype), dispatch.rounded_to_fp8(x))
+
+
+def w8a8(device, height=48, width=160, name="fp8_w8a8", block_size=None):
+    values = torch.randn(height, width) * (torch.rand(height, 1) + 0.2)
+    return kbit.quantize_tensor(values, name, block_size=block_size or width).to(device)
+
+
+def check_layer(weight, rows, dtype):
+    (height, width), device = weight.shape, weight.device
+    x = (torch.randn(2, rows // 2, width) * torch.rand(2, rows // 2, 1)).to(device, dtype)
+    bias = torch.randn(height + 1).to(device, dtype)[1:]
+    layer = kbit.nn.QuantLinear.from_quantized(weight, bias)
+    want = exact_linear(rounded_to_fp8(x), weight, bias)
+    with torch.no_grad():
+        assert_close(layer(x), want)
+    y, grad = layer(x.requires_grad_()), torch.randn_like(want)
+    assert_close(y, want)
+    assert_close(torch.autograd.grad(y, x, grad.to(y))[0], grad @ weight.dequantize().double())
+
+
+@pytest.fixture
+def half(backend_device):
+    """The one that has an FP8 matmul wherever there is any."""
+    if backend_device.type == "cpu":
+        return torch.float16
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 tensor cores")
+    return torch.bfloat16
+
+
+@pytest.mark.parametrize("name", ["fp8_w8a8", "fp8_w8a8-fp16"])
+@pytest.mark.runs("plan_fp8_linear")
+def test_many_rows_are_multiplied_in_fp8(backend_device, half, name):
+    weight = w8a8(backend_device, name=name)
+    shifted = torch.cat([weight.codes[:1], weight.codes])[1:]
+    check_layer(dataclasses.replace(weight, codes=shifted), 66, half)
+
+
+@pytest.mark.parametrize(
+    ("rows", "sizes", "is_wide"),
+    [(2, {}, False), (66, {"height": 9}, False), (66, {"block_size": 32}, False), (66, {}, True)],
+)
+@pytest.mark.runs("plan_fp8_linear", declined=lambda backend, **_: True)
+def test_others_are_rounded_for_the_usual_matmul(backend_device, rows, sizes, is_wide):
+    check_layer(w8a8(backend_device, **sizes), rows, DTYPES[0] if is_wide else torch.float16)

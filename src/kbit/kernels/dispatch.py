@@ -271,6 +271,9 @@ def plan_linear(x: Tensor, weight: QuantizedTensor, activations: Activations = W
                 x.index_select(-1, parts[-1]), parts[:-1], bias
             )
         )
+    if activations.dynamic_fp8 and x.numel():
+        in_fp8 = _fused("plan_fp8_linear", x, weight)
+        return in_fp8 or _after(rounded_to_fp8, plan_linear(x, weight))
     grid = activations.grid if x.numel() else None
     is_symmetric4 = weight.format.bits == 4 and weight.zeros is None
     takes_int8 = activations.int8 == "group" and x.is_cpu and is_symmetric4

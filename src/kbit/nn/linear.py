@@ -15,7 +15,7 @@ from kbit.ops.int8 import check_threshold
 from kbit.ops.int8_linear import frozen_int8_linear
 from kbit.ops.integer import integer_linear, is_large, runs_in_integers
 from kbit.ops.matmul import linear_on_parts
-from kbit.ops.rounding import in_fp8, on_grid
+from kbit.ops.rounding import on_grid
 
 
 class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc, override]
@@ -98,8 +98,7 @@ class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc, override
             return frozen_int8_linear(x, self._spec, parts, bias, how.threshold)[0]
         if how.grid and (y := self._in_integers(input, bias, how.grid)) is not None:
             return y
-        x = in_fp8(input) if how.dynamic_fp8 else input
-        return linear_on_parts(x, self._spec, parts, bias, how)
+        return linear_on_parts(input, self._spec, parts, bias, how)
 
     def _in_integers(self, x: Tensor, bias: Tensor | None, grid: Grid) -> Tensor | None:
         if not runs_in_integers(x, bias, self._spec, grid) or x.shape[-1:] != (self.in_features,):

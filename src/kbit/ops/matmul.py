@@ -1,5 +1,6 @@
 """The matmul with a quantized weight, and its gradient."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from kbit.ops.codec import dequantize_parts
 from kbit.ops.modes import autocast, is_lazy, is_observed, needs_gradient, readable
 from kbit.ops.planning import contiguous, recall_guarded, remember_guarded
 from kbit.ops.registry import compose, implement
-from kbit.ops.rounding import on_grid
+from kbit.ops.rounding import in_fp8, on_grid
 
 
 class Route(NamedTuple):
@@ -69,6 +70,10 @@ def linear_on_parts(
     """`linear` for layers, which hold a weight as the parts that `assemble` takes."""
     casts, observed = any_autocast(), is_observed(x, bias)
     tracked = not observed and needs_gradient(x, bias)
+    if activations.dynamic_fp8 and (
+        observed or activations.grid or (casts and autocast(x) is not x)
+    ):
+        x, activations = in_fp8(x), activations._replace(int8=None)
     if activations.grid and (casts or observed or tracked):
         x, activations = on_grid(x, activations.grid), WEIGHT_ONLY
     if casts:
@@ -79,7 +84,8 @@ def linear_on_parts(
     if observed:
         y: Tensor = torch.ops.kbit.linear(x, parts, bias, *spec)
     elif tracked:
-        y = _with_gradient(x, bias, spec, _run, *parts)
+        run = _run_in_fp8 if activations.dynamic_fp8 else _run
+        y = _with_gradient(x, bias, spec, run, *parts)
     else:
         y = _run(x, spec, parts, bias, activations)
     return y
@@ -121,6 +127,9 @@ def _run(
         kernel = dispatch.plan_linear(x, weight, in_force(activations)).kernel
         remember_guarded(key, tensors, kernel)
     return kernel(x, parts, bias)
+
+
+_run_in_fp8 = functools.partial(_run, activations=Activations(int8="fp8"))
 
 
 def _run_operator(

@@ -7,6 +7,7 @@ from kbit.kernels.interface import TUNED_KINDS, BackendUnavailableError, require
 from kbit.kernels.triton.cache import despite_cache
 from kbit.kernels.triton.codec import plan_dequantize, quantize
 from kbit.kernels.triton.fp8_codec import rounded_to_fp8
+from kbit.kernels.triton.fp8_matmul import plan_fp8_linear
 from kbit.kernels.triton.grouped import plan_grouped
 from kbit.kernels.triton.int8_codec import quantize_rows
 from kbit.kernels.triton.int8_matmul import int8_matmul
@@ -24,6 +25,7 @@ OFFERS = {
     **dict.fromkeys(("plan_dequantize", "plan_linear", "plan_grouped"), TUNED_KINDS),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
     **dict.fromkeys(("plan_step", "rounded_to_fp8"), ("int8",)),
+    "plan_fp8_linear": (8, "compact"),
     "update": (8, 32),
 }
 
