@@ -23,7 +23,7 @@ every_format = pytest.mark.parametrize("format", COMPACT_FORMATS, ids=str)
 some_formats = pytest.mark.parametrize(
     "format",
     [
-        pytest.param(each, marks=[pytest.mark.thorough] * (each.name not in _SAMPLE))
+        pytest.param(each, marks=[pytest.mark.thorough] * (each.name not in _SAMPLE) * INTERPRETED)
         for each in COMPACT_FORMATS
     ],
     ids=str,
@@ -34,7 +34,7 @@ def runs(operation, *backends, **options):
     return pytest.mark.runs(operation, only=backends or ("triton", "cuda"), **options)
 
 
-@every_format
+@some_formats
 @runs("plan_dequantize")
 def test_dequantize(backend_device, format):
     for shape, dtype in ((3, 37), DTYPES[0]), ((131, 48), DTYPES[1]), ((3, 1280), HALF):
@@ -52,7 +52,7 @@ def check_linear(device, weight, dtype, counts):
         assert_close(kbit.linear(x, weight, bias), exact_linear(x, weight, bias))
 
 
-@every_format
+@some_formats
 @runs("plan_linear", "triton")
 def test_linear_in_float32(backend_device, format):
     check_linear(backend_device, random_weight(format, 7, 288), torch.float32, [2])

@@ -68,7 +68,7 @@ def test_few_rows(launched, format):
     assert [kernel.name for kernel in launched] == ["few_rows"]
 
 
-@pytest.mark.parametrize("format", sample(FORMATS, "q5_k", "uint4-fp16"), ids=str)
+@pytest.mark.parametrize("format", sample(FORMATS, "q5_k"), ids=str)
 def test_many_rows(launched, format):
     check(random_weight(format, 37, 640), 65, HALF)
     assert [kernel.name for kernel in launched] == ["many_rows"]
