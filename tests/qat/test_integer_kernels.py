@@ -75,6 +75,12 @@ def test_awkward_inputs_of_a_convolution():
         assert layer(x[:0]).shape == (0, 4, 2, 2)
         with pytest.raises(RuntimeError, match="4 channels"):
             layer(x[:, :3])
+        frozen(
+            wide := qat.Conv2d(4, 4, 3, 2, weights="int8", activations="int8"),
+            torch.rand(1, 4, 3, 3),
+        )
+        with pytest.raises(RuntimeError, match="Kernel size"):
+            wide(x[2:])
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from kbit.integrations.qdq.layers import standard_twin
 from kbit.integrations.qdq.weights import OPSET
 from kbit.tree.checks import check_model
 
-_TWO_BIT_OPSET, _TWO_BIT_IR = 25, 13
+_TWO_BIT_OPSET = 25
 
 
 def export_onnx(
@@ -46,7 +46,8 @@ def export_onnx(
     # The later opsets change these operators only by adding types.
     if (opset := opset or (_TWO_BIT_OPSET if has_two_bits else OPSET)) != OPSET:
         graph.opset_imports[""] = opset
-        program.model.ir_version = _TWO_BIT_IR if opset == _TWO_BIT_OPSET else opset // 2
+        helper = require("onnx.helper")
+        program.model.ir_version = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
     for node in graph:
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     program.save(path)

@@ -13,7 +13,7 @@ from kbit.methods import quantize_tensor
 from kbit.nn.stored import InputRoundingLayer
 from kbit.nn.subclasses import take_after
 from kbit.ops.codec import dequantize_parts
-from kbit.ops.integer import IntegerConvolution, has_integer_convolution, runs_in_integers
+from kbit.ops.integer import IntegerConvolution, fits, has_integer_convolution, runs_in_integers
 from kbit.ops.rounding import on_grid
 
 _Self = TypeVar("_Self", bound="_QuantConv")
@@ -76,8 +76,7 @@ class _QuantConv(InputRoundingLayer):
         if not (runs_in_integers(x, self.bias, self._spec, grid) and has_integer_convolution()):
             return None
         parts = self._parts()
-        fits = x.dim() == len(self._spec.shape) and x.shape[1] == conv.in_channels
-        if not (fits and parts[0].is_cpu):  # PyTorch has the clearer errors
+        if not (fits(self, x) and parts[0].is_cpu):
             return None
         settings = conv.stride, conv.padding, conv.dilation, conv.padding_mode
         key = grid, settings, [(part.data_ptr(), version_of(part)) for part in parts]

@@ -37,6 +37,7 @@ def runs_in_integers(x: Tensor, bias: Tensor | None, spec: TensorSpec, grid: Gri
         and grid.kind == "integers"
         and grid.highest - grid.lowest < 256
         and x.numel() > 0
+        and dispatch.forced() != "reference"
     )
 
 
@@ -73,6 +74,15 @@ def integer_linear(
 
 def has_integer_convolution() -> bool:
     return bool(CPU_FEATURES.get("avx2") and torch.backends.mkldnn.is_available())
+
+
+def fits(conv: Any, x: Tensor) -> bool:
+    """Whether `x` is a batch that it can convolve. oneDNN does not check that."""
+    if x.dim() != len(conv.stride) + 2 or x.shape[1] != conv.in_channels:
+        return False
+    sides = conv._reversed_padding_repeated_twice[::-1]
+    axes = zip(x.shape[2:], sides[::2], sides[1::2], conv.kernel_size, conv.dilation, strict=True)
+    return all(size + before + after > (taps - 1) * gap for size, before, after, taps, gap in axes)
 
 
 @functools.cache
@@ -129,7 +139,7 @@ class IntegerConvolution:
         for kernel in self._kernels[1:]:
             y += kernel(codes, None)
         # oneDNN gives channels last, of which the caller's `view` may not be possible.
-        if x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous():
+        if x.dim() > 3 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous():
             return y
         return _transposed(y.movedim(1, -1).flatten(1, -2)).view(y.shape)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from kbit._torch import disable_dynamo, version_of
+from kbit._torch import disable_dynamo, has_dispatch_mode, has_transform, version_of
 from kbit.distributed.ranks import Ranks, check_alone
 from kbit.formats.grid import Grid
 from kbit.kernels.interface import Rounding
@@ -73,10 +73,10 @@ class InputQuantizer(Quantizer):
         self.settings.copy_(self._shown(self.settings.device))
         self._last_read = version_of(self.settings)
 
-    @disable_dynamo
     def _read_shown(self) -> None:
         shown: Any = self._buffers["settings"]
-        if shown.is_meta or (self._fitted and version_of(shown) == self._last_read):
+        is_current = version_of(shown) == self._last_read or has_transform() or has_dispatch_mode()
+        if shown.is_meta or (self._fitted and is_current):
             return
         self._last_read, (share, *numbers) = version_of(shown), shown.tolist()
         if share > 0:

@@ -161,8 +161,14 @@ class Linear(TrainingLayer, nn.Linear):
 
     def _with_fixed_weight(self) -> Callable[[Tensor], Tensor]:
         """For the steps of a recurrent layer."""
-        weight, bias = self.quantized_weight(), self._bias()
-        return lambda x: F.linear(self._rounded(x), weight, bias)
+        weight, bias = self.quantized_weight(), list[Any]()
+
+        def run(x: Tensor) -> Tensor:
+            x = self._rounded(x)
+            bias[:] = bias or [self._bias()]  # only now is the input's scale that of this step
+            return F.linear(x, weight, *bias)
+
+        return run
 
 
 class TransposedLinear(TrainingLayer, TransposedWeight):
