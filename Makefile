@@ -2,10 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CPP := $(wildcard src/kbit/kernels/cpu/csrc/*)
-STEP_KERNELS := (add_norm|gate|attend|merge|down|up|sort|grouped|route|combine)_kernel
+STEP_KERNELS := (add_norm|gate|attend|merge|down|up|sort|grouped|route|combine|fp8_rows)_kernel
 CUDA := $(wildcard src/kbit/kernels/cuda/*.cu src/kbit/kernels/cuda/*.cuh)
 
-.PHONY: demo test test-thorough test-llama-cpp test-producers test-peers
+LM_EVAL := lm-eval sacrebleu portalocker colorama tabulate lxml more_itertools
+
+.PHONY: demo test test-thorough test-llama-cpp test-producers test-lm-eval test-peers
 .PHONY: lint format sanitize sanitize-gpu check-install
 
 demo: .venv/installed
@@ -34,7 +36,11 @@ test-producers: .venv/installed
 	$(BIN)/python tests/producers.py --install build/producers
 	KBIT_PRODUCERS=build/producers $(BIN)/python -m pytest -m thorough tests/checkpoint/test_producers.py
 
-test-peers: test-llama-cpp test-producers
+test-lm-eval: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/lm-eval $(LM_EVAL)
+	PYTHONPATH=build/lm-eval $(BIN)/python -m pytest -m thorough tests/integrations/test_lm_eval.py
+
+test-peers: test-llama-cpp test-producers test-lm-eval
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -65,6 +71,7 @@ sanitize-gpu: .venv/installed
 			--kernel-name 'regex=^(few_rows|many_rows|int8_matmul|outliers|$(STEP_KERNELS))$$' \
 			$(BIN)/python -m pytest tests/kernels/test_gpu_hopper.py tests/kernels/test_conformance.py \
 			tests/kernels/test_step_conformance.py tests/kernels/test_grouped_conformance.py \
+			tests/kernels/test_fp8_conformance.py tests/kernels/test_compact_gpu_conformance.py \
 			-k '(hopper or cuda or ((test_step or grouped) and triton and not project)) and not test_gradients' || exit; \
 	done
 
