@@ -62,6 +62,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_custom_function() -> bool:
+    """In an autograd `Function`'s forward pass. Unlike `no_grad`, that turns off forward mode."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def has_global_hooks() -> bool:
     module = nn.modules.module
     return bool(module._global_forward_hooks or module._global_forward_pre_hooks)

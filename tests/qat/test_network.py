@@ -114,6 +114,16 @@ def test_checkpointing_changes_no_gradient_or_statistic(monkeypatch, weights, re
     assert not plain.stem.input_quantizer._warms_up
 
 
+@torch.no_grad()
+def test_warming_up_also_ends_without_gradients():
+    layer, x = qat.Linear(8, 2, activations="int8"), torch.randn(4, 8)
+    for _ in range(101):
+        layer(x)
+    scale = layer.input_quantizer.scales.clone()
+    layer(x * 3)
+    assert_equal(layer.input_quantizer.scales, scale)
+
+
 @pytest.mark.parametrize("use_buffers", [False, True])
 def test_a_moving_average_evaluates_and_freezes(use_buffers):
     model, x = prepared(), images()

@@ -5,6 +5,7 @@ In evaluation it multiplies each channel by `m = weight / std`. If a channel has
 `m`; with one scale for all channels, under their relative sizes too.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,20 +59,20 @@ class FoldedNorm(nn.Module):
         return bias if self.bias is None else bias + self.bias
 
     def forward(self, input: Tensor) -> Tensor:
-        y: Tensor
+        normalize: Callable[[Tensor], Tensor] = super().forward
         if not self.training:
-            y = super().forward(input)
+            y = normalize(input)
             bias = self._folded_bias()
             error: Tensor | None = self._layer._bias_error(bias, self._gains())
             return y if error is None else y.add(error.to(y.dtype).view(-1, *[1] * (y.dim() - 2)))
         if is_recomputing():
             spare = {name: buffer.clone() for name, buffer in self.named_buffers(recurse=False)}
             with temporarily(self, _buffers=spare):
-                y = super().forward(input)
+                y = normalize(input)
         else:
             if self._shares_scale and self._step.begins():
                 self._held_variance = self.running_var.clone()
-            y = super().forward(input)
+            y = normalize(input)
         if self._shares_scale:
             self._step.watch(y)
         return y

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kbit._torch import disable_dynamo, in_backward
+from kbit._torch import disable_dynamo, in_backward, in_custom_function
 
 
 def is_recomputing() -> bool:
@@ -23,7 +23,7 @@ class Step:
     @disable_dynamo
     def watch(self, y: Tensor) -> None:
         if not is_recomputing():  # reentrant checkpointing makes its first pass without gradients
-            self._is_open = y.requires_grad or not torch.is_grad_enabled()
+            self._is_open = y.requires_grad or in_custom_function()
         if y.requires_grad:
             y.register_hook(self._close)
 

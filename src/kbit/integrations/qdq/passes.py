@@ -121,7 +121,8 @@ def _pad_within(convolution: Any) -> None:
         rounded.append(x)
     if node.op_type != _Q or _maker(x) != "Pad":
         return
-    source, pads, value, axes = (*x.producer().inputs, None, None)[:4]
+    source, *options = x.producer().inputs
+    pads, value, axes = (*options, None, None)[:3]
     is_plain = x.producer().attributes.get_string("mode", "constant") == "constant" and not axes
     if not is_plain or (value and _constant(value) != 0) or not (amounts := _constant(pads)):
         return
