@@ -19,8 +19,10 @@ from kbit.nn.base import PackedLayer
 from kbit.nn.bnb.linear8bit import Linear8bitLt
 from kbit.nn.bnb.parameter_layer import ParameterLayer
 from kbit.nn.bnb.params4bit import FourBitLayer
+from kbit.nn.conv_transpose import TRANSPOSED, swap_channels
 from kbit.tree import experts, layers
 from kbit.tree.replacing import replace, tie
+from kbit.tree.rewiring import rewire, undone_on_error
 
 _Value = TypeVar("_Value")
 
@@ -39,6 +41,8 @@ def check_place(model: nn.Module, key: str, weight: PackedWeight) -> None:
             raise CheckpointError(f"{key} is {format.name}, which that layer cannot hold")
     elif owner is None:
         shapes, rounds = experts.stored_shapes(model, name), False
+    elif name and key.endswith(".weight") and type(owner) in TRANSPOSED:
+        shapes, rounds = [tuple(swap_channels(owner.weight.to("meta"), owner.groups).shape)], True
     elif name and key.endswith(".weight") and layers.is_replaceable(owner):
         shapes = [tuple(layers.dense_weight(owner).shape)]
         rounds = not isinstance(owner, nn.Embedding)
@@ -114,11 +118,13 @@ def _ties(model: nn.Module) -> list[list[str]]:
 
 def load_into(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Fill a module that the user built, or leave it unchanged if anything does not fit."""
-    spare = {*zero_biases(checkpoint)} - model.state_dict().keys()
-    ties, stored = _ties(model), {k: v for k, v in checkpoint.dense.items() if k not in spare}
-    packed = {k: v for k, v in with_ties(model, checkpoint.packed).items() if k not in stored}
-    dense = {k: v for k, v in with_ties(model, stored).items() if k not in packed}
-    _check_fit(model, dense, packed)
+    with undone_on_error(model):
+        rewire(model, checkpoint.dense, checkpoint.packed)
+        spare = {*zero_biases(checkpoint)} - model.state_dict().keys()
+        ties, stored = _ties(model), {k: v for k, v in checkpoint.dense.items() if k not in spare}
+        packed = {k: v for k, v in with_ties(model, checkpoint.packed).items() if k not in stored}
+        dense = {k: v for k, v in with_ties(model, stored).items() if k not in packed}
+        _check_fit(model, dense, packed)
     on_meta = any(parameter.is_meta for parameter in model.parameters())
     sharers = install(model, packed, copy=True)
 

@@ -25,6 +25,7 @@ from kbit.ptq.plan import make_plan
 from kbit.ptq.recipe import Recipe, make_recipe
 from kbit.tree import dense, experts, layers
 from kbit.tree.checks import is_finite
+from kbit.tree.rewiring import rewire
 from kbit.tree.running import temporarily
 
 _KINDS = "head", "embeddings", "convolutions"
@@ -149,12 +150,15 @@ class _Quantizer(HfQuantizer):
         return True
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        self._model, self._shapes = model, {k: v.shape for k, v in model.state_dict().items()}
+        entries: dict[str, Tensor] = {}
         if self._is_stored:
-            entries: dict[str, Tensor] = {}
             for path in kwargs.get("checkpoint_files") or ():
                 entries |= files.read_tensors(Path(path))
             self._checkpoint = parse(widened(entries), self.quantization_config.to_dict())
+        if self._checkpoint:
+            rewire(model, self._checkpoint.dense, self._checkpoint.packed)
+        self._model, self._shapes = model, {k: v.shape for k, v in model.state_dict().items()}
+        if self._is_stored and self._checkpoint:
             self._stored = set(entries)
             loader, stored = Loader(model, self._shapes, entries), self._checkpoint.dense
             check_dtypes(model, {loader.place(key)[0] or key: stored[key] for key in stored})

@@ -16,6 +16,7 @@ from kbit.layouts.untrusted import CheckpointError
 from kbit.nn import QuantExperts
 from kbit.nn.lazy_weight import decoded
 from kbit.tree.memory import memory_key
+from kbit.tree.rewiring import is_rewired
 from kbit.tree.running import temporarily
 
 STATE_KEY_ENDINGS = r"weight\.[\w.]+$|\.(SCB|weight_format)$"
@@ -68,6 +69,8 @@ def as_published(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     part of another, or in parts that would share a block.
     """
     if model.config.model_type != type(model.config).model_type:  # it is saved as another type
+        return dict(state)
+    if is_rewired(model):  # it is rebuilt from its keys, before the loader renames any
         return dict(state)
     conversions = getattr(model, "_weight_conversions", None)
     if conversions is None:

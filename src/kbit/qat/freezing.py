@@ -10,7 +10,6 @@ from torch import nn
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.grid import Grid
-from kbit.nn.conv_transpose import TRANSPOSED, pack_transposed
 from kbit.nn.wiring import FixedRounding
 from kbit.qat.activations import UNCALIBRATED, InputQuantizer
 from kbit.qat.boundaries import BoundaryQuantizer, take_float_state
@@ -21,7 +20,7 @@ from kbit.tree import layers
 from kbit.tree.checks import check_model, is_finite
 from kbit.tree.dense import mark
 from kbit.tree.memory import model_bytes
-from kbit.tree.replacing import inherit, put, replace, tie
+from kbit.tree.replacing import put, replace
 from kbit.tree.rewiring import fold_away
 from kbit.tree.running import evaluating
 from kbit.tree.selection import SkippedLayer, select
@@ -63,7 +62,7 @@ def freeze(model: nn.Module) -> QatReport:
         if layer._norm:
             fold_away(model, names[layer._norm], layer.weight.device)
     for key, aliases in sharers.items():
-        _replace(model, aliases, packed[key])
+        replace(model, aliases, packed[key])
     for quantizer, grid in boundaries.items():
         fixed = FixedRounding(grid, quantizer.scales.device).train(quantizer.training)
         put(model, names[quantizer][0], fixed)
@@ -111,17 +110,6 @@ def _pack(layer: TrainingLayer) -> QuantizedTensor:
         return weight
     scales = weight.scales.view(weight.shape[0], -1) * layer._norm._gains()[:, None]
     return dataclasses.replace(weight, scales=scales.view(-1))
-
-
-def _replace(model: nn.Module, names: list[str], weight: QuantizedTensor) -> None:
-    olds = {name: model.get_submodule(name) for name in names}
-    if not isinstance(olds[names[0]], TRANSPOSED):
-        return replace(model, names, weight)
-    twins = {old: pack_transposed(old, weight) for old in olds.values()}
-    for name, old in olds.items():
-        inherit(twins[old], old)
-        put(model, name, twins[old])
-    return tie([*twins.values()])
 
 
 def _remove_load_hooks(model: nn.Module) -> None:

@@ -12,6 +12,7 @@ from kbit.formats.tensor import with_table
 from kbit.nn import QuantEmbedding, QuantExperts
 from kbit.nn.bnb.parameter_layer import ParameterLayer
 from kbit.nn.conv import CONVOLUTIONS, SETTINGS
+from kbit.nn.conv_transpose import QuantConvTranspose, swap_channels
 from kbit.nn.stored import StoredWeightLayer
 from kbit.tree import experts, layers
 from kbit.tree.checks import check_model
@@ -62,6 +63,8 @@ def float_twin(layer: Any, values: Tensor) -> nn.Module:
             twin, values = require("transformers").Conv1D(*values.shape), values.t()
         elif isinstance(layer, nn.Linear):
             twin = nn.Linear(layer.in_features, layer.out_features)
+        elif isinstance(layer, QuantConvTranspose):
+            twin, values = layer._float_twin(), swap_channels(values, layer.groups)
         elif isinstance(layer, CONVOLUTIONS):
             twin = layer._twin(**{name: getattr(layer, name) for name in SETTINGS[:-1]})
         else:

@@ -9,6 +9,7 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.activations import WEIGHT_ONLY, Activations
 from kbit.nn import QuantEmbedding, QuantLinear
 from kbit.nn.conv import CONVOLUTIONS
+from kbit.nn.conv_transpose import TRANSPOSED, pack_transposed
 from kbit.nn.offloading import take_hook
 from kbit.nn.stored import StoredWeightLayer
 from kbit.nn.subclasses import take_after
@@ -38,6 +39,8 @@ def _packed_twin(old: Any, weight: QuantizedTensor, activations: Activations) ->
     new: StoredWeightLayer
     if isinstance(old, nn.Embedding):
         new = QuantEmbedding.from_quantized(weight)
+    elif isinstance(old, TRANSPOSED):
+        new = pack_transposed(old, weight)
     elif kinds := [kind for kind in CONVOLUTIONS if isinstance(old, kind._twin)]:
         new = kinds[0].from_conv(old, weight)
     else:
