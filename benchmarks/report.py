@@ -1,4 +1,4 @@
-"""Rewrite the speed tables and the plot in the docs from benchmarks/results.
+"""Rewrite the tables and the plots in the docs from benchmarks/results.
 
     python benchmarks/report.py
 
@@ -6,6 +6,8 @@ A table follows a comment such as `<!-- table: gpu_layers -->`, which names a fu
 """
 
 import re
+import statistics
+from collections import defaultdict
 from pathlib import Path
 
 import tables
@@ -32,7 +34,32 @@ def rewritten(page: str) -> str:
     return re.sub(r"<!-- table: (\w+) -->\n(\|.*\n)*", table, page)
 
 
-def plot(file: Path) -> None:
+def plot_quality(file: Path, model: str = "HuggingFaceTB/SmolLM2-135M") -> None:
+    """A line joins each maker's points that no smaller one of its own beats."""
+    by_maker, figure = defaultdict(list), Figure(figsize=(8, 5), layout="constrained")
+    for each in sorted(tables.quality_results(), key=lambda each: (each["bits"], each["prose"])):
+        if each["model"] == model:
+            by_maker[each["maker"]].append(each)
+    axes = figure.subplots()
+    for maker in sorted(by_maker, key=lambda maker: (maker not in tables.METHODS, maker)):
+        points, is_own = by_maker[maker], maker in tables.METHODS
+        seconds = statistics.median(each["core_seconds"] for each in points)
+        cost = f"{seconds:.0f} s" if seconds < 90 else f"{seconds / 60:.0f} min"
+        pairs = [(each["bits"], each["prose"]) for each in points]
+        label = f"{'kbit ' * is_own}{maker} ({cost})"
+        (marks,) = axes.plot(*zip(*pairs, strict=True), "o" if is_own else "x", label=label)
+        best = [
+            pair for i, pair in enumerate(pairs) if pair[1] <= min(kl for _, kl in pairs[: i + 1])
+        ]
+        axes.plot(*zip(*best, strict=True), "-" if is_own else ":", color=marks.get_color())
+    axes.set(xlabel="bits per weight", ylabel="KL from the float model, nats", yscale="log")
+    axes.set_title(f"{model.rpartition('/')[2]}, on prose")
+    axes.legend(title="Maker (median time on one core)")
+    axes.grid(alpha=0.3)
+    figure.savefig(file, dpi=100)
+
+
+def plot_speed(file: Path) -> None:
     found, figure = tables.load("cuda", "layers"), Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for label, format, name, style in (
@@ -57,7 +84,8 @@ def plot(file: Path) -> None:
 def main() -> None:
     for page in PAGES:
         page.write_text(rewritten(page.read_text("utf-8")), "utf-8")
-    plot(ROOT / "docs" / "speed.png")
+    plot_speed(ROOT / "docs" / "speed.png")
+    plot_quality(ROOT / "docs" / "quality.png")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from typing import Any
 RESULTS = Path(__file__).parent / "results"
 LARGE, SQUARE = [14336, 4096], [4096, 4096]
 BNB = "bitsandbytes"
+METHODS = "rtn", "search", "gptq", "distill"
 
 Table = Iterator[list[Any]]
 Timing = dict[str, Any]
@@ -216,3 +217,26 @@ def headline() -> Table:
     yield ["", *row("AdamW8bit on 268M weights, against fused AdamW", step)]
     yield ["Two CPU cores, against fp32", *row("NF4 layer, 4096 x 4096, 1 row", cpu["nf4"][0])]
     yield ["", *row("8 rows", cpu["nf4"][1])]
+
+
+def quality_results() -> list[dict[str, Any]]:
+    return json.loads((RESULTS / "quality.json").read_text())
+
+
+def quality() -> Table:
+    """The points that were measured on all texts."""
+    yield [
+        "Model and format",
+        "Maker",
+        "Bits per weight",
+        "Prose",
+        "Code",
+        "German",
+        "Core-minutes",
+    ]
+    whole = [each for each in quality_results() if "German" in each]
+    for each in sorted(whole, key=lambda each: (each["model"], each["format"], -each["prose"])):
+        maker = f"kbit `{each['maker']}`" if each["maker"] in METHODS else each["maker"]
+        divergences = [f"{each[text]:.4f}" for text in ("prose", "code", "German")]
+        name, minutes = each["model"].rpartition("/")[2], f"{each['core_seconds'] / 60:.1f}"
+        yield [f"{name}, `{each['format']}`", maker, f"{each['bits']:.2f}", *divergences, minutes]
