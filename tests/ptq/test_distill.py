@@ -12,12 +12,11 @@ from kbit import Format
 from kbit.layouts import read_tensor, write_tensor
 from kbit.methods.curvature import in_groups
 from kbit.methods.gains import gain_run, refitted, with_gains
-from kbit.methods.gptq import Gptq, RevisedGptq
+from kbit.methods.gptq import Gptq
 from kbit.ptq import distillation, evaluation
 from kbit.ptq.data import hold_out
 from kbit.ptq.losses import Output
 
-CPU = torch.device("cpu")
 FORMATS = [
     *map(
         Format,
@@ -52,19 +51,15 @@ def divergence(original, model, ids):
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_each_step_lowers_the_error_that_reaches_the_output(device, format):
+def test_rows_make_up_for_each_other(device, format):
     x, after = correlated(600, 256).to(device), correlated(600, 40).to(device)
     weight, groups, errors = torch.randn(40, 256, device=device), in_groups(after.T), []
-    for method, outputs in (
-        (Gptq, None),
-        (Gptq, groups @ groups.mT),
-        (RevisedGptq, groups @ groups.mT),
-    ):
-        (observer := method(256, device)).add(x)
+    for outputs in None, groups @ groups.mT:
+        (observer := Gptq(256, device)).add(x)
         (found,) = observer.quantize([weight], [format], [outputs])
         stored = read_tensor(write_tensor(found, "weight"), "weight").dequantize()
         errors.append((x @ (stored - weight).T @ after.T).norm())
-    assert errors[2] < errors[1] < errors[0]
+    assert errors[1] < errors[0]
 
 
 @pytest.mark.parametrize("format", FORMATS[:-2], ids=str)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.format import as_format
-from kbit.methods.gptq import ExpertInputs, Gptq, RevisedGptq
+from kbit.methods.gptq import ExpertInputs, Gptq
 from kbit.methods.rtn import round_to_nearest
 from kbit.methods.search import search_scales
 
@@ -39,7 +39,7 @@ class Observer(Protocol):
 
 
 DATA_FREE = {"rtn": round_to_nearest, "search": search_scales}
-CALIBRATED: dict[str, type[Observer]] = {"gptq": Gptq, "distill": RevisedGptq}
+CALIBRATED: dict[str, type[Observer]] = {"gptq": Gptq, "distill": Gptq}
 END_TO_END = {"distill"}  # these also go by the whole model's output
 FALLBACK = "search"  # for a layer that a calibrated method cannot observe
 

@@ -6,8 +6,6 @@ from torch import Tensor
 GROUP = 256
 """Outputs whose errors are weighed together. The Hessian of the outputs is block-diagonal."""
 
-# Far more than the usual 0.01, with which a model fits the quirks of its calibration text.
-_DAMPING = 0.25
 _OUTPUT_DAMPING = 0.5
 
 
@@ -17,12 +15,11 @@ class Inputs:
     With the Hessian itself, it never holds more than three matrices of that size.
     """
 
-    def __init__(self, hessian: Tensor, rows: int) -> None:
+    def __init__(self, hessian: Tensor, damping: float) -> None:
         self._hessian, diagonal = hessian, hessian.diagonal()
         self.order = diagonal.argsort(descending=True, stable=True)
         """The columns by falling importance, as they are rounded."""
-        # Fewer rows say less about how columns go together. A dead column gets a typical weight.
-        damping = _DAMPING + 0.1 * len(hessian) / rows
+        # The median gives a dead column a typical weight.
         self._added, back = damping * (diagonal + diagonal[diagonal > 0].median()), self._backward
         while (lower := _cholesky(hessian[back[:, None], back], self._added[back])) is None:
             self._added *= 10
@@ -44,16 +41,9 @@ class Inputs:
         return whole[:, self._backward.argsort()]  # type: ignore[no-any-return]
 
     def carry(self) -> Tensor:
-        """In `order`, how much of each earlier column's error a column takes up.
-
-        That is best if the later columns are yet to be rounded.
-        """
+        """In `order`, how much of each earlier column's error a column takes up."""
         carry = self._lower.T.flip(0, 1)
         return carry.div_(carry.diagonal().clone()[:, None])
-
-    def pull(self) -> Tensor:
-        """Likewise, but best if all other columns stay as they are."""
-        return self._hessian[self.order[:, None], self.order].div_(self.diagonal[self.order, None])
 
 
 def _cholesky(matrix: Tensor, added: Tensor) -> Tensor | None:

@@ -26,12 +26,8 @@ def rounded(
     inputs: Inputs,
     outputs: Sequence[Tensor],
     format: Format,
-    revise: bool = False,
 ) -> list[QuantizedTensor]:
-    """`likes`, with the codes of `format` for `aims`. They are rounded as one matrix.
-
-    With `revise`, each of their own codes in turn becomes the best one beside all the others.
-    """
+    """`likes`, with the codes of `format` for `aims`. They are rounded as one matrix."""
     coupling, order = torch.cat(list(outputs)), inputs.order
     size, levels = coupling.shape[1], levels_of(format, order.device)
 
@@ -41,15 +37,11 @@ def rounded(
 
     columns, steps = by_column(aims), by_column([_spread(steps_of(t), t) for t in likes])
     zeros = None if likes[0].zeros is None else by_column([_spread(zeros_of(t), t) for t in likes])
-    errors = None
-    if revise:
-        errors = columns - by_column([like.dequantize(torch.float32) for like in likes])
-    carry = inputs.pull() if revise else inputs.carry()
     if size == 1:
-        positions, _ = _feed_back(columns, steps, zeros, levels, carry, errors)
+        positions = _feed_back(columns, steps, zeros, levels, inputs.carry())[0]
     else:
-        positions = _in_turns(columns, steps, zeros, levels, carry, errors, coupling)
-    del columns, steps, zeros, carry, errors
+        positions = _in_turns(columns, steps, zeros, levels, inputs.carry(), coupling)
+    del columns, steps, zeros
     parts = positions[order.argsort()].split([len(each) * size for each in outputs], 1)
     flats = (part.T[: like.shape[0]].reshape(-1) for part, like in zip(parts, likes, strict=True))
     return [
@@ -70,56 +62,31 @@ def _in_turns(
     zeros: Tensor | None,
     levels: Levels,
     carry: Tensor,
-    before: Tensor | None,
     coupling: Tensor,
 ) -> Tensor:
-    """`_feed_back` for every fourth output at a time, whose aims take up the others' errors."""
-    errors = torch.zeros_like(columns) if before is None else before
-    positions = torch.empty_like(columns, dtype=torch.uint8)
+    """`_feed_back` for every fourth output at a time, whose aims take up the earlier errors."""
+    errors, positions = torch.zeros_like(columns), torch.empty_like(columns, dtype=torch.uint8)
+    whose = torch.arange(coupling.shape[1], device=coupling.device) % _TURNS
     for turn in range(_TURNS):
-        own, taken = (
-            (slice(None), slice(turn, None, _TURNS)),
-            _taken_up(coupling, turn, before is None),
-        )
+        own, free = (slice(None), slice(turn, None, _TURNS)), coupling[:, whose >= turn]
+        taken = torch.linalg.solve(free[..., whose >= turn], free * (whose < turn))
         grouped = errors.view(len(errors), *coupling.shape[:2])
-        shift = torch.einsum("grs,cgs->cgr", taken, grouped).flatten(1)
+        shift = torch.einsum("grs,cgs->cgr", taken[:, :: _TURNS - turn], grouped).flatten(1)
         given = steps[own].contiguous(), None if zeros is None else zeros[own].contiguous()
-        earlier = None if before is None else errors[own] + shift
-        positions[own], left = _feed_back(columns[own] + shift, *given, levels, carry, earlier)
+        positions[own], left = _feed_back(columns[own] + shift, *given, levels, carry)
         errors[own] = left - shift
     return positions
 
 
-def _taken_up(coupling: Tensor, turn: int, later_are_free: bool) -> Tensor:
-    """In each group, how much of every other output's error one of this turn takes up."""
-    whose = torch.arange(coupling.shape[1], device=coupling.device) % _TURNS
-    if not later_are_free:
-        shares = coupling / coupling.diagonal(0, 1, 2)[..., None]
-        return (shares * (whose != turn))[:, turn::_TURNS]
-    free = coupling[:, whose >= turn]
-    best: Tensor = torch.linalg.solve(free[..., whose >= turn], free * (whose < turn))
-    return best[:, :: _TURNS - turn]
-
-
 def _feed_back(
-    columns: Tensor,
-    steps: Tensor,
-    zeros: Tensor | None,
-    levels: Levels,
-    carry: Tensor,
-    before: Tensor | None,
+    columns: Tensor, steps: Tensor, zeros: Tensor | None, levels: Levels, carry: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each value's position among the levels, and its error. All have a row for each column.
-
-    `before` has the errors of an earlier rounding, which the later columns still have.
-    """
+    """Each value's position among the levels, and its error. All have a row for each column."""
     errors = torch.empty_like(steps)
     positions = torch.empty_like(steps, dtype=torch.uint8)
     for first in range(0, len(columns), _PANEL):
         panel = slice(first, first + _PANEL)
         aims = torch.addmm(columns[panel], carry[panel, :first], errors[:first])
-        if before is not None:
-            aims.addmm_(carry[panel, first:].triu(1), before[first:])
         inverses = over(torch.ones_like(aims), steps[panel])
         for j, (aim, inverse) in enumerate(zip(aims, inverses, strict=True), first):
             scaled = aim.addmv_(errors[first:j].T, carry[j, first:j]).mul_(inverse)

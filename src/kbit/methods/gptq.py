@@ -21,7 +21,12 @@ from kbit.methods.rtn import round_to_nearest
 from kbit.methods.search import with_searched_scales
 
 # Of earlier layers' error, what is made up for. If that costs more than it gains, the next.
-_DRIFT_SHARES = 0.6, 0.2, 0.0
+_DRIFT_SHARES = 0.85, 0.3, 0.0
+# Far more than the usual 0.01, with which a model fits the quirks of its calibration text.
+_DAMPING = 0.25
+# More is added for each column per row of data. Most of earlier layers' error is noise that no
+# weight can undo, so making up for it takes a far stronger ridge.
+_PER_COLUMN, _PER_COLUMN_FOR_DRIFT = 0.1, 30
 _STRIP = 512  # rows of a Hessian that one matmul adds to
 
 ExpertInputs = Callable[[int], tuple[Tensor, Tensor | None]]
@@ -30,8 +35,6 @@ ExpertInputs = Callable[[int], tuple[Tensor, Tensor | None]]
 
 class Gptq:
     """Gathers the Hessian of a layer's squared output error: the second moments of its input."""
-
-    _revisions = 0
 
     def __init__(self, width: int, device: torch.device) -> None:
         self.rows = 0
@@ -95,8 +98,12 @@ class Gptq:
         drift, self._drift = self._drift, None
         pulls = [] if drift is None else [weight.float() @ drift for weight in weights]
         del drift
-        inputs = Inputs(self._hessian, self.rows)
-        shifts = [inputs.under(pulls.pop(0)).nan_to_num_(0, 0, 0) for _ in range(len(pulls))]
+        shifts, scarcity = [], len(self._hessian) / self.rows
+        if pulls:
+            inputs = Inputs(self._hessian, _DAMPING + _PER_COLUMN_FOR_DRIFT * scarcity)
+            shifts = [inputs.under(pulls.pop(0)).nan_to_num_(0, 0, 0) for _ in range(len(pulls))]
+            del inputs
+        inputs = Inputs(self._hessian, _DAMPING + _PER_COLUMN * scarcity)
         outputs = [damped_outputs(*pair) for pair in zip(given, weights, strict=True)]
 
         def error(tensor: QuantizedTensor, i: int) -> Tensor:
@@ -115,37 +122,27 @@ class Gptq:
                 if piece_of:
                     found = rounded(aims, [starts[i] for i in alike], inputs, own, piece_of)
                 else:
-                    found = self._fitted(aims, kind[0], weights[alike[0]].dtype, inputs, own)
+                    found = _fitted(aims, kind[0], weights[alike[0]].dtype, inputs, own)
                 for i, tensor in zip(alike, found, strict=True):
                     if error(tensor, i) < limits[i]:
                         results[i] = tensor
                         del limits[i]
         return results
 
-    def _fitted(
-        self,
-        aims: Sequence[Tensor],
-        format: Format,
-        dtype: torch.dtype,
-        inputs: Inputs,
-        outputs: Sequence[Tensor],
-    ) -> list[QuantizedTensor]:
-        """Search scales, and then take turns at the codes and at the scales that best fit them."""
-        importance = inputs.diagonal / inputs.diagonal.mean()
-        found = [
-            with_searched_scales(round_to_nearest(aim.to(dtype), format), aim, importance)
-            for aim in aims
-        ]
-        for revision in range(1 + self._revisions):
-            found = rounded(aims, found, inputs, outputs, format, revise=revision > 0)
-            found = [_refit(*each, inputs) for each in zip(found, aims, outputs, strict=True)]
-        return found
 
-
-class RevisedGptq(Gptq):
-    """Goes on to revise the codes, by coordinate descent."""
-
-    _revisions = 2
+def _fitted(
+    aims: Sequence[Tensor],
+    format: Format,
+    dtype: torch.dtype,
+    inputs: Inputs,
+    outputs: Sequence[Tensor],
+) -> list[QuantizedTensor]:
+    """Search scales, round under them, and then fit the scales to those codes."""
+    importance = inputs.diagonal / inputs.diagonal.mean()
+    nearest = (round_to_nearest(aim.to(dtype), format) for aim in aims)
+    starts = [with_searched_scales(*pair, importance) for pair in zip(nearest, aims, strict=True)]
+    found = rounded(aims, starts, inputs, outputs, format)
+    return [_refit(*each, inputs) for each in zip(found, aims, outputs, strict=True)]
 
 
 def _refit(

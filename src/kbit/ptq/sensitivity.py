@@ -13,6 +13,7 @@ from kbit.ptq.losses import Target
 from kbit.tree.running import streamed_copy
 
 _LEAST_WEIGHT = 0.02  # of a row, where the mean is one
+_TEMPER = 0.6  # an exponent on the weights of rows, or a few would drown the rest
 
 
 class Sensitivity(NamedTuple):
@@ -49,9 +50,9 @@ def measure(
     def note(name: str, x: Tensor, gradient: Tensor) -> None:
         if len(targets) in rows[name]:
             repeated.add(name)
-        rows[name][len(targets)] = gradient.float().square().sum(1).cpu()
-        # A row with a large input has a large error. The root keeps a few from drowning the rest.
-        groups = in_groups((gradient * x.float().norm(dim=1, keepdim=True).sqrt()).T)
+        rows[name][len(targets)] = gradient.float().square().sum(1).pow(_TEMPER).cpu()
+        # A row with a large input has a large error.
+        groups = in_groups((gradient * x.float().norm(dim=1, keepdim=True).pow(_TEMPER)).T)
         outputs[name] = groups @ groups.mT + outputs.get(name, 0)
 
     with noting_gradients(twin, names, note):

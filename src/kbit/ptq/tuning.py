@@ -19,7 +19,7 @@ from kbit.ptq.losses import Target
 from kbit.tree.checks import is_finite
 from kbit.tree.running import working_copy
 
-_RATE = 1e-3
+_RATE = 5e-4  # for 4 bits. It doubles with each bit less, as the errors do.
 _CHECKS = 3
 
 
@@ -71,7 +71,8 @@ def tune_scales(
             optimizer.step()
             optimizer.zero_grad()
             for name, start in starts.items():
-                layers[name]._take_weight(with_gains(start, logs[name].exp()))
+                gains = (logs[name] * 2.0 ** (4 - start.format.bits)).exp()
+                layers[name]._take_weight(with_gains(start, gains))
             is_due = (step + 1) * _CHECKS % len(data) < _CHECKS
             if is_due and (now := check()) < least:
                 least, best = now, {name: layer.quantized_weight for name, layer in layers.items()}
