@@ -105,6 +105,43 @@ def test_a_network_runs_in_integers_from_end_to_end(tmp_path, format):
     assert {format.upper(), "INT32"} <= kinds
 
 
+@pytest.mark.parametrize("zero_point", [False, True])
+@torch.no_grad()
+def test_w8a8_layers_do_not_saturate_outside_an_integer_network(tmp_path, zero_point):
+    layers = nn.Conv1d(8, 8, 3, bias=False), nn.Flatten(), nn.Linear(32, 4, bias=False)
+    model, x, path = nn.Sequential(*layers), torch.randn(8, 8, 6), tmp_path / "model.onnx"
+    qat.prepare(model, qat.Scheme("int8", zero_point=zero_point), "int8")
+    qat.calibrate(model, x)
+    qat.freeze(model)
+    kbit.export_onnx(model, x, path)
+    assert_close(run(path, x), model(x), 2e-3)  # a value between two levels may take the other
+    assert (kernels(path)["QLinearConv"], kernels(path)["QGemm"]) == (not zero_point, 1)
+
+
+@torch.no_grad()
+def test_a_float_layer_of_an_integer_network_stays_float(tmp_path):
+    model = nn.Sequential(*(nn.Conv2d(3, 3, 3) for _ in range(3))).eval()
+    x, path = images(), tmp_path / "model.onnx"
+    qat.prepare(model, "int7", "int8", overrides={"1": None}, example=x)
+    qat.calibrate(model, x)
+    qat.freeze(model)
+    kbit.export_onnx(model, x, path)
+    assert_close(run(path, x), model(x), 2e-3)
+    assert kernels(path)["QLinearConv"] == 2
+
+
+def test_an_input_that_is_broadcast_over_the_batch_keeps_its_size(tmp_path):
+    class Shifted(nn.Sequential):
+        def forward(self, x, shift):
+            return super().forward(x + shift)
+
+    kbit.quantize(model := Shifted(nn.Linear(64, 64)), "int4")
+    kbit.export_onnx(model, (torch.randn(2, 64), torch.randn(1, 64)), path := tmp_path / "m.onnx")
+    batch, lone = (given.type.tensor_type.shape.dim[0] for given in onnx.load(path).graph.input)
+    assert batch.dim_param
+    assert lone.dim_value == 1
+
+
 def test_two_bits_take_half_the_room_unless_opset_21_is_asked_for(tmp_path):
     model, x, sizes = nn.Linear(1024, 512), torch.randn(2, 1024), {}
     qat.prepare(model, "int2")

@@ -21,7 +21,7 @@ def export_onnx(
 ) -> None:
     """Write a frozen or quantized model, in evaluation mode and in standard operators.
 
-    Weights are stored as int2, int4 or int8. The opset is 21, or 25 if that is needed for int2;
+    Weights are stored in 2, 4 or 8 bits. The opset is 21, or 25 if that is needed for int2;
     `opset_version=21` stores those as int4. The model is not changed.
 
     Args:
@@ -57,9 +57,11 @@ def _export(model: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) ->
     settings = {"verbose": False, **options, "opset_version": OPSET}
     if settings.keys().isdisjoint(["dynamic_shapes", "dynamic_axes"]):
         shapes = torch.export.ShapesCollection()
-        for leaf in tree_leaves((args, options.get("kwargs"))):
-            if isinstance(leaf, Tensor) and leaf.dim():
-                shapes[leaf] = {0: torch.export.Dim.AUTO}
+        leaves = tree_leaves((args, options.get("kwargs")))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
+        # Beside a larger batch, a size of 1 is broadcast. The exporter would equate the two.
+        for tensor in [tensor for tensor in tensors if len(tensor) > 1] or tensors:
+            shapes[tensor] = {0: torch.export.Dim.AUTO}
         batched = shapes.dynamic_shapes(model, args, options.get("kwargs"))
         # Some models can be exported only with fixed sizes.
         with contextlib.suppress(torch.onnx.OnnxExporterError):

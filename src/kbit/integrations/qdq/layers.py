@@ -12,7 +12,13 @@ from kbit._torch import convolve, convolve_transposed
 from kbit.formats import QuantizedTensor
 from kbit.formats.grid import Grid
 from kbit.formats.tensor import block_scales, int8_codes
-from kbit.integrations.qdq.weights import Weight, dequantize_linear, is_per_channel, operator
+from kbit.integrations.qdq.weights import (
+    Weight,
+    dequantize_linear,
+    fills_bytes,
+    is_per_channel,
+    operator,
+)
 from kbit.nn import QuantEmbedding, QuantLinear
 from kbit.nn.base import PackedLayer
 from kbit.nn.conv_transpose import QuantConvTranspose, swap_channels
@@ -127,8 +133,7 @@ def _has_integer_bias(weight: QuantizedTensor, grid: Grid, bias: Tensor) -> bool
         return False
     steps = block_scales(weight).abs().double() * grid.scale
     errors = ((bias / steps).round() * steps - bias).nan_to_num(0).abs()
-    fills_bytes = weight.codebook is None and int8_codes(weight).float().abs().max() > 64
-    is_fine = fills_bytes and bits_of(grid) == 8
+    is_fine = weight.codebook is None and fills_bytes(int8_codes(weight)) and bits_of(grid) == 8
     return bool(is_fine or (errors <= bias.abs() * 2**-20).all())
 
 
@@ -136,11 +141,15 @@ def standard_twin(model: nn.Module) -> nn.Module:
     """A copy, which shares all tensors that are not quantized."""
     shared: dict[int, Any] = {id(t): t for t in (*model.parameters(), *model.buffers())}
     weights: dict[object, Weight] = {}
+    # An integer network keeps int8 weights, for which runtimes have their fastest convolutions.
+    is_integer_network = any(isinstance(module, FixedRounding) for module in model.modules())
     for name, layer in model.named_modules():
         if isinstance(layer, TrainingLayer | Quantizer):
             raise ValueError(f"{name or 'the layer'} still trains; call kbit.qat.freeze first")
         if isinstance(layer, StoredWeightLayer):
-            shared[id(layer)] = _Layer(layer, weights)
+            shared[id(layer)] = twin = _Layer(layer, weights)
+            if (grid := layer._activations.grid) and bits_of(grid) == 8 and not is_integer_network:
+                twin.decode.avoid_saturation()
         elif isinstance(layer, FixedRounding):
             shared[id(layer)] = _Rounding(layer._grid, layer.grid.device)
         elif isinstance(layer, PackedLayer):

@@ -37,6 +37,8 @@ def arrange_for_integer_kernels(model: Any) -> None:
             _widen_weight(graph, node.inputs[1].producer())
             if node.op_type == "Conv":
                 _round_at_once(graph, node)
+    for node in _nodes(graph, "Conv", "ConvTranspose", "Gemm", "MatMul"):
+        _keep_float(graph, node)
     for node in _nodes(graph, "ReduceMean"):
         _as_pooling(graph, node)
     for node in _nodes(graph, _Q):
@@ -74,6 +76,16 @@ def _widen_weight(graph: Any, dequantize: Any) -> None:
                 dequantize, cast := ir.node("Cast", [value], {"to": ir.DataType.INT8})
             )
             dequantize.replace_input_with(place, cast.outputs[0])
+
+
+def _keep_float(graph: Any, layer: Any) -> None:
+    """onnxruntime quantizes a float weight between two roundings. A sum of one term hides them."""
+    source = layer.inputs[0]
+    while _maker(source) in (*_MONOTONE, "Slice"):
+        source = source.producer().inputs[0]
+    if _maker(source) == _DQ and ir.convenience.get_const_tensor(layer.inputs[1]) is not None:
+        graph.insert_before(layer, copy := ir.node("Sum", [layer.inputs[0]]))
+        layer.replace_input_with(0, copy.outputs[0])
 
 
 def _round_at_once(graph: Any, convolution: Any) -> None:

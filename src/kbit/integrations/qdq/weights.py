@@ -41,6 +41,11 @@ def _fits(values: Tensor, bits: int) -> bool:
     return torch.equal(values, values.float().round().clamp(-limit, limit - 1).to(values.dtype))
 
 
+def fills_bytes(levels: Tensor) -> bool:
+    """Whether two products of these with bytes can exceed 16 bits."""
+    return bool(levels.min() < -64 or levels.max() > 64)
+
+
 def is_per_channel(weight: QuantizedTensor) -> bool:
     """Whether it is signed integers with a positive scale for each channel, as kernels take it."""
     return (
@@ -103,6 +108,18 @@ class Weight(nn.Module):
         self.register_buffer("table", table)
         self.register_buffer("offsets", offsets)
         self.register_buffer("places", None if weight.columns is None else weight.columns.argsort())
+
+    def avoid_saturation(self) -> None:
+        """The same values in uint8, if an integer kernel could take them and they are large.
+
+        Without VNNI, onnxruntime saturates each pair of uint8 by int8 products at 16 bits.
+        """
+        levels = self.get_buffer(self._name)
+        reaches_kernel = self.table is None and levels.shape == self.shape
+        if reaches_kernel and levels.dtype == torch.int8 and fills_bytes(levels):
+            zeros = levels.new_zeros(len(levels)) if self.zeros is None else self.zeros
+            for name, signed in (self._name, levels), ("zeros", zeros):
+                setattr(self, name, signed.view(torch.uint8) ^ 128)
 
     def forward(self) -> Tensor:
         scales = self.scales if self.table is None else self.scales.new_ones(())
