@@ -107,3 +107,31 @@ def test_layers_that_stay_float_stay_as_they_were():
     assert type(model.gru) is nn.GRU
     assert model.encoder.layers[0].self_attn.in_proj_weight.shape == (24, 8)
     assert model(torch.randn(2, 3, 8)).shape == (2, 6, 8)
+
+
+@pytest.mark.parametrize("options", [(4, 4, 3), (4, 6, 3, 1, 0, 0, 2)])
+def test_a_frozen_transposed_convolution_loads_a_float_weight(options):
+    plain, x = nn.ConvTranspose2d(*options), torch.randn(2, 4, 5, 5)
+    qat.freeze(layer := qat.ConvTranspose2d(*options, weights="int8"))
+    layer.load_state_dict(plain.state_dict())
+    assert_close(layer(x), plain(x), 0.02)
+    with pytest.raises(RuntimeError, match=r"weight has shape \(6, 2, 3, 3\)"):
+        layer.load_state_dict({"weight": torch.ones(6, 2, 3, 3), "bias": plain.bias})
+
+
+def test_attention_refuses_shapes_that_pytorch_refuses():
+    unfuse(layer := nn.MultiheadAttention(8, 2))
+    query, key = torch.randn(3, 2, 8), torch.randn(5, 2, 8)
+    for name, shape in ("key_padding_mask", (5, 2)), ("attn_mask", (5, 3)):
+        with pytest.raises(RuntimeError, match=f"{name} has shape"):
+            layer(query, key, key, **{name: torch.zeros(shape)})
+    with pytest.raises(RuntimeError, match="batch size"):
+        layer(query, key[:, :1], key[:, :1])
+
+
+def test_attention_with_a_computed_output_weight_stays_float():
+    model = nn.Sequential(nn.MultiheadAttention(8, 2), nn.Linear(8, 8))
+    nn.utils.parametrizations.weight_norm(model[0].out_proj)
+    report = qat.prepare(model, all_layers=True)
+    assert set(report.quantized) == {"1"}
+    assert "tied or computed" in str(report)

@@ -196,6 +196,38 @@ def test_batch_norm_that_does_not_fold(model, weights, why):
     assert why in report.notes[0][1]
 
 
+@torch.no_grad()
+def test_batch_norm_does_not_fold_into_a_weight_that_other_code_reads():
+    class Autoencoder(nn.Sequential):
+        def forward(self, x):
+            return torch.conv_transpose2d(super().forward(x), self[0].weight)
+
+    model, x = Autoencoder(*normed()).eval(), images()
+    model[1].weight.normal_()
+    want = model(x)
+    assert not qat.prepare(model, "int8", example=x).folded
+    qat.freeze(model)
+    assert_close(model(x), want, 0.02)
+
+
+@torch.no_grad()
+def test_signs_are_rounded_again_after_a_relu():
+    class PreActivated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(3, 3, 1)
+
+        def forward(self, x):
+            return x + self.conv(x.relu())
+
+    model, x = nn.Sequential(PreActivated()).eval(), images()
+    qat.prepare(model, "int8", "binary", example=x, residuals="binary")
+    qat.calibrate(model, x)
+    want = model[0].conv(x.sign().relu())
+    qat.freeze(model)
+    assert_close(model[0].conv(x.sign().relu()), want, 1e-5)
+
+
 def test_refusals_change_nothing():
     model = nn.Sequential(normed(), nn.Flatten(1, 2), nn.GRU(10, 2))
     before = repr(model), [*model.parameters()]

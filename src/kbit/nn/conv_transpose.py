@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from kbit._torch import convolve_transposed
 from kbit.formats import QuantizedTensor
+from kbit.layouts import state_keys
+from kbit.layouts.untrusted import CheckpointError
 from kbit.nn.conv import SETTINGS
 from kbit.nn.stored import InputRoundingLayer
 from kbit.ops.codec import dequantize_parts
@@ -45,6 +47,14 @@ class QuantConvTranspose(InputRoundingLayer):
         weight = swap_channels(dequantize_parts(self._parts(), *self._spec, x.dtype), self.groups)
         bias = None if self.bias is None else self.bias.to(x.dtype)
         return convolve_transposed(self, x, weight, bias, output_size)
+
+    def _read_weight(self, entries: dict[str, Any], key: str) -> QuantizedTensor | Tensor:
+        """A float weight comes in PyTorch's order."""
+        if isinstance(dense := entries.get(key), Tensor) and not state_keys(entries, key):
+            if dense.shape != (expected := tuple(self._float_twin().weight.shape)):
+                raise CheckpointError(f"{key} has shape {tuple(dense.shape)}, not {expected}")
+            entries = {key: swap_channels(dense, self.groups)}
+        return super()._read_weight(entries, key)
 
     def _float_twin(self) -> Any:
         with torch.device("meta"):

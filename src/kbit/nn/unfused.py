@@ -24,6 +24,11 @@ def _linear(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
     return layer
 
 
+def _check_shape(name: str, mask: Tensor, *shape: int) -> None:
+    if mask.shape != shape:
+        raise RuntimeError(f"{name} has shape {tuple(mask.shape)}, and not {shape}")
+
+
 class _Unfused(nn.Module):
     def _moves(self) -> dict[str, list[str]]:
         """For each of the fused layer's parameters, the new ones that it is cut into."""
@@ -81,14 +86,16 @@ class UnfusedAttention(_Unfused, nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         if is_causal and attn_mask is None:
             raise RuntimeError("is_causal is a hint about attn_mask, which must be given too")
-        is_lone, inputs = (
-            query.dim() == 2,
-            (self.q_proj(query), self.k_proj(key), self.v_proj(value)),
-        )
+        is_lone = query.dim() == 2
+        inputs = self.q_proj(query), self.k_proj(key), self.v_proj(value)
         q, k, v = (
             x[None] if is_lone else x if self.batch_first else x.transpose(0, 1) for x in inputs
         )
-        mask = self._mask(attn_mask, key_padding_mask, q, k.shape[1])
+        if not q.shape[0] == k.shape[0] == v.shape[0]:
+            raise RuntimeError("the query, key and value must have the same batch size")
+        padding = key_padding_mask
+        padding = padding[None] if is_lone and padding is not None else padding
+        mask = self._mask(attn_mask, padding, q, k.shape[1])
         extras = [] if self.bias_k is None else [(self.bias_k, self.bias_v)]
         extras += [(k.new_zeros(1, 1, self.embed_dim),) * 2] if self.add_zero_attn else []
         for extra in extras:
@@ -117,10 +124,12 @@ class UnfusedAttention(_Unfused, nn.MultiheadAttention):
         """What is added to scores of shape (batch, heads, queries, keys)."""
         batch, queries, masks = *q.shape[:2], []
         if pairs is not None:
-            leading = (1, 1) if pairs.dim() == 2 else (batch, self.num_heads)
-            masks.append(pairs.reshape(*leading, queries, keys))
+            heads = [] if pairs.dim() == 2 else [batch * self.num_heads]
+            _check_shape("attn_mask", pairs, *heads, queries, keys)
+            masks.append(pairs.reshape(batch, self.num_heads, queries, keys) if heads else pairs)
         if padding is not None:
-            masks.append(padding.reshape(batch, 1, 1, keys))
+            _check_shape("key_padding_mask", padding, batch, keys)
+            masks.append(padding[:, None, None])
         terms = (
             mask.to(q.dtype)
             if mask.is_floating_point()

@@ -99,7 +99,9 @@ class Graph:
         for node in self._trace.nodes:
             if (layer := self._layer(node, RESULT)) not in self._trace.once:
                 continue
-            rank = node.meta["val"].dim()
+            rank, parameters = node.meta["val"].dim(), node.all_input_nodes[0].all_input_nodes[1:]
+            if any(len(self._users(parameter)) > 1 for parameter in parameters):
+                continue  # other code reads the weight, and would see it change
             while len(users := self._users(node)) == 1 and self._is_plain_mark(users[0]):
                 node = users[0]
             norm = self._layer(users[0], ARGUMENT) if len(users) == 1 else None
@@ -146,7 +148,9 @@ class Graph:
             if residuals and node in needs and not is_rounded:
                 scheme = next((s for s in groups if s.format == residuals.format), residuals)
                 if spot := self._spot(trunk):
-                    served, device = groups.pop(scheme, []), node.meta["val"].device
+                    # A ReLU or padding on the way to a layer makes zeros, which are no signs.
+                    served = [] if scheme.format == "binary" else groups.pop(scheme, [])
+                    device = node.meta["val"].device
                     found.boundaries.append(Boundary(spot[0], scheme, spot[1], served, device))
                 else:
                     why = f"{needs[node]} stays float, since a tensor of it passes no module's edge"

@@ -87,9 +87,9 @@ class Quantizer(nn.Module):
         self._start_from(torch.ones_like(self.scales))
         self._fitted = False
 
-    def _set_warm_up(self, calls: int) -> None:
+    def _set_warm_up(self, steps: int) -> None:
         """A compiler sees only the flag, or each count would be compiled afresh."""
-        self._warm_up, self._warms_up = calls, calls > 0
+        self._warm_up, self._warms_up = steps, steps > 0
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Quantizer":
         def keep_float32(tensor: Tensor) -> Tensor:

@@ -54,8 +54,14 @@ def unfusable(model: nn.Module) -> list[nn.Module]:
         for module in model.modules()
         if type(module) in UNFUSED and "forward" not in vars(module)
         if not any(isinstance(value, Tensor) for value in vars(module).values())
+        if all(_is_plain(child) for child in module.children())
         if all(len(others) == 1 for others in owners.values() if module in others)
     ]
+
+
+def _is_plain(projection: nn.Module) -> bool:
+    is_linear = type(projection).forward is nn.Linear.forward
+    return is_linear and isinstance(projection.weight, nn.Parameter)
 
 
 def leave_fast_paths(model: nn.Module) -> None:
