@@ -1,4 +1,5 @@
 import copy
+import threading
 import weakref
 
 import pytest
@@ -126,3 +127,27 @@ def test_a_mixed_model_is_saved_under_kbits_name(tmp_path, kind, bits):
     assert '"quant_method": "kbit"' in (tmp_path / "config.json").read_text()
     for loaded in kbit.load(tmp_path), type(model).from_pretrained(tmp_path):
         assert_close(logits(loaded), logits(model))
+
+
+def test_a_model_that_cannot_be_copied_is_calibrated_with_a_custom_codebook():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    model.lock, format = threading.Lock(), kbit.Format("custom", codebook=[-1, -0.3, 0.3, 1])
+    report = kbit.quantize(model, format, method="gptq", calibration=torch.randn(99, 64))
+    assert {(layer.format, layer.method) for layer in report.quantized} == {(format, "gptq")}
+
+
+@pytest.mark.parametrize("options", [{"method": "distill"}, {"bits": 4, "method": "gptq"}], ids=str)
+def test_streamed_weights_give_the_same_as_resident_ones(monkeypatch, options):
+    original, states = tiny_model().bfloat16(), []
+    for smallest in 0, 2**30:
+        monkeypatch.setattr("kbit.tree.running._STREAMED_FROM", smallest)
+        kbit.quantize(model := copy.deepcopy(original), calibration_tokens=256, **options)
+        states.append(model.state_dict())
+    assert_equal(*states)
+
+
+def test_a_head_is_calibrated_on_the_last_blocks_output(monkeypatch):
+    model, data, seen, add = tiny_model(tie_word_embeddings=False), text(1), [], Gptq.add
+    monkeypatch.setattr(Gptq, "add", lambda self, x, *rest: (seen.append(x), add(self, x, *rest)))
+    kbit.quantize(model, method="gptq", head="nf4", calibration=data)
+    assert_close(seen[-1], model.model(data[0]).last_hidden_state, 1e-4)

@@ -16,7 +16,8 @@ def test_measures_agree_with_transformers_and_pytorch():
     p, q = (model(ids, labels=ids) for model in (before, after))
     log_p, log_q = (output.logits[0, :-1].log_softmax(-1) for output in (p, q))
     kl = torch.nn.functional.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
-    assert quality == pytest.approx([x.item() for x in (p.loss.exp(), q.loss.exp(), kl)], rel=1e-4)
+    wanted = [x.item() for x in (p.loss.exp(), q.loss.exp(), kl)]
+    assert quality[:3] == pytest.approx(wanted, rel=1e-4)
 
 
 @pytest.mark.hub

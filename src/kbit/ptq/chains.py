@@ -21,7 +21,8 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
     def run(self, block: nn.Module, x: Tensor) -> Any:
-        return _hidden(block(x.clone(), *self.args, **self.kwargs))
+        args, kwargs = moved(tuple(self), x.device, working_dtype(x.device))
+        return _hidden(block(x.clone(), *args, **kwargs))
 
 
 class Chain(NamedTuple):
@@ -59,7 +60,10 @@ def trace(model: nn.Module, prefix: str, data: Sequence[Any], job: Job) -> Chain
         "forward" in vars(b) or b._forward_hooks or b._forward_pre_hooks for b in originals.values()
     ):
         return None
-    twin = streamed_copy(model, job.where, job.release, in_pieces=True)
+    runner, device, dtype = model, next(model.parameters()).device, None
+    if layers.is_pretrained(model):  # any other need not be fit for copying or moving
+        device, dtype = job.where, working_dtype(job.where)
+        runner = streamed_copy(model, device, job.release, in_pieces=True)
     inputs: list[Tensor] = []
     calls: list[list[Call]] = [[] for _ in originals]
     last: Any = None
@@ -73,7 +77,7 @@ def trace(model: nn.Module, prefix: str, data: Sequence[Any], job: Job) -> Chain
         if not is_chain:
             raise Finished
         if not index:
-            inputs.append(args[0].clone())
+            inputs.append(moved(args[0].clone(), job.where, working_dtype(job.where)))
         calls[index].append(Call(args[1:], kwargs))
         if (turn := turn + 1) == len(calls):
             raise Finished
@@ -83,15 +87,17 @@ def trace(model: nn.Module, prefix: str, data: Sequence[Any], job: Job) -> Chain
         last = hidden, version_of(hidden)
         return output
 
-    for index, block in enumerate(_blocks(twin, prefix).values()):
-        vars(block)["forward"] = functools.partial(spy, index, block.forward)
-    for batch in data:
-        turn = 0
-        with contextlib.suppress(Finished):
-            run_without_cache(twin, moved(batch, job.where, working_dtype(job.where)))
-        if not is_chain or turn != len(calls):
-            return None
-        is_skipped = is_plain  # they need not run to show the next one's arguments
+    with contextlib.ExitStack() as patches:
+        for index, block in enumerate(_blocks(runner, prefix).values()):
+            own = functools.partial(spy, index, block.forward)
+            patches.enter_context(temporarily(block, forward=own))
+        for batch in data:
+            turn = 0
+            with contextlib.suppress(Finished):
+                run_without_cache(runner, moved(batch, device, dtype))
+            if not is_chain or turn != len(calls):
+                return None
+            is_skipped = is_plain  # they need not run to show the next one's arguments
     is_alike = len({*map(type, originals.values())}) == 1
     return Chain(originals, inputs, calls, is_plain and is_alike)
 

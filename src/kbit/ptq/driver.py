@@ -122,8 +122,10 @@ def _remembered(
     def as_plain_values() -> list[Any]:
         return [(name, vars(w) | {"format": None}, tokens) for name, w, tokens in work(formats)]
 
-    for name, fields, tokens in job.remember(min(formats), as_plain_values) if formats else ():
-        yield name, QuantizedTensor(**fields | {"format": formats[name]}).to(job.where), tokens
+    found = job.remember(f"stage of {min(formats)}", as_plain_values) if formats else ()
+    for name, fields, tokens in found:
+        parts = {key: part.to(job.where) for key, part in fields.items() if torch.is_tensor(part)}
+        yield name, QuantizedTensor(**fields | parts | {"format": formats[name]}), tokens
 
 
 def _along_chain(
