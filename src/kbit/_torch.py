@@ -72,6 +72,16 @@ def has_global_hooks() -> bool:
     return bool(module._global_forward_hooks or module._global_forward_pre_hooks)
 
 
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def dropout_by_mask(x: Tensor, mask: Tensor | None, chance: float) -> Tensor:
+    """With the mask that `torch.native_dropout` gave."""
+    y: Tensor = torch.ops.aten.native_dropout_backward.default(x, mask, 1 / (1 - chance))
+    return y
+
+
 def overlaps_itself(tensor: Tensor) -> bool:
     return torch._debug_has_internal_overlap(tensor) == 1
 

@@ -88,6 +88,10 @@ def main(arch):
         norm, slots = steps.Norm(values[0], 0.1, 1), steps.Slots(1, values.device)
         extra = norm if nested else None
         plan_step(steps.AddNorm(x, norm, x, x, extra))()
+        plan_step(steps.NormGradient(x, norm, x, x))()
+        plan_step(steps.GateGradient(x, x, (1.0, 0.0), x, x, x))()
+        heads, turns = x.view(1, -1, 6, 96), torch.ones(1, len(x), 2, 48 if nested else 96)
+        plan_step(steps.Rotate(heads, turns, bool(nested), heads))()
         plan_step(steps.RoundToFp8(x, x))()
         fp8_codec.fill_with_fp8(values, values.view(torch.uint8), torch.ones(8))
         plan_step(steps.Gate(x, x, (1.0, 0.0), x, *[7.0, 1.0] * nested))()
@@ -104,8 +108,7 @@ def main(arch):
         int8_matmul(codes, codes, None if nested else scaling)
         codes = (dynamic_code(False), dynamic_code(True)) if dtype != torch.float16 else ()
         row, factors = (values.numel(), bytes(8 * (4 + len(codes)))), torch.ones(2 + len(codes), 1)
-        seeds = [0] if dtype == torch.bfloat16 else None
-        batch = Batch([values], [values], [()], [row], codes, seeds, factors)
+        batch = Batch([values], [values], [()], [row], codes, [0], dtype == torch.bfloat16, factors)
         for run in (update, measure):
             run(rules.adam(1, 0.9, 0.99, 1e-8), batch)
 

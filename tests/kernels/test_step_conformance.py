@@ -15,9 +15,12 @@ from kbit.kernels.steps import (
     Attend,
     Combine,
     Gate,
+    GateGradient,
     Matrix,
     Norm,
+    NormGradient,
     Project,
+    Rotate,
     Route,
     Routing,
     Slots,
@@ -85,6 +88,45 @@ def test_gate_with_clamps_and_interleaved_columns(random, dtype):
     want = x * (1.702 * x).sigmoid() * (up.double().clamp(-7, 7) + 1)
     assert_equal(out.isnan(), want.isnan())
     assert_close(out.nan_to_num(), want.nan_to_num())
+
+
+@left_by("cuda")
+@pytest.mark.parametrize(("rows", "width"), [(3, 37), (70, 1030)])
+def test_norm_gradient(random, dtype, rows, width):
+    x, grad, norm = random(rows, width), random(rows, width), Norm(random(width), 0.1, 1.0)
+    run(NormGradient(x, norm, grad, out := random(rows, width)))
+    normed(wide := x.double().requires_grad_(), norm).backward(grad.double())
+    assert_close(out, wide.grad)
+
+
+@left_by("cuda")
+@pytest.mark.parametrize("curve", [(1.0, 0.0), GELU])
+def test_gate_gradient(random, dtype, curve):
+    x, up = (3 * random(9, 2 * 1027)).chunk(2, 1)
+    x[0, :3] = torch.tensor([-200, 30, 0])
+    grad, up_grad, out = random(3, 9, 1027)
+    wide = [each.double().requires_grad_() for each in (x, up)]
+    active = functional.gelu(wide[0], approximate="tanh") if curve[1] else functional.silu(wide[0])
+    (want := active * wide[1]).backward(grad.double())
+    run(GateGradient(x, up, curve, grad, grad, up_grad, out))
+    for got, expected in (out, want), (grad, wide[0].grad), (up_grad, wide[1].grad):
+        assert_close(got, expected)
+
+
+@left_by("cuda")
+@pytest.mark.parametrize(
+    ("tables", "heads", "size", "turning"), [(1, 3, 64, 64), (2, 40, 128, 128), (2, 2, 48, 18)]
+)
+def test_rotate(random, dtype, tables, heads, size, turning):
+    x, grad = random(2, heads, 5, size + 8)[..., :size].transpose(1, 2), random(2, 5, heads, size)
+    turns, wide = random(tables, 5, 2, turning).float(), x.double().requires_grad_()
+    low, high, rest = wide.split([turning // 2, turning // 2, size - turning], 3)
+    (cos, later_cos), (sin, later_sin) = (each.chunk(2, 3) for each in turns.split(1, 2))
+    want = torch.cat([low * cos - high * sin, high * later_cos + low * later_sin, rest], 3)
+    want.backward(grad.double())
+    for given, backward, expected in (x, False, want), (grad, True, wide.grad):
+        run(Rotate(given, turns, backward, out := random(*x.shape)))
+        assert_close(out, expected)
 
 
 def chosen_one_by_one(logits, correction, how):

@@ -46,7 +46,8 @@ def make_batch(divisors, coded, device, dtype=torch.float32, offset=0, grad_dtyp
         if codes:
             state = sum(zip(*map(encode_moment, state, codes), strict=True), ())
         states.append([placed(part) for part in state])
-    return Batch(params, grads, states, list(map(row_of, params, states)), codes)
+    seeds = [0, 1, 2**31, 2**32 - 9, 5]
+    return Batch(params, grads, states, list(map(row_of, params, states)), codes, seeds)
 
 
 def both(name, coded, device, change=lambda batch: batch, **options):
@@ -112,7 +113,7 @@ def test_factors_and_given_scales(backend_device, rows):
 def test_stochastic_rounding_uses_the_same_bits(backend_device, dtype):
     def change(batch):
         batch.params[-1][:3] = torch.tensor([torch.nan, torch.inf, 0])
-        return batch._replace(seeds=[0, 1, 2**31, 2**32 - 9, 5])
+        return batch._replace(stochastic=True)
 
     got, want = both("nesterov", False, backend_device, change, dtype=dtype)
     assert_equal(got.params, want.params)
@@ -169,6 +170,27 @@ def test_codes_are_exact_around_every_boundary(backend_device, divisor):
     if divisor:  # nothing positive becomes zero
         nearest = nearest.clamp_min((values > 0).long())
     assert_equal(state[0], nearest.to(torch.uint8))
+
+
+@pytest.mark.parametrize("divisor", [False, True])
+@pytest.mark.runs("update")
+def test_a_slow_moment_is_rounded_without_bias_in_every_gap(backend_device, divisor):
+    code, repeats = dynamic_code(divisor), 100
+    table = torch.tensor(code.table)
+    for share in 0.1, 0.8:
+        values = torch.cat([table[:-1].lerp(table[1:], share), table[-1:]])
+        grad = values.repeat(repeats).to(backend_device)
+        param = torch.zeros_like(grad)
+        state = [param.to(torch.uint8), param[:repeats].clone()]
+        batch = Batch([param], [grad], [state], [row_of(param, state)], (code,), [7])
+        dispatch.update(rules.sgd(1, 0.99), batch)
+        rises = (state[0].cpu().view(repeats, 256) - torch.arange(256)).double()
+        assert set(rises.unique().tolist()) == {0, 1}
+        assert not rises[:, -1].any()
+        assert rises[:, 0].all() == divisor  # nothing positive becomes zero
+        deviation = (share * (1 - share) / repeats) ** 0.5
+        assert (rises[:, 1:-1].mean(0) - share).abs().max() < 5 * deviation
+        assert abs(rises[:, 1:-1].mean() - share) < 4 * deviation / 254**0.5
 
 
 @pytest.mark.parametrize("divisor", [False, True])

@@ -58,5 +58,16 @@ def moment_buckets(code: MomentCode) -> Tensor:
     return bucket_table(moment_levels(code, torch.device("cpu")).boundaries, 16 + code.signed)
 
 
+@functools.lru_cache(maxsize=64)
+def moment_gaps(code: MomentCode, device: torch.device) -> Tensor:
+    """From each level to the next. Stochastic rounding never crosses an infinite one.
+
+    The last is infinite, and also serves as the one below the first.
+    """
+    values = moment_levels(code, device).values
+    gaps = values.diff(append=values.new_full([1], torch.inf))
+    return gaps.masked_fill(values == 0, torch.inf) if code.divisor else gaps
+
+
 def scale_count(param: Tensor) -> int:
     return ceil_div(param.numel(), MOMENT_BLOCK)

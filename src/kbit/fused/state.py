@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from kbit.fused import modules
+from kbit.fused import modules, rotary
+from kbit.fused.hooks import FLAG, has_hooks, own_forward
 from kbit.fused.blocks import BlockWeights, Traits
 from kbit.fused.probing import Findings, probe
 from kbit.fused.stack import Blueprint, Stack, key_of
@@ -22,7 +23,6 @@ from kbit.nn.base import PackedLayer
 from kbit.ops.activations import is_on
 from kbit.tree.adapters import unwrapped
 
-FLAG = "_kbit_optimized"  # in the model, so that a copy of it is optimized too
 _MOST_GRAPHS = 4
 _SCALARS = {bool, int, float, str, type(None)}
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -60,7 +60,7 @@ def _fingerprint(model: nn.Module, decoder: Decoder) -> Hashable:
         return [(k, v) for k, v in own if type(v) in _SCALARS and k[0] != "_" and k != "training"]
 
     config, parts = decoder.body.config, [*_code(decoder.body)]
-    code = [(type(m).forward, modules.own_forward(m), *m._parameters, *settings(m)) for m in parts]
+    code = [(type(m).forward, own_forward(m), *m._parameters, *settings(m)) for m in parts]
     lists = repr([value for value in vars(config).values() if isinstance(value, list)])
     used = map(_functions_used, dict.fromkeys(map(type, parts)))
     return type(model).forward, *code, *used, *settings(config), lists, config._attn_implementation
@@ -83,6 +83,7 @@ def _fuse_modules(decoder: Decoder, findings: Findings) -> None:
     for layer, traits in zip(decoder.body.layers, findings.blocks, strict=True):
         if isinstance(traits, Traits):
             block = read_block(layer)
+            rotary.fuse_rotary(layer.self_attn)
             if block.activation and traits.curve:
                 modules.fuse_mlp(block.dense, block.activation, traits.curve)
             for norm, kind in zip(block.norms, traits.norms, strict=True):
@@ -92,10 +93,16 @@ def _fuse_modules(decoder: Decoder, findings: Findings) -> None:
         modules.fuse_norm(decoder.body.norm, findings.ends.norm)
 
 
+def mark(model: nn.Module) -> None:
+    for module in model.modules():
+        if module is model or isinstance(module, nn.Linear):
+            vars(module)[FLAG] = True
+
+
 def forget(model: nn.Module) -> None:
-    vars(model).pop(FLAG, None)
     _memories.pop(model, None)
     for module in model.modules():
+        vars(module).pop(FLAG, None)
         modules.unfuse(module)
 
 
@@ -110,7 +117,7 @@ def read_blueprint(model: Any, decoder: Decoder, findings: Findings, rows: int) 
         raise Unfusable("its attention is of another kind")
     called = {*body.embed_tokens.modules(), *model.lm_head.modules()}  # these run as they are
     for module in model.modules():
-        if module not in called and (modules.has_hooks(module) or not modules.own_forward(module)):
+        if module not in called and (has_hooks(module) or not own_forward(module)):
             raise Unfusable(f"a {type(module).__name__} in it has hooks")
     like = getattr(body.embed_tokens, "weight", body.norm.weight)
     if like.dtype not in KERNEL_TYPES or like.device.type not in ("cpu", "cuda"):

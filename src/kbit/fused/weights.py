@@ -33,22 +33,33 @@ class MixtureWeights(NamedTuple):
     second: Weights
 
 
-def weights_of(layer: Any, dtype: torch.dtype) -> Weights:
-    """`dtype` is that of the activations."""
-    kind = type(layer)
-    if kind.__module__ in _PEFT and kind.__name__ in _LORA_CLASSES:
-        return weights_of(layer.base_layer, dtype)._replace(adapters=_adapters(layer))
-    bias = vector(layer._parameters.get("bias"), dtype)
+def is_lora(layer: nn.Module) -> bool:
+    return type(layer).__module__ in _PEFT and type(layer).__name__ in _LORA_CLASSES
+
+
+def matrix_of(layer: Any) -> Matrix:
+    kind, bias = type(layer), layer._parameters.get("bias")
     if kind is QuantLinear and not layer._activations.grid:
-        matrix = Matrix(layer._spec, [*map(_plain, layer._parts())], bias)
-        return Weights(matrix, (), layer._activations.dynamic_fp8)
+        return Matrix(layer._spec, [*map(_plain, layer._parts())], bias)
     if kind in (Linear4bit, Linear8bitLt) and (weight := packed_weight(layer)):
-        return Weights(Matrix(spec_of(weight), parts_of(weight), bias))
-    if kind is nn.Linear and layer.weight.dtype == dtype:
-        return Weights(Matrix(None, [_plain(layer.weight)], bias))
+        return Matrix(spec_of(weight), parts_of(weight), bias)
+    if kind is nn.Linear:
+        return Matrix(None, [_plain(layer.weight)], bias)
     if kind.__module__.startswith("bitsandbytes."):
         raise Unfusable("its layers are those of bitsandbytes; open it with kbit.load")
-    raise Unfusable(f"a {kind.__name__} in it does more than multiply in {dtype}")
+    raise Unfusable(f"a {kind.__name__} in it does more than multiply")
+
+
+def weights_of(layer: Any, dtype: torch.dtype) -> Weights:
+    """`dtype` is that of the activations."""
+    if is_lora(layer):
+        own = adapters_of(layer, active(layer))
+        return weights_of(layer.base_layer, dtype)._replace(adapters=own)
+    spec, parts, bias = matrix_of(layer)
+    if spec is None and parts[0].dtype != dtype:
+        raise Unfusable(f"a Linear in it is not in {dtype}")
+    in_fp8 = type(layer) is QuantLinear and layer._activations.dynamic_fp8
+    return Weights(Matrix(spec, parts, vector(bias, dtype)), (), in_fp8)
 
 
 def mixture_of(block: Block, dtype: torch.dtype) -> MixtureWeights | None:
@@ -57,7 +68,7 @@ def mixture_of(block: Block, dtype: torch.dtype) -> MixtureWeights | None:
     router, holder = map(adapters.unwrapped, (block.router, block.experts))
     weight = _plain(router.weight)
     for wrapper in adapters.wrappers_of(block.router):
-        for name in _active(wrapper):
+        for name in active(wrapper):
             if wrapper.parameter_name != "weight":
                 raise Unfusable("its adapters are not plain LoRA")
             weight = weight.detach() + wrapper.get_delta_weight(name).detach()
@@ -74,7 +85,7 @@ def _stack(experts: Any, name: str, dtype: torch.dtype) -> Weights:
     stack, transposed = getattr(holder, name), grouping.is_transposed(holder)
     for wrapper in adapters.wrappers_of(experts):
         if wrapper.parameter_name == name:
-            found += adapters.of_stack(wrapper, _active(wrapper), transposed)
+            found += adapters.of_stack(wrapper, active(wrapper), transposed)
         elif wrapper.parameter_name not in grouping.stack_names(holder):
             raise Unfusable("its adapters are not plain LoRA")
     bias = vector(grouping.bias_of(holder, name), dtype)
@@ -98,16 +109,16 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _active(layer: Any) -> list[str]:
+def active(layer: Any) -> list[str]:
     if layer.merged and layer.disable_adapters:
         raise Unfusable("its adapters have yet to be unmerged")
     names = () if layer.merged or layer.disable_adapters else layer.active_adapters
     return [name for name in names if name in layer.lora_A]
 
 
-def _adapters(layer: Any) -> tuple[Adapter, ...]:
+def adapters_of(layer: Any, names: list[str]) -> tuple[Adapter, ...]:
     found = []
-    for name in _active(layer):
+    for name in names:
         down, up = layer.lora_A[name], layer.lora_B[name]
         is_plain = name not in layer.lora_variant and up.bias is None
         if not is_plain or down.weight.dtype != up.weight.dtype or down.weight.itemsize > 4:

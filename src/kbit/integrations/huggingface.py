@@ -13,7 +13,7 @@ from kbit.checkpoint.description import unfit_for_bitsandbytes
 from kbit.checkpoint.diffusion import save_diffusers
 from kbit.checkpoint.writer import save_transformers
 from kbit.fused.generation import sample
-from kbit.fused.state import FLAG
+from kbit.fused.hooks import FLAG
 from kbit.integrations.patching import around, when_defined
 from kbit.layouts.header import VERSION
 from kbit.model import load

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 
+from kbit.fused.projection import frozen_projection, project
 from kbit.integrations import experts
 from kbit.integrations.patching import around
 from kbit.methods import quantize_tensor
@@ -26,6 +28,16 @@ _LORA = "peft.tuners.lora.layer"
 def _count(original: _Method, model: nn.Module) -> tuple[int, int]:
     trainable, total = original(model)
     return trainable, total + packed_surplus(model)
+
+
+@around(_LORA, "Linear.forward")
+@around("peft.tuners.lora.bnb", "Linear4bit.forward")
+@around("peft.tuners.lora.bnb", "Linear8bitLt.forward")
+def _forward(original: _Method, layer: Any, *args: Any, **options: Any) -> Any:
+    """In the class, since adapters may come after `kbit.optimize`."""
+    is_usual = not is_compiling() and len(args) == 1 and not options
+    projection = is_usual and frozen_projection(layer, *args)
+    return project(projection, *args) if projection else original(layer, *args, **options)
 
 
 @around("peft.tuners.tuners_utils", "BaseTuner.inject_adapter")

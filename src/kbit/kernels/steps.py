@@ -207,6 +207,46 @@ class Attend(NamedTuple):
     sinks: Tensor | None = None
 
 
-Step = AddNorm | Project | RoundToFp8 | Adapt | Gate | Attend | Route | Experts | Combine
+class Rotate(NamedTuple):
+    """The rotary embedding of whole sequences; or with `backward`, its gradient.
+
+    `x` is (batch, tokens, heads, head size), and may be strided but for the last. `turns` is float32
+    (batch or 1, tokens, 2, size): the cosines and sines for the first `size` values of each head.
+    """
+
+    x: Tensor
+    turns: Tensor
+    backward: bool
+    out: Tensor
+
+
+class NormGradient(NamedTuple):
+    """`out` is the gradient of `x`, given that of `norm(x)`."""
+
+    x: Tensor
+    norm: Norm
+    grad: Tensor
+    out: Tensor
+
+
+class GateGradient(NamedTuple):
+    """The gradients of a plain `Gate`'s inputs, given that of its result, and that result again.
+
+    The rows of `x` and `up` may be strided. `x_grad` may be `grad`.
+    """
+
+    x: Tensor
+    up: Tensor
+    curve: tuple[float, float]
+    grad: Tensor
+    x_grad: Tensor
+    up_grad: Tensor
+    out: Tensor
+
+
+TrainingStep = Rotate | NormGradient | GateGradient
+Step = (
+    AddNorm | Project | RoundToFp8 | Adapt | Gate | Attend | Route | Experts | Combine | TrainingStep
+)
 Run = Callable[[], object]
 """A planned step. It may hold only addresses, so the step's tensors must outlive it."""

@@ -12,12 +12,19 @@ from torch import Tensor
 
 from kbit.formats.blocks import ceil_div
 from kbit.formats.levels import BUCKETS
-from kbit.formats.moments import MOMENT_BLOCK, MomentCode, moment_buckets, moment_levels
+from kbit.formats.moments import (
+    MOMENT_BLOCK,
+    MomentCode,
+    moment_buckets,
+    moment_gaps,
+    moment_levels,
+)
 from kbit.kernels.memory import address_of
 
 RULES = ("sgd", "lion", "adam", "ademamix", "rmsprop", "centered_rmsprop")
 MAX_MOMENTS = 3
-CODE_TABLE = 256 + BUCKETS
+CODE_TABLE = 2 * 256 + BUCKETS
+_FAST = 0.9  # an average that keeps no more than this moves by whole codes
 _CPU = torch.device("cpu")
 # Multipliers of the hash behind stochastic rounding: those of MurmurHash3's finalizer.
 HASH = 0x85EBCA6B, 0xC2B2AE35
@@ -45,6 +52,11 @@ class Rule(NamedTuple):
     l2: float = 0.0
     decay: float = 0.0
 
+    @property
+    def slow(self) -> int:
+        """A bit for each moment whose changes would be lost by rounding to the nearest code."""
+        return sum((keep > _FAST) << i for i, keep in enumerate(self.keep))
+
     def numbers(self) -> tuple[float, ...]:
         """As the tuned kernels take them: five single ones, then three of each tuple."""
         numbers = [self.lr, self.gradient_scale, self.l2, self.decay, self.eps]
@@ -67,13 +79,18 @@ class Batch(NamedTuple):
     codes: tuple[MomentCode, ...]
     """One for each moment, or none if they are float32."""
     seeds: Sequence[int] | None = None
-    """To round bfloat16 parameters stochastically: 32 bits for each."""
+    """32 bits for each parameter. With them, slow 8-bit moments are rounded stochastically."""
+    stochastic: bool = False
+    """Whether the parameters are too, which must then be bfloat16."""
     factors: Tensor | None = None
     """float32, with a column for each parameter.
 
     Row 0 multiplies its gradient and row 1 its learning rate. Any further rows are the scales
     that all blocks of each moment must take.
     """
+
+    def stochastic_moments(self, rule: Rule) -> int:
+        return rule.slow if self.codes and self.seeds else 0
 
 
 def split_state(param: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
@@ -112,11 +129,11 @@ def _fixed_columns(rows: tuple[Row, ...], tile: int) -> tuple["array[int]", list
 
 @functools.lru_cache(maxsize=64)
 def code_tables(codes: tuple[MomentCode, ...], device: torch.device) -> Tensor | None:
-    """`CODE_TABLE` int32 for each moment: the bits of its 256 values, then its `moment_buckets`."""
+    """`CODE_TABLE` int32 for each moment: its values, `moment_gaps` and `moment_buckets`."""
     tables = [
-        table
-        for code in codes
-        for table in (moment_levels(code, _CPU).codebook.view(torch.int32), moment_buckets(code))
+        table.view(torch.int32)
+        for c in codes
+        for table in (moment_levels(c, _CPU).codebook, moment_gaps(c, _CPU), moment_buckets(c))
     ]
     return torch.cat(tables).to(device) if tables else None
 

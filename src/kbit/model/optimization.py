@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from kbit.checkpoint.pages import keep_freed_memory
-from kbit.fused import state
+from kbit.fused import head, state
 from kbit.fused.generation import check_preparation
 from kbit.fused.structure import Unfusable, find_decoder
 from kbit.ptq.report import some_names
@@ -25,6 +25,8 @@ class OptimizeReport:
     """The names of the other blocks, each with the reason."""
     obstacle: str | None
     """Why `generate` stays with the loop of transformers, or None if it takes the fast one."""
+    loss_obstacle: str | None
+    """Why the loss holds all logits at once, or None if it is computed in chunks."""
 
     def __str__(self) -> str:
         lines = [f"Fused {len(self.fused)} of {len(self.fused) + len(self.left)} blocks"]
@@ -32,16 +34,20 @@ class OptimizeReport:
             names = [name for name, own in self.left.items() if own == reason]
             lines.append(f"Left {some_names(names)}: {reason}")
         loop = f"the ordinary loop: {self.obstacle}" if self.obstacle else "the fast loop"
-        return "\n".join([*lines, f"generate() takes {loop}"])
+        loss = f"holds all logits: {self.loss_obstacle}" if self.loss_obstacle else "is fused"
+        return "\n".join([*lines, f"generate() takes {loop}", f"The loss {loss}"])
 
 
 def optimize(model: nn.Module, enabled: bool = True) -> OptimizeReport:
-    """Make a transformers language model generate several times faster, in place.
+    """Make a transformers language model generate faster, and fine-tune in less time and memory.
 
     Each decoder block is recognised by its structure, and is fused only if a trial shows that the
     fused block computes the same. `generate` then runs all blocks for a token as one CUDA graph, or
-    on a CPU in one call. No weight is copied or changed, and the model may be moved, trained or
-    given adapters afterwards. Whatever the fast path does not cover takes the ordinary one.
+    on a CPU in one call. Training gets fused LoRA layers, norms, activations and rotary embeddings,
+    and a loss that never holds all logits.
+
+    It works in place. No weight is copied or changed, and the model may be moved or given adapters
+    afterwards. Whatever the fast path does not cover takes the ordinary one.
 
     Args:
         model: A quantized or float model, or a peft model around one.
@@ -55,15 +61,16 @@ def optimize(model: nn.Module, enabled: bool = True) -> OptimizeReport:
         raise TypeError(f"enabled must be True or False, not {enabled!r}")
     inner: Any = next(filter(is_pretrained, model.modules()), None)
     if inner is None:
-        return OptimizeReport((), {}, "it is no model of transformers")
+        return OptimizeReport((), {}, *["it is no model of transformers"] * 2)
     state.forget(inner)
     if not enabled:
-        return OptimizeReport((), {}, "it is not optimized")
+        return OptimizeReport((), {}, *["it is not optimized"] * 2)
+    state.mark(inner)
+    loss_obstacle = _fuse_loss(inner)
     try:
         decoder = find_decoder(inner)
     except Unfusable as reason:
-        return OptimizeReport((), {}, str(reason))
-    vars(inner)[state.FLAG] = True
+        return OptimizeReport((), {}, str(reason), loss_obstacle)
     keep_freed_memory()
     findings, obstacle = state.findings_of(inner, decoder), None
     try:
@@ -73,4 +80,16 @@ def optimize(model: nn.Module, enabled: bool = True) -> OptimizeReport:
         obstacle = str(reason)
     blocks = {f"{decoder.name}.layers.{i}".lstrip("."): b for i, b in enumerate(findings.blocks)}
     left = {name: reason for name, reason in blocks.items() if isinstance(reason, str)}
-    return OptimizeReport(tuple(name for name in blocks if name not in left), left, obstacle)
+    fused = tuple(name for name in blocks if name not in left)
+    return OptimizeReport(fused, left, obstacle, loss_obstacle)
+
+
+def _fuse_loss(model: Any) -> str | None:
+    if not model.can_generate():
+        return "it is no language model"
+    head.wrap_forward(type(model))
+    try:
+        head.read_head(model)
+    except Unfusable as reason:
+        return str(reason)
+    return None

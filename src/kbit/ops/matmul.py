@@ -138,6 +138,13 @@ def _run_operator(
     return _forward(x, parts, bias, *spec)
 
 
+def input_gradient(grad: Tensor, spec: TensorSpec | None, parts: Sequence[Tensor]) -> Tensor:
+    """`grad @ weight`. Without a spec, the one part is a float weight."""
+    dtype = dispatch.dense_dtype(grad)
+    weight = dequantize_parts(parts, *spec, dtype) if spec else parts[0].to(dtype)
+    return (grad.to(dtype) @ weight).to(grad.dtype)
+
+
 class _Linear(torch.autograd.Function):
     """Keeps only the packed weight for the backward pass: not `x`, and no dense copy."""
 
@@ -154,9 +161,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         parts, grad_x, grad_bias = ctx.saved_tensors, None, None
         if ctx.needs_input_grad[0]:
-            dtype = dispatch.dense_dtype(grad)
-            weight = dequantize_parts(parts, *ctx.spec, dtype)
-            grad_x = (grad.to(dtype) @ weight).to(grad.dtype)
+            grad_x = input_gradient(grad, ctx.spec, parts)
         if ctx.needs_input_grad[1]:
             grad_bias = grad.sum_to_size(grad.shape[-1])
         return grad_x, grad_bias, None, None, *(None for _ in parts)

@@ -103,12 +103,13 @@ def step(
     if None in rows:
         return _step_strided(rule, codes, work, count, how)
     batch, norms = Batch(params, grads, states, cast(Sequence[Row], rows), codes), None
-    if how.stochastic and params[0].dtype == torch.bfloat16:
+    stochastic = how.stochastic and params[0].dtype == torch.bfloat16
+    if stochastic or (codes and rule.slow):
         # No generator is involved, so replicas agree and a resumed run repeats itself.
         seeds = [(count * 0x9E3779B1 + position * 0x7FEB352D) % 2**32 for position in positions]
         for index, whole in enumerate(wholes):  # a value's noise is the same in any shard
             seeds[index] = (seeds[index] + dtensor.first_index(whole)) % 2**32
-        batch = batch._replace(seeds=seeds)
+        batch = batch._replace(seeds=seeds, stochastic=stochastic)
     whole_scales = bool(codes) and not how.block_wise
     if how.lr is not None or how.percentile < HISTORY or how.max_unorm or whole_scales:
         factors = params[0].new_ones(2, len(params), dtype=torch.float32)

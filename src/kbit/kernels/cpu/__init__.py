@@ -30,7 +30,7 @@ from kbit.kernels.interface import (
 )
 from kbit.kernels.memory import address_of
 from kbit.kernels.reference.int8 import outlier_product
-from kbit.kernels.steps import Experts, Matrix, Project, RoundToFp8, Run, Step
+from kbit.kernels.steps import Experts, Matrix, Project, RoundToFp8, Run, Step, TrainingStep
 from kbit.kernels.update_args import RULES, Batch, Rule, code_tables, table_of, totals
 
 OFFERS = {
@@ -192,6 +192,8 @@ def plan_step(step: Step) -> Run | None:
         records = [_product(step.x, matrix, out, step.in_int8) for matrix, out in pairs]
     elif isinstance(step, Experts):
         records = [_grouped_product(step)]
+    elif isinstance(step, TrainingStep):
+        records = [steps.training_record(step)]
     else:
         records = [steps.record_of(step)]
     return steps.Program(_run_steps, b"".join(records)) if all(records) else None
@@ -304,7 +306,7 @@ def _update(rule: Rule, batch: Batch, table: bytes, tiles: int, partials: Tensor
     param, grad, factors = batch.params[0], batch.grads[0], batch.factors
     tables = code_tables(batch.codes, param.device)
     sizes = len(batch.params), tiles, _UPDATE_TILE, 0 if factors is None else len(factors)
-    kinds = len(rule.keep), batch.seeds is not None, RULES.index(rule.name)
+    kinds = len(rule.keep), batch.stochastic, batch.stochastic_moments(rule), RULES.index(rule.name)
     dtypes = KERNEL_TYPES.index(param.dtype), KERNEL_TYPES.index(grad.dtype)
-    args = struct.pack("3Q9q", *_addresses(tables, factors, partials), *sizes, *kinds, *dtypes)
+    args = struct.pack("3Q10q", *_addresses(tables, factors, partials), *sizes, *kinds, *dtypes)
     _check(_best()[1].update(args + struct.pack("14f", *rule.numbers()) + table))

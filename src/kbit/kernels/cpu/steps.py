@@ -9,10 +9,11 @@ from torch import Tensor
 from kbit.kernels.interface import KERNEL_TYPES
 from kbit.kernels.memory import address_of
 from kbit.kernels.steps import Adapt, AddNorm, Attend, Combine, Gate, Matrix, Norm, Route
+from kbit.kernels.steps import GateGradient, NormGradient, TrainingStep
 
 # StepKind of api.h
 _ADD_NORM, _GATE, _ATTEND, _ADAPT, _DENSE, PACKED, PACKED_IN_INT8 = range(7)
-_ROUTE, GROUPED, _COMBINE = range(7, 10)
+_ROUTE, GROUPED, _COMBINE, _ROTATE, _NORM_GRADIENT, _GATE_GRADIENT = range(7, 13)
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,20 @@ def _norm(norm: Norm | None) -> bytes:
 def dense_record(x: Tensor, matrix: Matrix, out: Tensor) -> bytes:
     sizes = _sizes(len(x), *matrix.shape, like=x)
     return record(_DENSE, _at(x, matrix.parts[0], matrix.bias, out) + sizes)
+
+
+def training_record(step: TrainingStep) -> bytes:
+    x = step.x
+    if isinstance(step, NormGradient):
+        args = _at(x, step.grad, step.out) + _norm(step.norm)
+        return record(_NORM_GRADIENT, args + _sizes(*x.shape, like=x))
+    if isinstance(step, GateGradient):
+        args = _at(x, step.up, step.grad, step.x_grad, step.up_grad, step.out)
+        args += _sizes(*x.shape, x.stride(0), step.up.stride(0), like=x)
+        return record(_GATE_GRADIENT, args + struct.pack("2f", *step.curve))
+    tables = step.turns.shape[0], step.turns.shape[3]
+    sizes = _sizes(*x.shape, *x.stride()[:3], *tables, step.backward, like=x)
+    return record(_ROTATE, _at(x, step.turns, step.out) + sizes)
 
 
 def record_of(step: AddNorm | Gate | Attend | Adapt | Route | Combine) -> bytes:

@@ -14,8 +14,11 @@ from kbit.kernels.steps import (
     Combine,
     Experts,
     Gate,
+    GateGradient,
     Norm,
+    NormGradient,
     Project,
+    Rotate,
     RoundToFp8,
     Route,
     Run,
@@ -83,6 +86,36 @@ def _gate(step: Gate) -> None:
 
 
 @run_step.register
+def _norm_gradient(step: NormGradient) -> None:
+    x, grad = step.x.float(), step.grad * (step.norm.weight.float() + step.norm.offset)
+    inverse = (x.square().mean(-1, keepdim=True) + step.norm.eps).rsqrt()
+    step.out.copy_(inverse * (grad - x * (inverse.square() * (grad * x).mean(-1, keepdim=True))))
+
+
+@run_step.register
+def _gate_gradient(step: GateGradient) -> None:
+    x, (a, b) = step.x.float(), step.curve
+    share = (x * (a + b * x * x)).sigmoid()
+    active = x * share
+    step.out.copy_(active * step.up)
+    step.up_grad.copy_(active * step.grad)
+    step.x_grad.copy_((share + active * (1 - share) * (a + 3 * b * x * x)) * step.up * step.grad)
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    turning, rest = heads.tensor_split([cos.shape[-1]], -1)
+    low, high = turning.chunk(2, -1)
+    return torch.cat([turning * cos + torch.cat([-high, low], -1) * sin, rest], -1)
+
+
+@run_step.register
+def _rotate(step: Rotate) -> None:
+    cos, sin = step.turns.split(1, 2)
+    sin = -sin.roll(sin.shape[-1] // 2, -1) if step.backward else sin
+    step.out.copy_(_rotated(step.x.float(), cos, sin))
+
+
+@run_step.register
 def _route(step: Route) -> None:
     how, logits = step.how, step.x.float() @ step.weight.float().T
     logits = logits if step.bias is None else logits + step.bias
@@ -121,10 +154,7 @@ def _combine(step: Combine) -> None:
 def _heads(x: Tensor, norm: Norm | None, step: Attend) -> Tensor:
     heads = _normed(x.unflatten(1, (-1, step.head_size)), norm)
     if step.rotary is not None:
-        cos, sin = step.rotary.float().split(1, 1)
-        turning, rest = heads.tensor_split([cos.shape[2]], 2)
-        low, high = turning.chunk(2, 2)
-        heads = torch.cat([turning * cos + torch.cat([-high, low], 2) * sin, rest], 2)
+        heads = _rotated(heads, *step.rotary.float().split(1, 1))
     return heads.to(x.dtype)
 
 

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from kbit.formats.blocks import CHUNK, as_blocks, ceil_div
-from kbit.formats.moments import MOMENT_BLOCK, SMALLEST_SCALE, MomentCode, moment_levels
+from kbit.formats.moments import (
+    MOMENT_BLOCK,
+    SMALLEST_SCALE,
+    MomentCode,
+    moment_gaps,
+    moment_levels,
+)
 from kbit.kernels.reference import rules
 from kbit.kernels.update_args import HASH, Batch, Rule, split_state
 
@@ -27,17 +33,27 @@ def decode_moment(codes: Tensor, scales: Tensor, table: Tensor) -> Tensor:
 
 
 def encode_moment(
-    values: Tensor, code: MomentCode, scale: Tensor | None = None
+    values: Tensor, code: MomentCode, scale: Tensor | None = None, noise: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Kind for flat float32 values, and each block's scale: its extreme, or the one given."""
+    """Codes for flat float32 values, and each block's scale: its extreme, or the one given.
+
+    With 32 bits of `noise` for each, a value goes to the farther of the levels around it as often
+    as makes the mean right.
+    """
     blocks, levels = as_blocks(values, MOMENT_BLOCK), moment_levels(code, values.device)
     if scale is None:
         least, most = blocks.aminmax(dim=1)
         scale = least.where(-least > most, most)
     scales = scale.masked_fill(scale.abs() < SMALLEST_SCALE, 0).expand(len(blocks))
     scaled = blocks * scales.reciprocal().masked_fill(scales == 0, 0)[:, None]
+    scaled = scaled.view(-1)[: len(values)]
     position = levels.nearest(scaled).masked_fill(scaled.isnan(), 0)
-    return levels.codes[position.view(-1)[: len(values)]].to(torch.uint8), scales
+    if noise is not None:
+        error = scaled - levels.values[position]
+        is_below = (error < 0).int()
+        gaps = moment_gaps(code, values.device)[position - is_below]
+        position += (error.abs() > (noise >> 8) * 2.0**-24 * gaps) * (1 - 2 * is_below)
+    return levels.codes[position].to(torch.uint8), scales
 
 
 def _chunks(rule: Rule, batch: Batch, index: int) -> Iterator[_Chunk]:
@@ -59,19 +75,21 @@ def _chunks(rule: Rule, batch: Batch, index: int) -> Iterator[_Chunk]:
 
 
 def update(rule: Rule, batch: Batch) -> None:
-    factors = batch.factors
+    factors, slow = batch.factors, batch.stochastic_moments(rule)
     for index, param in enumerate(batch.params):
         state = split_state(param, batch.states[index])
         lr = rule.lr * (1 if factors is None else factors[1, index])
         for chunk in _chunks(rule, batch, index):
             moved = chunk.param - chunk.direction * lr
-            if batch.seeds:
-                moved = _round_stochastically(moved, batch.seeds[index] + chunk.values.start)
+            noise = _noise(moved, batch.seeds[index] + chunk.values.start) if batch.seeds else None
+            if noise is not None and batch.stochastic:
+                moved = _round_stochastically(moved, noise)
             param.detach().view(-1)[chunk.values] = moved
             for i, moment in enumerate(chunk.moments):
                 if batch.codes:
                     given = None if factors is None or len(factors) == 2 else factors[2 + i, index]
-                    moment, scales = encode_moment(moment, batch.codes[i], given)
+                    own = noise if slow >> i & 1 else None
+                    moment, scales = encode_moment(moment, batch.codes[i], given, own)
                     state[len(batch.codes) + i][chunk.blocks] = scales
                 state[i][chunk.values] = moment
 
@@ -89,10 +107,15 @@ def measure(rule: Rule, batch: Batch) -> Tensor:
     return torch.stack(columns, 1)
 
 
-def _round_stochastically(values: Tensor, first: int) -> Tensor:
-    """To bfloat16's precision, by adding 16 hashed bits below it and truncating."""
+def _noise(values: Tensor, first: int) -> Tensor:
+    """32 bits for each value, hashed from a count that starts at `first`."""
     noise = torch.arange(first, first + len(values), device=values.device) & 0xFFFFFFFF
     for shift, multiplier in zip((16, 13), HASH, strict=True):
         noise = (noise ^ noise >> shift) * multiplier & 0xFFFFFFFF
+    return noise
+
+
+def _round_stochastically(values: Tensor, noise: Tensor) -> Tensor:
+    """To bfloat16's precision, by adding 16 bits of noise below it and truncating."""
     bits = values.view(torch.int32) + (noise >> 16).to(torch.int32) & -(2**16)
     return bits.view(torch.float32).where(values == values, values)

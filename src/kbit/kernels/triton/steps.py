@@ -3,12 +3,19 @@
 import functools
 
 from kbit.kernels.steps import Adapt, AddNorm, Attend, Combine, Gate, RoundToFp8, Route, Run, Step
-from kbit.kernels.triton import adapters, attention, fp8_codec, routing, rows
+from kbit.kernels.steps import GateGradient, NormGradient, Rotate
+from kbit.kernels.triton import adapters, attention, fp8_codec, routing, rows, training
 
 
 def plan_step(step: Step) -> Run | None:
     if isinstance(step, AddNorm) and step.x.shape[1] <= rows.WIDEST_NORM:
         return functools.partial(rows.add_norm, step)
+    if isinstance(step, NormGradient) and step.x.shape[1] <= rows.WIDEST_NORM:
+        return functools.partial(training.norm_gradient, step)
+    if isinstance(step, GateGradient):
+        return functools.partial(training.gate_gradient, step)
+    if isinstance(step, Rotate):
+        return functools.partial(training.rotate, step)
     if isinstance(step, Attend) and step.head_size <= attention.LARGEST_HEAD:
         return functools.partial(attention.attend, step)
     if isinstance(step, Route) and len(step.x) <= routing.MOST_ROWS:

@@ -73,7 +73,7 @@ def _load_moments(
 
 @triton.jit
 def _encode(
-    moment: tl.tensor, scale: tl.tensor, buckets: tl.tensor, SIGNED: tl.constexpr
+    moment: tl.tensor, scale: tl.tensor, table: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The codes, by way of `moment_buckets`, and the scale: as given, or the extreme."""
     if scale is None:
@@ -87,14 +87,25 @@ def _encode(
         extreme = scale
     extreme = tl.where(tl.abs(extreme) < _SMALLEST_SCALE, 0.0, extreme)
     x = moment * tl.div_rn(1.0, tl.where(extreme == 0, float("inf"), extreme))
-    return count_in_bucket(x, buckets, 16 + SIGNED, SIGNED).to(tl.uint8), extreme
+    codes = count_in_bucket(x, table + 512, 16 + SIGNED, SIGNED)
+    if noise is not None:
+        error = x - tl.load(table + (codes & 255)).to(tl.float32, bitcast=True)
+        lower = tl.where(error < 0, codes - 1, codes) & 255
+        gap = tl.load(table + 256 + lower).to(tl.float32, bitcast=True)
+        moves = tl.abs(error) > (noise >> 8).to(tl.float32) * 2.0**-24 * gap
+        codes += tl.where(moves, tl.where(error < 0, -1, 1), 0)
+    return codes.to(tl.uint8), extreme
 
 
 @triton.jit
-def _round_stochastically(values: tl.tensor, first: tl.tensor) -> tl.tensor:
+def _noise(first: tl.tensor) -> tl.tensor:
     counter = first.to(tl.uint32) + tl.arange(0, _BLOCK).to(tl.uint32)
     noise = (counter ^ counter >> 16) * _HASH0
-    noise = (noise ^ noise >> 13) * _HASH1
+    return (noise ^ noise >> 13) * _HASH1
+
+
+@triton.jit
+def _round_stochastically(values: tl.tensor, noise: tl.tensor) -> tl.tensor:
     bits = (values.to(tl.uint32, bitcast=True) + (noise >> 16)) >> 16
     return tl.where(values == values, bits, 0x7FC0).to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
@@ -145,8 +156,9 @@ def _step_block(
             tl.atomic_max(largest, tl.max(magnitude_bits(moments[i])), sem="relaxed")
     else:
         p -= direction * lr
-        if STOCHASTIC:
-            tl.store(param, _round_stochastically(p, row[_SEED] + block * _BLOCK), mask)
+        noise = _noise(row[_SEED] + block * _BLOCK) if STOCHASTIC else None
+        if STOCHASTIC & 1:
+            tl.store(param, _round_stochastically(p, noise), mask)
         else:
             tl.store(param, p.to(PARAM), mask)
         for i in tl.static_range(MOMENTS):
@@ -154,9 +166,9 @@ def _step_block(
                 tl.store(_pointers(state[i], block, tl.float32, mask), moments[i], mask)
             else:
                 given = tl.load(factors + (2 + i) * tensors) if GIVEN_SCALES else None
-                codes, scale = _encode(
-                    moments[i], given, tables + (_CODE_TABLE * i + 256), SIGNS >> i & 1
-                )
+                own = noise if STOCHASTIC >> i & 2 else None
+                table = tables + _CODE_TABLE * i
+                codes, scale = _encode(moments[i], given, table, own, SIGNS >> i & 1)
                 tl.store(_pointers(state[i], block, tl.uint8, mask), codes, mask)
                 tl.store(state[MOMENTS + i].to(tl.pointer_type(tl.float32)) + block, scale)
 
@@ -224,7 +236,7 @@ def _launch(rule: Rule, batch: Batch, table: bytes, tiles: int, partials: Tensor
         SIGNS=sum(code.signed << i for i, code in enumerate(batch.codes)),
         PARAM=_TYPES[batch.params[0].dtype],
         GRAD=_TYPES[batch.grads[0].dtype],
-        STOCHASTIC=batch.seeds is not None,
+        STOCHASTIC=batch.stochastic | batch.stochastic_moments(rule) << 1,  # a bit for each
         GIVEN_SCALES=factors is not None and len(factors) > 2,
         BLOCKS=_BLOCKS,
         num_warps=1,

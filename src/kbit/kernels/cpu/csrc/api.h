@@ -145,10 +145,10 @@ struct TableRow {
 
 // The rows follow it. kernels/update_args.py describes the table and the factors.
 struct UpdateArgs {
-  const float* codes;    // 256 values and a bucket table for each moment; null for float32 state
+  const float* codes;    // each moment's 256 values, 256 gaps and buckets; null for float32 state
   const float* factors;  // or null
   float* partials;       // if set, they start as zeros and nothing else is written
-  int64_t tensors, tiles, tile, factor_rows, moments, stochastic;
+  int64_t tensors, tiles, tile, factor_rows, moments, stochastic, stochastic_moments;
   Rule rule;
   Dtype param_dtype, grad_dtype;
   Coefficients numbers;
@@ -165,7 +165,10 @@ enum StepKind : int64_t {
   kPackedInInt8,
   kRoute,
   kGrouped,
-  kCombine
+  kCombine,
+  kRotate,
+  kNormGradient,
+  kGateGradient
 };
 
 // Its arguments follow it, and then the next step. A size of 0 ends the list.
@@ -195,6 +198,31 @@ struct GateArgs {
   int64_t rows, width, x_stride, up_stride, column_stride;
   Dtype dtype;
   float linear, cubic, limit, shift;
+};
+
+struct RotateArgs {
+  const void* x;
+  const float* turns;
+  void* out;
+  int64_t batch, tokens, heads, size, batch_stride, token_stride, head_stride;
+  int64_t tables, turning, backward;
+  Dtype dtype;
+};
+
+struct NormGradientArgs {
+  const void *x, *grad;
+  void* out;
+  Norm norm;
+  int64_t rows, width;
+  Dtype dtype;
+};
+
+struct GateGradientArgs {
+  const void *x, *up, *grad;
+  void *x_grad, *up_grad, *out;
+  int64_t rows, width, x_stride, up_stride;
+  Dtype dtype;
+  float linear, cubic;
 };
 
 struct RouteArgs {

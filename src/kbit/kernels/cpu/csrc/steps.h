@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
+#include "training.h"
 
 namespace kbit {
 namespace {
@@ -36,6 +37,12 @@ bool run_step(StepKind kind, const void* args) {
       return grouped(static_cast<const GroupedArgs*>(args));
     case kCombine:
       return run_typed<CombineArgs>(args);
+    case kRotate:
+      return run_typed<RotateArgs>(args);
+    case kNormGradient:
+      return run_typed<NormGradientArgs>(args);
+    case kGateGradient:
+      return run_typed<GateGradientArgs>(args);
   }
   return false;
 }

@@ -14,6 +14,7 @@ constexpr int kAhead = 4 * kBlock;  // how far ahead inputs are fetched
 
 struct alignas(64) Block {
   float param[kBlock], grad[kBlock], result[kBlock], moments[kMaxMoments][kBlock];
+  uint32_t noise[kBlock];
   float extremes[kMaxMoments];
 };
 
@@ -73,14 +74,38 @@ class Extreme {
   Bits keys_ = {};
 };
 
-template <int kShift>
-void encode_block(uint8_t* to, const float* from, int64_t count, const float* buckets,
-                  float scale) {
-  const float inverse = scale == 0 ? 0 : 1 / scale;
-  uint8_t codes[kBlock];
-  encode_in_buckets<kShift, kBlock>(count < kBlock ? codes : to, buckets,
-                                    [=](int i) { return load(from + i) * inverse; });
-  if (count < kBlock) memcpy(to, codes, count);
+// Moves the nearest code to its neighbour with a chance of its error over the gap between them.
+void dither_codes(uint8_t* codes, const float* from, float inverse, const ByteDecoder levels,
+                  const ByteDecoder gaps, const uint32_t* noise) {
+  alignas(64) float errors[kBlock];
+  alignas(64) uint8_t lower[kBlock];
+  for (int first = 0; first < kBlock; first += kLongRun) {
+    Vec values[4];
+    Bits below[4];
+    levels.decode(codes + first, values);
+#pragma GCC unroll 4
+    for (int v = 0; v < 4; v++) {
+      const Vec error = load(from + first + v * kLanes) * inverse - values[v];
+      store(errors + first + v * kLanes, error);
+      below[v] = Bits(error < 0);
+    }
+    store_low_bytes(lower + first, below);
+  }
+  for (int i = 0; i < kBlock; i++) lower[i] += codes[i];
+  for (int first = 0; first < kBlock; first += kLongRun) {
+    Vec widths[4];
+    Bits moves[4];
+    gaps.decode(lower + first, widths);
+#pragma GCC unroll 4
+    for (int v = 0; v < 4; v++) {
+      const int i = first + v * kLanes;
+      const Vec error = load(errors + i), size = Vec(Bits(error) & 0x7fffffff);
+      const Vec chance = __builtin_convertvector(Ints(read<Bits>(noise + i) >> 8), Vec) * 0x1p-24f;
+      moves[v] = Bits((size > chance * widths[v]) & ((error < 0) | 1));
+    }
+    store_low_bytes(lower + first, moves);
+  }
+  for (int i = 0; i < kBlock; i++) codes[i] += lower[i];
 }
 
 template <Rule kRule>
@@ -130,13 +155,18 @@ void apply_rule(const Coefficients c, int64_t moments, const Operands operands, 
   }
 }
 
-void round_stochastically(float* values, uint32_t first) {
+void fill_with_noise(uint32_t* to, uint32_t first) {
   for (int i = 0; i < kBlock; i += kLanes) {
     Bits noise = Bits(lane_numbers()) + (first + i);
     noise = (noise ^ noise >> 16) * 0x85ebca6b;
-    noise = (noise ^ noise >> 13) * 0xc2b2ae35;
+    write(to + i, (noise ^ noise >> 13) * 0xc2b2ae35);
+  }
+}
+
+void round_stochastically(float* values, const uint32_t* noise) {
+  for (int i = 0; i < kBlock; i += kLanes) {
     const Vec v = load(values + i);
-    store(values + i, v == v ? bit_cast<Vec>((bit_cast<Bits>(v) + (noise >> 16)) & 0xffff0000) : v);
+    store(values + i, v == v ? Vec((Bits(v) + (read<Bits>(noise + i) >> 16)) & 0xffff0000) : v);
   }
 }
 
@@ -147,7 +177,8 @@ class Stepper {
       : args_(args),
         index_(index),
         row_(row(args, index)),
-        decoders_{decoder(0), decoder(1), decoder(2)},
+        decoders_{decoder(0, kValues), decoder(1, kValues), decoder(2, kValues)},
+        gaps_{decoder(0, kGaps), decoder(1, kGaps), decoder(2, kGaps)},
         numbers_(args.numbers) {
     numbers_.gradient_scale *= factor(0), numbers_.lr *= factor(1);
   }
@@ -175,10 +206,11 @@ class Stepper {
   T* state(int64_t part) const {
     return reinterpret_cast<T* const*>(&row_ + 1)[part];
   }
-  const float* codebook(int moment) const { return args_.codes + moment * (256 + 65536); }
+  enum Table { kValues = 0, kGaps = 256, kBuckets = 512, kTables = kBuckets + 65536 };
+  const float* table(int moment, Table part) const { return args_.codes + moment * kTables + part; }
 
-  ByteDecoder decoder(int moment) const {
-    return ByteDecoder(args_.codes && moment < args_.moments ? codebook(moment) : kNoCodebook);
+  ByteDecoder decoder(int moment, Table part) const {
+    return ByteDecoder(args_.codes && moment < args_.moments ? table(moment, part) : kNoCodebook);
   }
 
   bool is_direct(Dtype dtype, int64_t count) const {
@@ -250,8 +282,10 @@ class Stepper {
   }
 
   void write(int64_t first, int64_t count) {
+    if (args_.stochastic || args_.stochastic_moments)
+      fill_with_noise(block_.noise, row_.seed + first);
     if (!is_direct(args_.param_dtype, count)) {
-      if (args_.stochastic) round_stochastically(block_.result, row_.seed + first);
+      if (args_.stochastic) round_stochastically(block_.result, block_.noise);
       with_dtype(args_.param_dtype, [&](auto element) {
         narrow_block(static_cast<decltype(element)*>(row_.param) + first, block_.result, count);
         return true;
@@ -265,16 +299,28 @@ class Stepper {
       float scale = args_.factor_rows > 2 ? factor(2 + m) : block_.extremes[m];
       if (__builtin_fabsf(scale) < 0x1p-126f) scale = 0;
       state<float>(args_.moments + m)[first / kBlock] = scale;
-      (codebook(m)[0] < 0 ? encode_block<17> : encode_block<16>)(state<uint8_t>(m) + first,
-                                                                 block_.moments[m], count,
-                                                                 codebook(m) + 256, scale);
+      uint8_t last[kBlock], *const codes = state<uint8_t>(m) + first;
+      encode(m, scale == 0 ? 0 : 1 / scale, count < kBlock ? last : codes);
+      if (count < kBlock) memcpy(codes, last, count);
     }
+  }
+
+  void encode(int m, float inverse, uint8_t* codes) const {
+    const float* const from = block_.moments[m];
+    const auto scaled = [=](int i) { return load(from + i) * inverse; };
+    if (*table(m, kValues) < 0) {
+      encode_in_buckets<17, kBlock>(codes, table(m, kBuckets), scaled);
+    } else {
+      encode_in_buckets<16, kBlock>(codes, table(m, kBuckets), scaled);
+    }
+    if (args_.stochastic_moments >> m & 1)
+      dither_codes(codes, from, inverse, decoders_[m], gaps_[m], block_.noise);
   }
 
   const UpdateArgs& args_;
   const int64_t index_;
   const TableRow& row_;
-  const ByteDecoder decoders_[kMaxMoments];
+  const ByteDecoder decoders_[kMaxMoments], gaps_[kMaxMoments];
   Coefficients numbers_;
   Block block_;
 };

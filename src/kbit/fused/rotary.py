@@ -1,0 +1,104 @@
+"""A fused rotary embedding within the model's own attention, which still sees to masks and caches.
+
+Attention calls a function of its file by name. Replacing that would touch every model in the
+process, so an optimized model runs the same code with another meaning for that one name.
+"""
+
+import functools
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.compiler import is_compiling
+
+from kbit._torch import version_of
+from kbit.fused import rows
+from kbit.fused.surrogate import noise
+from kbit.kernels.reference.steps import run_step
+from kbit.kernels.steps import Rotate
+from kbit.ops.modes import is_lazy, is_observed, needs_gradient, readable
+
+_NAME = "apply_rotary_pos_emb"
+
+
+def fuse_rotary(attention: nn.Module) -> None:
+    vars(attention)["forward"] = functools.partial(_attend, attention)
+
+
+def _attend(attention: Any, /, *args: Any, **kwargs: Any) -> Any:
+    forward = type(attention).forward
+    return (forward if is_compiling() else _rebound(forward))(attention, *args, **kwargs)
+
+
+def _rebound(function: Any) -> Any:
+    """A copy that calls `_rotate`, within copies of its decorators."""
+    if not isinstance(function, FunctionType):
+        return function
+    names, cells = function.__globals__, function.__closure__ or ()
+    if inner := getattr(function, "__wrapped__", None):
+        cells = tuple(CellType(_rebound(inner)) if c == CellType(inner) else c for c in cells)
+    elif _NAME in names:
+        names = names | {_NAME: functools.partial(_rotate, names[_NAME])}
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _rotate(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 4 or kwargs or not _suits(*args):
+        return original(*args, **kwargs)
+    q, k, cos, sin = args
+    if not _agrees(original, q.shape[3], cos.shape[2]):
+        return original(*args)
+    tables = vars(cos).setdefault("_kbit_turns", {})  # all blocks share one
+    if (key := (sin, version_of(cos), version_of(sin))) not in tables:
+        tables[key] = torch.stack([cos, sin], 2).float()
+    return _with_gradient(tables[key], q, k)
+
+
+def _suits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    if is_observed(cos, sin) or needs_gradient(cos, sin) or not rows.suits(q, k):
+        return False
+    if (q.ndim, k.ndim, cos.ndim) != (4, 4, 3):
+        return False
+    # Under autocast, attention would round a wider result anyway.
+    is_alike = cos.dtype == q.dtype or torch.is_autocast_enabled(q.device.type)
+    fits = cos.shape[:2] in {q.shape[::2], (1, q.shape[2])} and k.shape[::2] == q.shape[::2]
+    return is_alike and fits and (sin.shape, sin.device) == (cos.shape, q.device)
+
+
+@functools.lru_cache(64)
+def _agrees(original: Any, head_size: int, size: int) -> bool:
+    """Some models pair a head's values in another way."""
+    x, turns = noise(0, 2, 3, 2, head_size), noise(1, 2, 3, 2, size)
+    try:
+        run_step(Rotate(x, turns, False, out := torch.empty_like(x)))
+        both = original(*[x.transpose(1, 2)] * 2, *turns.unbind(2))
+        return all(torch.allclose(each.transpose(1, 2), out, atol=1e-5) for each in both)
+    except (RuntimeError, ValueError):  # of shapes that do not fit
+        return False
+
+
+def _turned(x: Tensor, turns: Tensor, backward: bool) -> Tensor:
+    """Heads come before tokens in the shape, and after them in the result's memory."""
+    x = (x if x.stride(3) == 1 and not is_lazy(x) else readable(x)).transpose(1, 2)
+    rows.run(Rotate(x, turns, backward, out := x.new_empty(x.shape)))
+    return out.transpose(1, 2).detach()  # or autograd would forbid changing it in place
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, turns: Tensor, *both: Tensor) -> tuple[Tensor, ...]:
+        ctx.turns = turns
+        return tuple(_turned(x, turns, False) for x in both)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *both: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(_turned(grad, ctx.turns, True) for grad in both)
+
+
+_with_gradient: Callable[..., tuple[Tensor, Tensor]] = _Rotate.apply

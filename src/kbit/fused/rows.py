@@ -1,0 +1,80 @@
+"""Run single steps on tensors with any number of rows, into new tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from kbit._torch import in_forward_mode
+from kbit.kernels import dispatch
+from kbit.kernels.interface import KERNEL_TYPES
+from kbit.kernels.steps import AddNorm, Gate, GateGradient, Norm, NormGradient, Step
+from kbit.ops.modes import is_observed, needs_gradient, readable
+
+Curve = tuple[float, float]
+
+
+def suits(x: Tensor, other: Tensor) -> bool:
+    """Whether a kernel can take rows of the two together."""
+    if is_observed(x, other) or in_forward_mode() or not x.numel():
+        return False
+    alike = (x.dtype, x.device, x.shape[-1]) == (other.dtype, other.device, other.shape[-1])
+    return alike and x.dtype in KERNEL_TYPES and x.stride(-1) == other.stride(-1) == 1
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def run(step: Step) -> None:
+    for planned in dispatch.plan_step(step):
+        planned()
+
+
+def _result(x: Tensor, step: Callable[[Tensor], Step]) -> Tensor:
+    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    run(step(as_rows(out)))
+    return out
+
+
+def gated(x: Tensor, up: Tensor, curve: Curve) -> Tensor:
+    """It has no gradient."""
+    return _result(x, lambda out: Gate(as_rows(x), as_rows(up), curve, out))
+
+
+def gated_backward(x: Tensor, up: Tensor, curve: Curve, grad: Tensor) -> tuple[Tensor, ...]:
+    """The result again, and the two gradients. The first takes the place of `grad`."""
+    up_grad, out = torch.empty_like(grad), torch.empty_like(grad)
+    run(GateGradient(as_rows(x), as_rows(up), curve, grad, grad, up_grad, out))
+    return out, grad, up_grad
+
+
+def normed(x: Tensor, norm: Norm) -> Tensor:
+    """It has a gradient for `x` alone."""
+    x = x.contiguous()
+    return _with_gradient(x, norm) if needs_gradient(x, None) else _normed(x, norm)
+
+
+def _normed(x: Tensor, norm: Norm) -> Tensor:
+    return _result(x, lambda out: AddNorm(as_rows(x), norm, out))
+
+
+class _Norm(torch.autograd.Function):
+    """Keeps only its input, where the module's own code keeps a float32 copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, norm: Norm) -> Tensor:
+        ctx.norm, ctx.shape = norm, x.shape
+        ctx.save_for_backward(x)
+        return _normed(x, norm)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        x, grad = (as_rows(readable(each)) for each in (*ctx.saved_tensors, grad))
+        return _result(x, lambda out: NormGradient(x, ctx.norm, grad, out)).view(ctx.shape), None
+
+
+_with_gradient: Callable[..., Tensor] = _Norm.apply

@@ -1,0 +1,142 @@
+"""The rotary embedding of whole sequences, and the gradients of the norm and the activation."""
+
+import triton
+import triton.language as tl
+
+from kbit.formats.blocks import ceil_div
+from kbit.kernels.steps import GateGradient, NormGradient, Rotate
+from kbit.kernels.triton.launcher import launch
+from kbit.kernels.triton.rows import norm_fields
+
+_TILE = 1024
+
+
+# Each new length of a sequence would otherwise risk a compilation.
+@triton.jit(do_not_specialize=["tokens", "table_rows"])
+def rotate_kernel(
+    x: tl.tensor,
+    turns: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    table_rows: tl.tensor,
+    batch_stride: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    HALF: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    HALF_TILE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE)).to(tl.int64)[:, None]
+    i = tl.arange(0, HALF_TILE)[None, :]
+    x += row // tokens * batch_stride + row % tokens * token_stride + head * head_stride + i
+    out += (row * HEADS + head) * SIZE + i
+    turns += row % table_rows * 4 * HALF + i
+    inside = (head < HEADS) & (i < HALF)
+    low, high = tl.load(x, inside).to(tl.float32), tl.load(x + HALF, inside).to(tl.float32)
+    low_sin, high_sin = tl.load(turns + 2 * HALF, i < HALF), tl.load(turns + 3 * HALF, i < HALF)
+    if BACKWARD:
+        low_sin, high_sin = -high_sin, -low_sin
+    tl.store(out, low * tl.load(turns, i < HALF) - high * low_sin, inside)
+    tl.store(out + HALF, high * tl.load(turns + HALF, i < HALF) + low * high_sin, inside)
+    for first in range(2 * HALF, SIZE, HALF_TILE):
+        rest = (head < HEADS) & (first + i < SIZE)
+        tl.store(out + first, tl.load(x + first, rest), rest)
+
+
+def rotate(step: Rotate) -> None:
+    (batch, tokens, heads, size), half = step.x.shape, step.turns.shape[3] // 2
+    half_tile = triton.next_power_of_2(half)
+    head_tile = min(triton.next_power_of_2(heads), ceil_div(_TILE, half_tile))
+    launch(
+        rotate_kernel,
+        (batch * tokens, ceil_div(heads, head_tile)),
+        [step.x, step.turns, step.out],
+        *(tokens, len(step.turns) * tokens, *step.x.stride()[:3]),
+        HEADS=heads,
+        SIZE=size,
+        HALF=half,
+        BACKWARD=step.backward,
+        HEAD_TILE=head_tile,
+        HALF_TILE=half_tile,
+    )
+
+
+@triton.jit
+def norm_gradient_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    i = tl.arange(0, TILE)
+    at = tl.program_id(0).to(tl.int64) * WIDTH + i
+    row = tl.load(x + at, i < WIDTH, other=0).to(tl.float32)
+    gain = tl.load(weight + i, i < WIDTH, other=0).to(tl.float32) + offset
+    given = tl.load(grad + at, i < WIDTH, other=0).to(tl.float32) * gain
+    inverse = tl.rsqrt(tl.sum(row * row) / WIDTH + eps)
+    along = inverse * inverse * (tl.sum(row * given) / WIDTH)
+    tl.store(out + at, (given - row * along) * inverse, i < WIDTH)
+
+
+def norm_gradient(step: NormGradient) -> None:
+    rows, width = step.x.shape
+    tile = triton.next_power_of_2(width)
+    launch(
+        norm_gradient_kernel,
+        (rows,),
+        [step.x, step.norm.weight, step.grad, step.out],
+        *norm_fields(step.norm),
+        WIDTH=width,
+        TILE=tile,
+        num_warps=min(max(tile // 512, 1), 16),
+    )
+
+
+@triton.jit
+def gate_gradient_kernel(
+    x: tl.tensor,
+    up: tl.tensor,
+    grad: tl.tensor,
+    x_grad: tl.tensor,
+    up_grad: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    up_stride: tl.tensor,
+    width: tl.tensor,
+    linear: tl.tensor,
+    cubic: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(width, TILE)
+    row = (tl.program_id(0) // tiles).to(tl.int64)
+    i = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    at, inside = row * width + i, i < width
+    gate = tl.load(x + row * x_stride + i, inside).to(tl.float32)
+    other = tl.load(up + row * up_stride + i, inside).to(tl.float32)
+    given = tl.load(grad + at, inside).to(tl.float32)
+    bend = cubic * gate * gate
+    share = tl.sigmoid(gate * (linear + bend))
+    active = gate * share
+    slope = share + active * (1 - share) * (linear + 3 * bend)
+    tl.store(out + at, active * other, inside)
+    tl.store(up_grad + at, active * given, inside)
+    tl.store(x_grad + at, slope * other * given, inside)
+
+
+def gate_gradient(step: GateGradient) -> None:
+    rows, width = step.x.shape
+    launch(
+        gate_gradient_kernel,
+        (rows * ceil_div(width, _TILE),),
+        [step.x, step.up, step.grad, step.x_grad, step.up_grad, step.out],
+        *(step.x.stride(0), step.up.stride(0), width, *step.curve),
+        TILE=_TILE,
+    )
