@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's l
 
 HERE = Path(__file__).parent
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-CASES = ["ranks_optim.py", "ranks_layers.py", "ranks_training.py"]
+CASES = ["ranks_optim.py", "ranks_layers.py", "ranks_training.py", "ranks_fused.py"]
 
 
 def launch(size, folder, *cases, device="cpu", status=0):

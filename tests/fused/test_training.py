@@ -191,7 +191,9 @@ def test_a_graph_can_be_used_twice():
 def test_hooks_still_run(name):
     both = pair(adapted())
     for each in both:
-        hooked = each.get_submodule(f"base_model.model.model.layers.1.mlp.down_proj.{name}".strip("."))
+        hooked = each.get_submodule(
+            f"base_model.model.model.layers.1.mlp.down_proj.{name}".strip(".")
+        )
         hooked.register_forward_hook(lambda module, args, output: 2 * output)
         each.base_model.model.model.layers[0].mlp.down_proj.register_full_backward_hook(
             lambda module, grads, _: (3 * grads[0],)

@@ -79,7 +79,9 @@ class Logits(Tensor):
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         if head and name in ("view", "reshape"):
             shape = func(torch.empty(self.shape, device="meta"), *args).shape
-            return self.of(head, shape, like, self._ended) if shape[-1:] == self.shape[-1:] else None
+            return (
+                self.of(head, shape, like, self._ended) if shape[-1:] == self.shape[-1:] else None
+            )
         if name not in (_POINTWISE if head else _COPIES):
             return None
         if (result := func(like, *args)) is like:

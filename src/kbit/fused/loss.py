@@ -27,7 +27,9 @@ def cross_entropy(head: Head, classes: int, labels: Tensor, ignored: int, mean: 
         hidden, labels = hidden[counts], labels[counts]
     inputs = [each if torch.is_grad_enabled() else each.detach() for each in (hidden, *weights)]
     # A trained weight's gradient is summed for each chunk, which pays only with larger ones.
-    size = max(_ROWS, sum(each.numel() for each in inputs[1:] if each.requires_grad) // classes // 2)
+    size = max(
+        _ROWS, sum(each.numel() for each in inputs[1:] if each.requires_grad) // classes // 2
+    )
 
     def chunk_loss(first: int, *given: Tensor) -> Tensor:
         logits, own = head.function(*given).float(), labels[first : first + size]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from kbit.fused.blocks import BlockWeights, Buffers, NormKind, Traits, Workspace, block_steps
-from kbit.fused.mixtures import gating_of, routing_of
 from kbit.fused.hooks import own_forward
+from kbit.fused.mixtures import gating_of, routing_of
 from kbit.fused.structure import Block, Decoder, Unfusable, check_norm, read_block
 from kbit.fused.surrogate import WINDOW, LowRank, noise, surrogate
 from kbit.fused.weights import mixture_of

@@ -39,7 +39,9 @@ class Projection(NamedTuple):
 
 def read_projection(layer: Any) -> Projection:
     """Raises `Unfusable` if calling the layer would run more than its matmuls."""
-    base, names = (layer.base_layer, weights.active(layer)) if weights.is_lora(layer) else (layer, [])
+    base, names = (
+        (layer.base_layer, weights.active(layer)) if weights.is_lora(layer) else (layer, [])
+    )
     dropouts = [layer.lora_dropout[name] for name in names]
     inner = [base, *dropouts, *(each[n] for n in names for each in (layer.lora_A, layer.lora_B))]
     if has_global_hooks() or not all(map(is_plain, inner)):

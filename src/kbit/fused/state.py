@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from kbit.fused import modules, rotary
-from kbit.fused.hooks import FLAG, has_hooks, own_forward
 from kbit.fused.blocks import BlockWeights, Traits
+from kbit.fused.hooks import FLAG, has_hooks, own_forward
 from kbit.fused.probing import Findings, probe
 from kbit.fused.stack import Blueprint, Stack, key_of
 from kbit.fused.structure import Decoder, Unfusable, read_block

@@ -246,7 +246,16 @@ class GateGradient(NamedTuple):
 
 TrainingStep = Rotate | NormGradient | GateGradient
 Step = (
-    AddNorm | Project | RoundToFp8 | Adapt | Gate | Attend | Route | Experts | Combine | TrainingStep
+    AddNorm
+    | Project
+    | RoundToFp8
+    | Adapt
+    | Gate
+    | Attend
+    | Route
+    | Experts
+    | Combine
+    | TrainingStep
 )
 Run = Callable[[], object]
 """A planned step. It may hold only addresses, so the step's tensors must outlive it."""

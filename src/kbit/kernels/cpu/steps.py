@@ -8,8 +8,19 @@ from torch import Tensor
 
 from kbit.kernels.interface import KERNEL_TYPES
 from kbit.kernels.memory import address_of
-from kbit.kernels.steps import Adapt, AddNorm, Attend, Combine, Gate, Matrix, Norm, Route
-from kbit.kernels.steps import GateGradient, NormGradient, TrainingStep
+from kbit.kernels.steps import (
+    Adapt,
+    AddNorm,
+    Attend,
+    Combine,
+    Gate,
+    GateGradient,
+    Matrix,
+    Norm,
+    NormGradient,
+    Route,
+    TrainingStep,
+)
 
 # StepKind of api.h
 _ADD_NORM, _GATE, _ATTEND, _ADAPT, _DENSE, PACKED, PACKED_IN_INT8 = range(7)

@@ -2,8 +2,20 @@
 
 import functools
 
-from kbit.kernels.steps import Adapt, AddNorm, Attend, Combine, Gate, RoundToFp8, Route, Run, Step
-from kbit.kernels.steps import GateGradient, NormGradient, Rotate
+from kbit.kernels.steps import (
+    Adapt,
+    AddNorm,
+    Attend,
+    Combine,
+    Gate,
+    GateGradient,
+    NormGradient,
+    Rotate,
+    RoundToFp8,
+    Route,
+    Run,
+    Step,
+)
 from kbit.kernels.triton import adapters, attention, fp8_codec, routing, rows, training
 
 
