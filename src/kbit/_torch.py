@@ -72,6 +72,11 @@ def has_global_hooks() -> bool:
     return bool(module._global_forward_hooks or module._global_forward_pre_hooks)
 
 
+def quick_apply(function: Any) -> Any:
+    """`apply` without its Python, which serves only the transforms of `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
 def is_managed_by_fsdp(module: nn.Module) -> bool:
     return "_is_fsdp_managed_module" in vars(module)
 

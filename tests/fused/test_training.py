@@ -178,6 +178,18 @@ def test_accumulation_equals_one_batch():
     assert_same_step((sum(losses), gradients(fast)), step(plain))
 
 
+def test_what_would_give_a_wrong_gradient_is_refused():
+    fast, _ = pair(adapted())
+    trained = [p for p in fast.parameters() if p.requires_grad]
+    with pytest.raises(RuntimeError, match="enabled=False"):
+        torch.autograd.grad(fast(**examples()).loss, trained, create_graph=True)
+    loss = fast(**examples()).loss
+    with torch.no_grad():
+        trained[-1].mul_(2)
+    with pytest.raises(RuntimeError, match="modified in place"):
+        loss.backward()
+
+
 def test_a_graph_can_be_used_twice():
     fast, _ = pair(adapted())
     loss = fast(**examples()).loss

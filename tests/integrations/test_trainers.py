@@ -32,20 +32,19 @@ def settings(tmp_path):
     return steps | quiet | learning | {"output_dir": tmp_path, "use_cpu": True}
 
 
-def assert_learns_alike(make_trainer, tolerance=1e-3, head=None, around=None):
-    kbit.quantize(model := decoder(format=None, vocab_size=260), method="rtn", head=head)
+def assert_learns_alike(make_trainer, tolerance=1e-3, head=None, around=contextlib.nullcontext):
+    kbit.quantize(base := decoder(format=None, vocab_size=260), method="rtn", head=head)
     moves = []
-    for model, is_fast in zip(pair(adapted(model)), (True, False), strict=True):
+    for model, is_fast in zip(pair(adapted(base)), (True, False), strict=True):
         trained = [p for p in model.parameters() if p.requires_grad]
         before = torch.nn.utils.parameters_to_vector(trained).detach()
-        with mock.patch.object(projection, "_project", wraps=projection._project) as spy:
-            with around(is_fast) if around else contextlib.nullcontext():
-                (trainer := make_trainer(model)).train()
+        spying = mock.patch.object(projection, "_project", wraps=projection._project)
+        with spying as spy, around(is_fast):
+            make_trainer(model).train()
         assert spy.called == is_fast
         moves.append(torch.nn.utils.parameters_to_vector(trained).detach() - before)
     assert moves[1].any()
     assert_close(*moves, tolerance)
-    return trainer
 
 
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-3), (True, 6e-2)])

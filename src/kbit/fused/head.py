@@ -34,12 +34,13 @@ def wrap_forward(kind: Any) -> None:
             deferral = _Deferral(*read_head(model))
         except Unfusable:
             return original(model, *args, **kwargs)
-        with deferral.layer.register_forward_pre_hook(deferral.withhold):
-            with deferral.layer.register_forward_hook(deferral.replace):
-                try:
-                    return original(model, *args, **kwargs)
-                finally:
-                    deferral.ended.set()
+        with (
+            deferral.layer.register_forward_pre_hook(deferral.withhold),
+            deferral.layer.register_forward_hook(deferral.replace),
+        ):
+            output = original(model, *args, **kwargs)
+        deferral.ended.set()
+        return output
 
     vars(forward)[FLAG] = True
     kind.forward = forward

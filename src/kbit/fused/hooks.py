@@ -19,7 +19,7 @@ def own_forward(module: nn.Module) -> bool:
 
 
 def _is_of_trl(forward: Any, own: Any) -> bool:
-    """Its trainers wrap a model's method, and pass on each call that does not ask for their loss."""
+    """Its trainers wrap a model's method, and pass on any call that does not ask for their loss."""
     function = getattr(forward, "__func__", None)
     if not getattr(function, "__globals__", {}).get("__name__", "").startswith("trl."):
         return False

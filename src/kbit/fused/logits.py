@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from kbit._torch import make_wrapper_subclass, tree_map_only, version_of, without_subclass_functions
 from kbit.fused.loss import Head, cross_entropy
 from kbit.fused.projection import in_place_of
+from kbit.fused.rows import refuse_second_order
 
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "__len__", "__hash__", "dtype", "layout"}
 _METADATA |= {"device", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_floating_point"}
@@ -129,8 +129,8 @@ class _Recomputed(torch.autograd.Function):
         return result()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         pairs = zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
+
+from kbit.fused.rows import refuse_second_order
 
 _ROWS = 256  # about the fewest for which a GPU's matmul is not bound by reading the weight
 
@@ -65,8 +66,8 @@ class _Summed(torch.autograd.Function):
         return total
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         scaled = (
             own if own is None else torch.mul(own, grad, out=torch.empty_like(own, dtype=dtype))
             for own, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)

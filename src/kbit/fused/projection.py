@@ -1,7 +1,8 @@
-"""One autograd node for a frozen linear layer, its LoRA adapters, and an MLP's activation before it.
+"""One autograd node for a frozen linear layer, its LoRA adapters, and an activation before it.
 
 It keeps its inputs and the adapters' narrow products. The activation is computed again in the
-backward pass, by the kernel that finds its gradient.
+backward pass, by the kernel that finds its gradient. A short step is bound by this file's Python,
+in which even a cast that does nothing counts.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
+from torch.nn.functional import linear
 
-from kbit._torch import any_autocast, dropout_by_mask, has_global_hooks, in_forward_mode
+from kbit._torch import dropout_by_mask, has_global_hooks, in_forward_mode, quick_apply, version_of
 from kbit.fused import rows, weights
 from kbit.fused.hooks import FLAG, is_plain
 from kbit.fused.structure import Unfusable
@@ -19,7 +20,7 @@ from kbit.kernels.interface import KERNEL_TYPES
 from kbit.kernels.steps import Matrix
 from kbit.nn.experts import Adapter
 from kbit.ops.matmul import input_gradient
-from kbit.ops.modes import is_observed
+from kbit.ops.modes import cast, is_observed
 
 
 class Projection(NamedTuple):
@@ -31,24 +32,27 @@ class Projection(NamedTuple):
 
     def dtypes(self, x: Tensor) -> list[torch.dtype]:
         """Those in which the base layer, and then each adapter, multiply."""
-        if any_autocast() and torch.is_autocast_enabled(x.device.type):
-            return [torch.get_autocast_dtype(x.device.type)] * (1 + len(self.adapters))
+        if torch.is_autocast_enabled(kind := x.device.type):
+            return [torch.get_autocast_dtype(kind)] * (1 + len(self.adapters))
         own = vars(self.base).get("compute_dtype") or x.dtype
         return [own, *(adapter.down.dtype for adapter in self.adapters)]
 
 
 def read_projection(layer: Any) -> Projection:
     """Raises `Unfusable` if calling the layer would run more than its matmuls."""
+    parts, chances = layer._modules, []
     base, names = (
-        (layer.base_layer, weights.active(layer)) if weights.is_lora(layer) else (layer, [])
+        (parts["base_layer"], weights.active(layer)) if weights.is_lora(layer) else (layer, [])
     )
-    dropouts = [layer.lora_dropout[name] for name in names]
-    inner = [base, *dropouts, *(each[n] for n in names for each in (layer.lora_A, layer.lora_B))]
+    inner = [base]
+    for name in names:
+        dropout = parts["lora_dropout"]._modules[name]
+        inner += dropout, parts["lora_A"]._modules[name], parts["lora_B"]._modules[name]
+        chances.append(dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0)
+        if chances[-1] == 1 or type(dropout) not in (nn.Dropout, nn.Identity):
+            raise Unfusable("its adapters are not plain LoRA")
     if has_global_hooks() or not all(map(is_plain, inner)):
         raise Unfusable("it has hooks")
-    chances = [getattr(each, "p", 0.0) * each.training for each in dropouts]
-    if 1 in chances or not {*map(type, dropouts)} <= {nn.Dropout, nn.Identity}:
-        raise Unfusable("its adapters are not plain LoRA")
     return Projection(base, weights.matrix_of(base), weights.adapters_of(layer, names), chances)
 
 
@@ -62,98 +66,113 @@ def frozen_projection(layer: Any, x: Tensor) -> Projection | None:
         found = read_projection(layer)
     except Unfusable:
         return None
-    is_trained = any(p is not None and p.requires_grad for p in found.base._parameters.values())
-    return None if is_trained or x.shape[-1:] != found.matrix.shape[1:] else found
-
-
-class _Branch(NamedTuple):
-    """What an adapter keeps, in the dtype in which it multiplies."""
-
-    down: Tensor
-    up: Tensor
-    narrow: Tensor
-    mask: Tensor | None
-
-
-def _branch(adapter: Adapter, dropout: float, dtype: torch.dtype, x: Tensor) -> _Branch:
-    down, x, mask = adapter.down.to(dtype), rows.as_rows(x).to(dtype), None
-    if dropout:
-        x, mask = torch.native_dropout(x, dropout, True)
-    return _Branch(down, adapter.up.to(dtype), torch.mm(x, down.T), mask)
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor, factor: float = 1.0) -> None:
-    if total.dtype == a.dtype:
-        total.addmm_(a, b, alpha=factor)
-    else:
-        total.add_(torch.mm(a, b), alpha=factor)
+    for parameter in found.base._parameters.values():
+        if parameter is not None and parameter.requires_grad:
+            return None
+    return found if x.shape[-1:] == found.matrix.shape[1:] else None
 
 
 def project(
     layer: Projection, x: Tensor, up: Tensor | None = None, curve: rows.Curve = (0, 0)
 ) -> Tensor:
     """The layer's result for `x`; or with `up`, for the gated activation of the two."""
-    dtype, *dtypes = layer.dtypes(x)
-    with torch.no_grad():
-        given = x if up is None else rows.gated(x, up, curve)
-        settings = zip(layer.adapters, layer.dropouts, dtypes, strict=True)
-        branches = [_branch(*each, given) for each in settings]
-
-    def multiply() -> Tensor:
-        y: Tensor = layer.base.forward(given).detach().contiguous()
-        for adapter, branch in zip(layer.adapters, branches, strict=True):
-            _add_product(rows.as_rows(y), branch.narrow, branch.up.T, adapter.factor)
-        return y
-
-    inputs = x, up, *(each for adapter in layer.adapters for each in adapter[:2])
+    call = _Call(layer, x, curve)
     if not torch.is_grad_enabled():
-        return multiply()
+        return call.finish(*call.begin(x, up)[1:])
+    inputs = x, up, *[matrix for adapter in layer.adapters for matrix in adapter[:2]]
     if up is None:
-        return _project(multiply, layer, branches, dtype, curve, *inputs)
+        return _project(call, None, *inputs)
     # A checkpoint's recomputation ends as soon as the block's last node has saved its tensors.
     # Nothing needs an MLP's result, so its matmul comes after that, and is then skipped.
-    empty = x.new_empty(()).expand(*x.shape[:-1], layer.matrix.shape[0])
-    return in_place_of(_project(lambda: empty, layer, branches, dtype, curve, *inputs), multiply)
+    begun: list[Any] = []
+    return in_place_of(_project(call, begun, *inputs), lambda: call.finish(*begun))
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, factor: float = 1.0) -> None:
+    if total.dtype is a.dtype:
+        total.addmm_(a, b, alpha=factor)
+    else:
+        total.add_(torch.mm(a, b), alpha=factor)
+
+
+class _Call:
+    """It holds no activation, so that a checkpoint can free them all."""
+
+    def __init__(self, layer: Projection, x: Tensor, curve: rows.Curve) -> None:
+        self.layer, self.shape, self.curve = layer, x.shape, curve
+        self.dtype, *dtypes = layer.dtypes(x)
+        self.branches = [*zip(layer.adapters, layer.dropouts, dtypes, strict=True)]
+        self.versions = self._versions()
+
+    def _versions(self) -> list[int]:
+        return [version_of(matrix) for adapter in self.layer.adapters for matrix in adapter[:2]]
+
+    def begin(self, x: Tensor, up: Tensor | None) -> tuple[list[Any], Tensor, list[Any]]:
+        """What the backward pass needs, and the two arguments of `finish`."""
+        given = rows.as_rows(x if up is None else rows.gated(x, up, self.curve))
+        branches: list[Tensor | None] = []
+        for adapter, dropout, dtype in self.branches:
+            seen, mask = cast(given, dtype), None
+            if dropout:
+                seen, mask = torch.native_dropout(seen, dropout, True)
+            branches += linear(seen, cast(adapter.down, dtype)), mask
+        inputs = [x, up] if up is not None else [given if branches else None, None]
+        return inputs + branches, given, branches[::2]
+
+    def finish(self, given: Tensor, narrows: list[Tensor]) -> Tensor:
+        y: Tensor = self.layer.base.forward(given)
+        for adapter, narrow in zip(self.layer.adapters, narrows, strict=True):
+            _add_product(y, narrow, cast(adapter.up, narrow.dtype).t(), adapter.factor)
+        return y.view(*self.shape[:-1], -1).detach()  # or a change in place would be forbidden
+
+    def backward(self, grad: Tensor, saved: Sequence[Any], needs_input: bool) -> list[Any]:
+        """The gradients of `x`, of `up`, and of each adapter's two matrices."""
+        if self.versions != self._versions():
+            raise RuntimeError("an adapter was modified in place before the backward pass")
+        (x, up), grad = saved[:2], rows.as_rows(grad)
+        grads: list[Any] = [None] * len(saved)
+        total, narrow_grads = None, []
+        if needs_input or up is not None:
+            total = input_gradient(cast(grad, self.dtype), *self.layer.matrix[:2])
+        for i, ((down, raising, factor), dropout, dtype) in enumerate(self.branches, 1):
+            own, raising, (narrow, mask) = (
+                cast(grad, dtype),
+                cast(raising, dtype),
+                saved[2 * i :][:2],
+            )
+            # With a beta of 0, the first operand only gives the shape.
+            grads[2 * i + 1] = torch.addmm(raising, own.t(), narrow, beta=0, alpha=factor)
+            narrow_grads.append(back := torch.addmm(narrow, own, raising, beta=0, alpha=factor))
+            if total is not None and dropout:
+                total += dropout_by_mask(torch.mm(back, cast(down, dtype)), mask, dropout)
+            elif total is not None:
+                _add_product(total, back, cast(down, dtype))
+        if total is not None and up is not None:
+            x, total, up_grad = rows.gated_backward(x, up, self.curve, cast(total, x.dtype))
+            grads[1] = up_grad.view(self.shape)
+        grads[0] = None if total is None else total.view(self.shape)
+        for i, (_, dropout, dtype) in enumerate(self.branches, 1):
+            seen = cast(x, dtype)
+            seen = dropout_by_mask(seen, saved[2 * i + 1], dropout) if dropout else seen
+            grads[2 * i] = torch.mm(narrow_grads[i - 1].t(), seen)
+        return grads
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, result: Callable[[], Tensor], *given: Any) -> Tensor:
-        ctx.layer, branches, ctx.dtype, ctx.curve, x, up = given[:6]
-        ctx.shape, is_needed = x.shape, branches or up is not None
-        ctx.save_for_backward(x if is_needed else None, up, *(t for each in branches for t in each))
-        return result()
+    def forward(ctx: Any, call: _Call, begun: Any, x: Tensor, up: Any, *_: Tensor) -> Tensor:
+        """If `begun` is a list, it gets the arguments for `finish`, and the result is a blank."""
+        ctx.call, (kept, *operands) = call, call.begin(x, up)
+        ctx.save_for_backward(*kept)
+        if begun is None:
+            return call.finish(*operands)
+        begun += operands
+        return x.new_empty_strided((*x.shape[:-1], call.layer.matrix.shape[0]), [0] * x.dim())
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, up, *saved), layer, grad = ctx.saved_tensors, ctx.layer, rows.as_rows(grad)
-        branches = [_Branch(*saved[i : i + 4]) for i in range(0, len(saved), 4)]
-        grads: list[Any] = [None] * (2 + 2 * len(branches))
-        narrow_grads = []
-        for i, (branch, adapter) in enumerate(zip(branches, layer.adapters, strict=True)):
-            own, scaled = grad.to(branch.up.dtype), {"beta": 0, "alpha": adapter.factor}
-            narrow_grads.append(torch.addmm(branch.narrow, own, branch.up, **scaled))
-            grads[3 + 2 * i] = torch.addmm(branch.up, own.T, branch.narrow, **scaled)
-
-        parts = [*zip(branches, narrow_grads, layer.dropouts, strict=True)]
-        if up is not None or ctx.needs_input_grad[5]:
-            total = input_gradient(grad.to(ctx.dtype), *layer.matrix[:2])
-            for branch, narrow_grad, dropout in parts:
-                if dropout:
-                    total += dropout_by_mask(narrow_grad @ branch.down, branch.mask, dropout)
-                else:
-                    _add_product(total, narrow_grad, branch.down)
-            grads[0] = total.view(ctx.shape)
-            if up is not None:
-                x, *both = rows.gated_backward(x, up, ctx.curve, total.to(x.dtype))
-                grads[:2] = (each.view(ctx.shape) for each in both)
-
-        for i, (branch, narrow_grad, dropout) in enumerate(parts):
-            seen = rows.as_rows(x).to(branch.down.dtype)
-            seen = dropout_by_mask(seen, branch.mask, dropout) if dropout else seen
-            grads[2 + 2 * i] = torch.mm(narrow_grad.T, seen)
-        return None, None, None, None, None, *grads
+        rows.refuse_second_order()
+        return None, None, *ctx.call.backward(grad, ctx.saved_tensors, ctx.needs_input_grad[2])
 
 
 class _InPlaceOf(torch.autograd.Function):
@@ -167,6 +186,6 @@ class _InPlaceOf(torch.autograd.Function):
         return grad, None
 
 
-_project: Callable[..., Tensor] = _Project.apply
-in_place_of: Callable[[Tensor, Callable[[], Tensor]], Tensor] = _InPlaceOf.apply
+_project: Callable[..., Tensor] = quick_apply(_Project)
+in_place_of: Callable[[Tensor, Callable[[], Tensor]], Tensor] = quick_apply(_InPlaceOf)
 """Call the function without autograd. Its result's gradient goes to the tensor as it is."""

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling
 
-from kbit._torch import version_of
+from kbit._torch import quick_apply, version_of
 from kbit.fused import rows
 from kbit.fused.surrogate import noise
 from kbit.kernels.reference.steps import run_step
@@ -96,9 +95,9 @@ class _Rotate(torch.autograd.Function):
         return tuple(_turned(x, turns, False) for x in both)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *both: Tensor) -> tuple[Tensor | None, ...]:
+        rows.refuse_second_order()
         return None, *(_turned(grad, ctx.turns, True) for grad in both)
 
 
-_with_gradient: Callable[..., tuple[Tensor, Tensor]] = _Rotate.apply
+_with_gradient: Callable[..., tuple[Tensor, Tensor]] = quick_apply(_Rotate)

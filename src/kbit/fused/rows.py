@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from kbit._torch import in_forward_mode
+from kbit._torch import in_forward_mode, quick_apply
 from kbit.kernels import dispatch
 from kbit.kernels.interface import KERNEL_TYPES
 from kbit.kernels.steps import AddNorm, Gate, GateGradient, Norm, NormGradient, Step
@@ -25,7 +24,13 @@ def suits(x: Tensor, other: Tensor) -> bool:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
+    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+
+
+def refuse_second_order() -> None:
+    """For a backward pass that autograd cannot see into."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("create_graph=True needs kbit.optimize(model, enabled=False)")
 
 
 def run(step: Step) -> None:
@@ -71,10 +76,10 @@ class _Norm(torch.autograd.Function):
         return _normed(x, norm)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        refuse_second_order()
         x, grad = (as_rows(readable(each)) for each in (*ctx.saved_tensors, grad))
         return _result(x, lambda out: NormGradient(x, ctx.norm, grad, out)).view(ctx.shape), None
 
 
-_with_gradient: Callable[..., Tensor] = _Norm.apply
+_with_gradient: Callable[..., Tensor] = quick_apply(_Norm)

@@ -10,6 +10,7 @@ from kbit.fused.structure import CORRECTION, Block, Unfusable
 from kbit.kernels.interface import KERNEL_TYPES
 from kbit.kernels.steps import Matrix
 from kbit.nn import Linear4bit, Linear8bitLt, QuantExperts, QuantLinear
+from kbit.nn.base import parameter_of
 from kbit.nn.experts import Adapter
 from kbit.tree import adapters, grouping
 from kbit.tree.dense import packed_weight
@@ -110,18 +111,20 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def active(layer: Any) -> list[str]:
-    if layer.merged and layer.disable_adapters:
+    is_merged, is_off = layer.merged, layer.disable_adapters
+    if is_merged and is_off:
         raise Unfusable("its adapters have yet to be unmerged")
-    names = () if layer.merged or layer.disable_adapters else layer.active_adapters
-    return [name for name in names if name in layer.lora_A]
+    names = () if is_merged or is_off else layer.active_adapters
+    return [name for name in names if name in layer._modules["lora_A"]._modules]
 
 
 def adapters_of(layer: Any, names: list[str]) -> tuple[Adapter, ...]:
-    found = []
+    found, parts = [], layer._modules  # nn.Module's attribute lookup is slow
     for name in names:
-        down, up = layer.lora_A[name], layer.lora_B[name]
-        is_plain = name not in layer.lora_variant and up.bias is None
-        if not is_plain or down.weight.dtype != up.weight.dtype or down.weight.itemsize > 4:
+        a, b = parts["lora_A"]._modules[name], parts["lora_B"]._modules[name]
+        down, up = _plain(parameter_of(a, "weight")), _plain(parameter_of(b, "weight"))
+        is_plain = name not in layer.lora_variant and parameter_of(b, "bias") is None
+        if not is_plain or down.dtype != up.dtype or down.itemsize > 4:
             raise Unfusable("its adapters are not plain LoRA")
-        found.append(Adapter(_plain(down.weight), _plain(up.weight), layer.scaling[name]))
+        found.append(Adapter(down, up, layer.scaling[name]))
     return tuple(found)

@@ -210,8 +210,8 @@ class Attend(NamedTuple):
 class Rotate(NamedTuple):
     """The rotary embedding of whole sequences; or with `backward`, its gradient.
 
-    `x` is (batch, tokens, heads, head size), and may be strided but for the last. `turns` is float32
-    (batch or 1, tokens, 2, size): the cosines and sines for the first `size` values of each head.
+    `x` is (batch, tokens, heads, head size), and may be strided but for the last. `turns` is
+    (batch or 1, tokens, 2, size) in float32: the cosines and sines for a head's first values.
     """
 
     x: Tensor

@@ -53,7 +53,7 @@ def _encode_for_tracing(values: Tensor, codebook: Tensor, scale: Tensor) -> Tens
     return values.new_empty(values.shape, dtype=torch.uint8)
 
 
-def _dequantize(parts: Sequence[Tensor], *description: Any) -> Tensor:
+def dequantize_directly(parts: Sequence[Tensor], *description: Any) -> Tensor:
     format_name, block_size, nested, shape, dtype = description
     spec = TensorSpec(format_name, block_size, nested, tuple(shape))
     key = (spec, dtype, *map(describe, parts))
@@ -69,4 +69,4 @@ def _dequantize_for_tracing(parts: Sequence[Tensor], *description: Any) -> Tenso
 
 
 _encode_operator = implement("encode", _encode, _encode_for_tracing)
-dequantize_parts = implement("dequantize", _dequantize, _dequantize_for_tracing)
+dequantize_parts = implement("dequantize", dequantize_directly, _dequantize_for_tracing)

@@ -14,8 +14,8 @@ from kbit.formats.tensor import TensorSpec, assemble, check_float_type, parts_of
 from kbit.kernels import dispatch
 from kbit.kernels.interface import LinearKernel
 from kbit.ops.activations import in_force, is_on
-from kbit.ops.codec import dequantize_parts
-from kbit.ops.modes import autocast, is_lazy, is_observed, needs_gradient, readable
+from kbit.ops.codec import dequantize_directly, dequantize_parts
+from kbit.ops.modes import autocast, cast, is_lazy, is_observed, needs_gradient, readable
 from kbit.ops.planning import contiguous, recall_guarded, remember_guarded
 from kbit.ops.registry import compose, implement
 from kbit.ops.rounding import in_fp8, on_grid
@@ -141,8 +141,9 @@ def _run_operator(
 def input_gradient(grad: Tensor, spec: TensorSpec | None, parts: Sequence[Tensor]) -> Tensor:
     """`grad @ weight`. Without a spec, the one part is a float weight."""
     dtype = dispatch.dense_dtype(grad)
-    weight = dequantize_parts(parts, *spec, dtype) if spec else parts[0].to(dtype)
-    return (grad.to(dtype) @ weight).to(grad.dtype)
+    decode = dequantize_parts if is_observed(grad) else dequantize_directly
+    weight = decode(parts, *spec, dtype) if spec else cast(parts[0], dtype)
+    return cast(cast(grad, dtype) @ weight, grad.dtype)
 
 
 class _Linear(torch.autograd.Function):

@@ -20,9 +20,13 @@ def autocast(x: Tensor) -> Tensor:
     """Autocast does not reach custom operators, so apply the rule that it has for `linear`."""
     kind = x.device.type
     eligible = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
-    return (
-        x.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else x
-    )
+    is_on = eligible and torch.is_autocast_enabled(kind)
+    return cast(x, torch.get_autocast_dtype(kind)) if is_on else x
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)` takes microseconds even if there is nothing to do."""
+    return x if x.dtype is dtype else x.to(dtype)
 
 
 def is_lazy(x: Tensor) -> bool:
