@@ -59,6 +59,36 @@ def test_muon(device, options, bits):
     assert_close(moved(got), moved(want), 0.05 if bits == 8 else 0.02)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {"betas": (0.9, 0.995)}),
+        ("LAMB", {"betas": (0.9, 0.995)}),
+        ("AdEMAMix", {"betas": (0.9, 0.995, 0.995)}),
+        ("RMSprop", {"alpha": 0.995}),
+        ("Adagrad", {}),
+    ],
+    ids=str,
+)
+def test_slow_averages_follow_gradients_that_shrink(device, name, options):
+    """One large gradient in each block keeps its scale up, which leaves the others coarse codes."""
+    sizes, small = torch.ones(4096), torch.arange(4096) % 256 != 0
+    params = [torch.nn.Parameter(torch.ones(4096, device=device)) for _ in range(2)]
+    kind, travelled = getattr(kbit.optim, name), torch.zeros(2)
+    optimizers = [
+        kind([param], 1e-4, **options, weight_decay=0, optim_bits=bits)
+        for param, bits in zip(params, (8, 32), strict=True)
+    ]
+    for step in range(1500):
+        sizes[small] = 0.3 if step < 200 else 0.1
+        grad = (torch.randn(4096) * sizes).to(device)
+        for index, (param, optimizer) in enumerate(zip(params, optimizers, strict=True)):
+            before, param.grad = param.detach().clone(), grad
+            optimizer.step()
+            travelled[index] += (param.detach() - before).cpu()[small].abs().mean() * (step >= 1400)
+    assert travelled[0] / travelled[1] == pytest.approx(1, abs=0.05)
+
+
 def by_formula(direction, lr, steps=10, scale=1.0):
     """`direction(t, g, p, memory)` in float64, on the gradients that `drive` uses."""
     params = start()
