@@ -49,7 +49,7 @@ def wrap_forward(kind: Any) -> None:
 def read_head(model: Any) -> tuple[nn.Module, Projection]:
     """The module that the model calls, and what that computes."""
     outer = inner = model.get_output_embeddings()
-    if not isinstance(outer, nn.Module):
+    if outer is None:
         raise Unfusable("it has no language model's head")
     if type(outer).__name__ == "ModulesToSaveWrapper":
         copies, names = outer.modules_to_save, outer.active_adapters

@@ -28,7 +28,7 @@ class Logits(Tensor):
     """An ordinary tensor to whoever reads it, gradient included."""
 
     _compute: Callable[[], Tensor] | None
-    _values: Tensor
+    _computed: Tensor
     _head: Head | None = None
     _ended: threading.Event
     """Once the model's call has, a caller may change views in place, so they must be real."""
@@ -63,11 +63,11 @@ class Logits(Tensor):
         if self._compute is not None:
             with torch.inference_mode(False), torch.set_grad_enabled(self.requires_grad):
                 if self._head and not self._ended.is_set():  # this saves computing it twice
-                    self._values = self._head.function(*self._head.inputs).view(self.shape)
+                    self._computed = self._head.function(*self._head.inputs).view(self.shape)
                 else:
-                    self._values = in_place_of(self, self._compute)
+                    self._computed = in_place_of(self, self._compute)
             self._compute = self._head = None
-        return self._values
+        return self._computed
 
     def _deferred(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor | None:
         """The result of a call that needs no values."""

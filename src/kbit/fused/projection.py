@@ -162,11 +162,11 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, begun: Any, x: Tensor, up: Any, *_: Tensor) -> Tensor:
         """If `begun` is a list, it gets the arguments for `finish`, and the result is a blank."""
-        ctx.call, (kept, *operands) = call, call.begin(x, up)
+        ctx.call, (kept, given, narrows) = call, call.begin(x, up)
         ctx.save_for_backward(*kept)
         if begun is None:
-            return call.finish(*operands)
-        begun += operands
+            return call.finish(given, narrows)
+        begun += given, narrows
         return x.new_empty_strided((*x.shape[:-1], call.layer.matrix.shape[0]), [0] * x.dim())
 
     @staticmethod
