@@ -1,6 +1,7 @@
 """How an optimizer's running averages are stored in 8 bits: `table[code] * scale[block]`."""
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from kbit.formats.codebooks import Codebook
 from kbit.formats.levels import Levels, bucket_table, levels_for
 
 MOMENT_BLOCK = 256
+CODE_UNIT = 2**22  # stochastic rounding counts in such parts of a code
 # A block whose extreme is below this is stored as zeros, since its inverse would overflow.
 SMALLEST_SCALE = 2.0**-126
 
@@ -59,14 +61,25 @@ def moment_buckets(code: MomentCode) -> Tensor:
 
 
 @functools.lru_cache(maxsize=64)
-def moment_gaps(code: MomentCode, device: torch.device) -> Tensor:
-    """From each level to the next. Stochastic rounding never crosses an infinite one.
+def moment_ramps(code: MomentCode, device: torch.device) -> Tensor:
+    """The lines that give a magnitude's place among a dynamic code's levels, times `CODE_UNIT`.
 
-    The last is infinite, and also serves as the one below the first.
+    Levels are evenly spaced within a decade, and further apart in each higher one. So the place
+    is the lesser of two lines: one across the gap below the decade, and one through its levels.
+    Column `k` is for the magnitudes from `ramps[0, k]` on. Rows 1 to 4 have the two slopes and
+    intercepts, and `ramps[5, 0]` is the lowest place of a positive value.
     """
-    values = moment_levels(code, device).values
-    gaps = values.diff(append=values.new_full([1], torch.inf))
-    return gaps.masked_fill(values == 0, torch.inf) if code.divisor else gaps
+    levels, first = code.table[code.table.index(0) :], 2 - code.signed
+
+    def line(low: int, high: int) -> tuple[float, float]:
+        slope = (high - low) / (levels[high] - levels[low])
+        return slope * CODE_UNIT, (low - slope * levels[low]) * CODE_UNIT
+
+    columns, ends = [], [min(first * (2**k - 1), len(levels) - 1) for k in range(9)]
+    for low, high in itertools.pairwise(ends):
+        both = *line(low, low + 1), *line(min(low + 1, high - 1), high)
+        columns.append([levels[low], *both, code.divisor * CODE_UNIT])
+    return torch.tensor(columns * 2, dtype=torch.float32, device=device).T.contiguous()  # 16 wide
 
 
 def scale_count(param: Tensor) -> int:

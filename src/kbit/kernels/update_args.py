@@ -16,14 +16,15 @@ from kbit.formats.moments import (
     MOMENT_BLOCK,
     MomentCode,
     moment_buckets,
-    moment_gaps,
     moment_levels,
+    moment_ramps,
 )
 from kbit.kernels.memory import address_of
 
 RULES = ("sgd", "lion", "adam", "ademamix", "rmsprop", "centered_rmsprop")
 MAX_MOMENTS = 3
-CODE_TABLE = 2 * 256 + BUCKETS
+BUCKETS_AT = 256 + 6 * 16
+CODE_TABLE = BUCKETS_AT + BUCKETS
 _FAST = 0.9  # an average that keeps no more than this moves by whole codes
 _CPU = torch.device("cpu")
 # Multipliers of the hash behind stochastic rounding: those of MurmurHash3's finalizer.
@@ -129,11 +130,11 @@ def _fixed_columns(rows: tuple[Row, ...], tile: int) -> tuple["array[int]", list
 
 @functools.lru_cache(maxsize=64)
 def code_tables(codes: tuple[MomentCode, ...], device: torch.device) -> Tensor | None:
-    """`CODE_TABLE` int32 for each moment: its values, `moment_gaps` and `moment_buckets`."""
+    """`CODE_TABLE` int32 for each moment: its values, `moment_ramps` and `moment_buckets`."""
     tables = [
-        table.view(torch.int32)
+        table.view(torch.int32).view(-1)
         for c in codes
-        for table in (moment_levels(c, _CPU).codebook, moment_gaps(c, _CPU), moment_buckets(c))
+        for table in (moment_levels(c, _CPU).codebook, moment_ramps(c, _CPU), moment_buckets(c))
     ]
     return torch.cat(tables).to(device) if tables else None
 

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from kbit.formats.blocks import CHUNK, as_blocks, ceil_div
 from kbit.formats.moments import (
+    CODE_UNIT,
     MOMENT_BLOCK,
     SMALLEST_SCALE,
     MomentCode,
-    moment_gaps,
     moment_levels,
+    moment_ramps,
 )
 from kbit.kernels.reference import rules
 from kbit.kernels.update_args import HASH, Batch, Rule, split_state
@@ -38,7 +39,7 @@ def encode_moment(
     """Codes for flat float32 values, and each block's scale: its extreme, or the one given.
 
     With 32 bits of `noise` for each, a value goes to the farther of the levels around it as often
-    as makes the mean right.
+    as makes the mean right. That needs a dynamic code.
     """
     blocks, levels = as_blocks(values, MOMENT_BLOCK), moment_levels(code, values.device)
     if scale is None:
@@ -47,13 +48,21 @@ def encode_moment(
     scales = scale.masked_fill(scale.abs() < SMALLEST_SCALE, 0).expand(len(blocks))
     scaled = blocks * scales.reciprocal().masked_fill(scales == 0, 0)[:, None]
     scaled = scaled.view(-1)[: len(values)]
-    position = levels.nearest(scaled).masked_fill(scaled.isnan(), 0)
     if noise is not None:
-        error = scaled - levels.values[position]
-        is_below = (error < 0).int()
-        gaps = moment_gaps(code, values.device)[position - is_below]
-        position += (error.abs() > (noise >> 8) * 2.0**-24 * gaps) * (1 - 2 * is_below)
+        return _stochastic_codes(scaled, code, noise), scales
+    position = levels.nearest(scaled).masked_fill(scaled.isnan(), 0)
     return levels.codes[position].to(torch.uint8), scales
+
+
+def _stochastic_codes(scaled: Tensor, code: MomentCode, noise: Tensor) -> Tensor:
+    ramps, size = moment_ramps(code, scaled.device), scaled.abs().nan_to_num(0).clamp_max(1)
+    _, slope, start, other_slope, other_start, least = ramps[
+        :, torch.bucketize(size, ramps[0, 1:8], right=True)
+    ]
+    place = torch.minimum(size * slope + start, size * other_slope + other_start)
+    place = place.maximum(least * (scaled > 0)).int()
+    total = place.where(scaled >= 0, -place) + noise // (2**32 // CODE_UNIT)
+    return (total // CODE_UNIT + code.table.index(0)).clamp(0, 255).to(torch.uint8)
 
 
 def _chunks(rule: Rule, batch: Batch, index: int) -> Iterator[_Chunk]:
@@ -88,7 +97,7 @@ def update(rule: Rule, batch: Batch) -> None:
             for i, moment in enumerate(chunk.moments):
                 if batch.codes:
                     given = None if factors is None or len(factors) == 2 else factors[2 + i, index]
-                    own = noise if slow >> i & 1 else None
+                    own = noise if slow >> i & 1 and batch.codes[i].is_dynamic else None
                     moment, scales = encode_moment(moment, batch.codes[i], given, own)
                     state[len(batch.codes) + i][chunk.blocks] = scales
                 state[i][chunk.values] = moment

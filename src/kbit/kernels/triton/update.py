@@ -16,6 +16,7 @@ from kbit.kernels.triton.codec import count_in_bucket, magnitude_bits
 from kbit.kernels.triton.launcher import launch
 from kbit.kernels.triton.rules import apply_rule
 from kbit.kernels.update_args import (
+    BUCKETS_AT,
     CODE_TABLE,
     HASH,
     Batch,
@@ -28,7 +29,7 @@ from kbit.kernels.update_args import (
 
 _BLOCK, _SMALLEST_SCALE, _CODE_TABLE = map(tl.constexpr, (MOMENT_BLOCK, SMALLEST_SCALE, CODE_TABLE))
 _FIRST_TILE, _SEED, _GRAD, _COUNT, _PARAM, _STATE = map(tl.constexpr, range(6))  # a row's columns
-_HASH0, _HASH1 = map(tl.constexpr, HASH)
+_HASH0, _HASH1, _BUCKETS_AT = map(tl.constexpr, (*HASH, BUCKETS_AT))
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _BLOCKS = 8  # in a tile. On an H100, 1 was 5% slower and 16 no faster.
 # The rare masked loop would take twice these registers, and halve the warps in flight.
@@ -87,14 +88,28 @@ def _encode(
         extreme = scale
     extreme = tl.where(tl.abs(extreme) < _SMALLEST_SCALE, 0.0, extreme)
     x = moment * tl.div_rn(1.0, tl.where(extreme == 0, float("inf"), extreme))
-    codes = count_in_bucket(x, table + 512, 16 + SIGNED, SIGNED)
-    if noise is not None:
-        error = x - tl.load(table + (codes & 255)).to(tl.float32, bitcast=True)
-        lower = tl.where(error < 0, codes - 1, codes) & 255
-        gap = tl.load(table + 256 + lower).to(tl.float32, bitcast=True)
-        moves = tl.abs(error) > (noise >> 8).to(tl.float32) * 2.0**-24 * gap
-        codes += tl.where(moves, tl.where(error < 0, -1, 1), 0)
+    if noise is None:
+        codes = count_in_bucket(x, table + _BUCKETS_AT, 16 + SIGNED, SIGNED)
+    else:
+        codes = _stochastic_codes(x, (table + 256).to(tl.pointer_type(tl.float32)), noise, SIGNED)
     return codes.to(tl.uint8), extreme
+
+
+@triton.jit
+def _stochastic_codes(
+    x: tl.tensor, ramps: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr
+) -> tl.tensor:
+    """By `moment_ramps`, whose rows each lie in one line of the cache."""
+    size = tl.minimum(tl.abs(x), 1.0)
+    k = tl.where(size >= tl.load(ramps + 4), 4, 0)
+    k += tl.where(size >= tl.load(ramps + 2 + k), 2, 0)
+    k += tl.where(size >= tl.load(ramps + 1 + k), 1, 0)
+    across = size * tl.load(ramps + 16 + k) + tl.load(ramps + 32 + k)
+    through = size * tl.load(ramps + 48 + k) + tl.load(ramps + 64 + k)
+    least = tl.where(x > 0, tl.load(ramps + 80), 0.0)
+    place = tl.maximum(tl.minimum(across, through), least).to(tl.int32)
+    total = tl.where(x < 0, -place, place) + (noise >> 10).to(tl.int32)
+    return tl.minimum(tl.maximum((total >> 22) + 127 * SIGNED, 0), 255)
 
 
 @triton.jit

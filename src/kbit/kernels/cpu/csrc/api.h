@@ -145,7 +145,7 @@ struct TableRow {
 
 // The rows follow it. kernels/update_args.py describes the table and the factors.
 struct UpdateArgs {
-  const float* codes;    // each moment's 256 values, 256 gaps and buckets; null for float32 state
+  const float* codes;    // each moment's 256 values, ramps and buckets; null for float32 state
   const float* factors;  // or null
   float* partials;       // if set, they start as zeros and nothing else is written
   int64_t tensors, tiles, tile, factor_rows, moments, stochastic, stochastic_moments;

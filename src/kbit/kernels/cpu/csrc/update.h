@@ -74,38 +74,30 @@ class Extreme {
   Bits keys_ = {};
 };
 
-// Moves the nearest code to its neighbour with a chance of its error over the gap between them.
-void dither_codes(uint8_t* codes, const float* from, float inverse, const ByteDecoder levels,
-                  const ByteDecoder gaps, const uint32_t* noise) {
-  alignas(64) float errors[kBlock];
-  alignas(64) uint8_t lower[kBlock];
+// Rounds stochastically, by the `moment_ramps` of formats/moments.py. It needs no large table.
+void encode_by_ramps(uint8_t* codes, const float* from, float inverse, const float* ramps, int zero,
+                     const uint32_t* noise) {
   for (int first = 0; first < kBlock; first += kLongRun) {
-    Vec values[4];
-    Bits below[4];
-    levels.decode(codes + first, values);
+    Bits found[4];
 #pragma GCC unroll 4
     for (int v = 0; v < 4; v++) {
-      const Vec error = load(from + first + v * kLanes) * inverse - values[v];
-      store(errors + first + v * kLanes, error);
-      below[v] = Bits(error < 0);
+      const Vec x = load(from + first + v * kLanes) * inverse, whole = Vec(Bits(x) & 0x7fffffff);
+      const Vec size = whole < 1 ? whole : splat(1);
+      Ints k = (size >= ramps[4]) & 4;
+      k += (size >= pick<8>(ramps + 2, k)) & 2;
+      k -= size >= pick<8>(ramps + 1, k);
+      const auto line = [&](int row) {
+        return size * pick<8>(ramps + 16 * row, k) + pick<8>(ramps + 16 * row + 16, k);
+      };
+      const Vec a = line(1), b = line(3), lower = a < b ? a : b;
+      const Vec least = x > 0 ? splat(ramps[80]) : splat(0);
+      const Ints place = __builtin_convertvector(lower > least ? lower : least, Ints);
+      const Ints chance = Ints(read<Bits>(noise + first + v * kLanes) >> 10);
+      const Ints code = (((x < 0 ? -place : place) + chance) >> 22) + zero;
+      found[v] = Bits(code < 0 ? 0 : code > 255 ? 255 : code);
     }
-    store_low_bytes(lower + first, below);
+    store_low_bytes(codes + first, found);
   }
-  for (int i = 0; i < kBlock; i++) lower[i] += codes[i];
-  for (int first = 0; first < kBlock; first += kLongRun) {
-    Vec widths[4];
-    Bits moves[4];
-    gaps.decode(lower + first, widths);
-#pragma GCC unroll 4
-    for (int v = 0; v < 4; v++) {
-      const int i = first + v * kLanes;
-      const Vec error = load(errors + i), size = Vec(Bits(error) & 0x7fffffff);
-      const Vec chance = __builtin_convertvector(Ints(read<Bits>(noise + i) >> 8), Vec) * 0x1p-24f;
-      moves[v] = Bits((size > chance * widths[v]) & ((error < 0) | 1));
-    }
-    store_low_bytes(lower + first, moves);
-  }
-  for (int i = 0; i < kBlock; i++) codes[i] += lower[i];
 }
 
 template <Rule kRule>
@@ -177,8 +169,7 @@ class Stepper {
       : args_(args),
         index_(index),
         row_(row(args, index)),
-        decoders_{decoder(0, kValues), decoder(1, kValues), decoder(2, kValues)},
-        gaps_{decoder(0, kGaps), decoder(1, kGaps), decoder(2, kGaps)},
+        decoders_{decoder(0), decoder(1), decoder(2)},
         numbers_(args.numbers) {
     numbers_.gradient_scale *= factor(0), numbers_.lr *= factor(1);
   }
@@ -206,11 +197,11 @@ class Stepper {
   T* state(int64_t part) const {
     return reinterpret_cast<T* const*>(&row_ + 1)[part];
   }
-  enum Table { kValues = 0, kGaps = 256, kBuckets = 512, kTables = kBuckets + 65536 };
+  enum Table { kValues = 0, kRamps = 256, kBuckets = kRamps + 96, kTables = kBuckets + 65536 };
   const float* table(int moment, Table part) const { return args_.codes + moment * kTables + part; }
 
-  ByteDecoder decoder(int moment, Table part) const {
-    return ByteDecoder(args_.codes && moment < args_.moments ? table(moment, part) : kNoCodebook);
+  ByteDecoder decoder(int m) const {
+    return ByteDecoder(args_.codes && m < args_.moments ? table(m, kValues) : kNoCodebook);
   }
 
   bool is_direct(Dtype dtype, int64_t count) const {
@@ -308,19 +299,20 @@ class Stepper {
   void encode(int m, float inverse, uint8_t* codes) const {
     const float* const from = block_.moments[m];
     const auto scaled = [=](int i) { return load(from + i) * inverse; };
-    if (*table(m, kValues) < 0) {
+    const bool is_signed = *table(m, kValues) < 0;
+    if (args_.stochastic_moments >> m & 1) {
+      encode_by_ramps(codes, from, inverse, table(m, kRamps), is_signed ? 127 : 0, block_.noise);
+    } else if (is_signed) {
       encode_in_buckets<17, kBlock>(codes, table(m, kBuckets), scaled);
     } else {
       encode_in_buckets<16, kBlock>(codes, table(m, kBuckets), scaled);
     }
-    if (args_.stochastic_moments >> m & 1)
-      dither_codes(codes, from, inverse, decoders_[m], gaps_[m], block_.noise);
   }
 
   const UpdateArgs& args_;
   const int64_t index_;
   const TableRow& row_;
-  const ByteDecoder decoders_[kMaxMoments], gaps_[kMaxMoments];
+  const ByteDecoder decoders_[kMaxMoments];
   Coefficients numbers_;
   Block block_;
 };
