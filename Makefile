@@ -12,7 +12,7 @@ LM_EVAL := lm-eval sacrebleu portalocker colorama tabulate lxml more_itertools
 
 demo: .venv/installed
 	rm -rf build/demo
-	$(BIN)/kbit quantize HuggingFaceTB/SmolLM2-135M-Instruct --format nf4 --method rtn --output build/demo
+	$(BIN)/kbit quantize HuggingFaceTB/SmolLM2-135M-Instruct --format nf4 --method gptq --output build/demo
 
 # Tests are dealt out two at a time, or one worker would get all the slow ones.
 test: .venv/installed
