@@ -55,6 +55,7 @@ def test_evaluation(mode):
         lambda x: torch.from_numpy(x.detach().numpy()),
         lambda x: pickle.loads(pickle.dumps(x.detach())),
         lambda x: x.data.mT,
+        lambda x: (x.clone(), x.mul_(2))[0],
         lambda x: (x.view(-1, 160).mul_(2), x)[1],
         lambda x: torch.tensor(len(f"{x}")) > 100,
     ],
@@ -106,6 +107,56 @@ def test_a_loss_function_of_the_users(options):
 
     (model := adapted()).base_model.model.loss_function = loss_function
     assert_trains_alike(model)
+
+
+@pytest.mark.parametrize(("changed", "used"), [(0, 1), (1, 0)])
+def test_a_view_follows_a_change_within_the_loss_function(changed, used):
+    def loss_function(logits, labels, **_):
+        both = logits, logits.view(-1, 160)
+        both[changed][..., :80] -= 3
+        return functional.cross_entropy(both[used].view(-1, 160), labels.view(-1))
+
+    (model := adapted()).base_model.model.loss_function = loss_function
+    assert_trains_alike(model)
+
+
+@pytest.mark.parametrize("change", ["merge_adapter", "bfloat16"])
+def test_logits_outlast_a_merge_or_a_cast(change):
+    fast, plain = pair(model_with("adapted" if change == "merge_adapter" else "float"))
+    output = fast(**examples())
+    for module in fast.modules():
+        if change == "bfloat16" or (module is fast.get_output_embeddings()):
+            module.merge() if change == "merge_adapter" else module.bfloat16()
+    assert_close(output.logits, plain(**examples()).logits, 1e-5)
+
+
+def test_watching_the_gradient_of_the_logits_warns():
+    output = pair(adapted())[0](**examples())
+    with pytest.warns(UserWarning, match="does not pass through"):
+        output.logits.register_hook(print)
+    with pytest.warns(UserWarning, match="does not pass through"):
+        output.logits.retain_grad()
+
+
+def test_a_trained_heads_gradient_stays_finite_in_float16():
+    """One large feature, and one label throughout."""
+    model = adapted(target_modules=["up_proj"], modules_to_save=["lm_head"])
+    model.get_base_model().model.norm.weight[0] = 1000
+    model.get_output_embeddings().weight.data[:, 0] = 0
+    model.get_input_embeddings().weight[5, 0] = 1
+    ids, (fast, _) = torch.full((1, 300), 5), pair(model)
+    with torch.autocast("cpu", torch.float16):
+        fast(input_ids=ids, labels=ids).loss.backward()
+    grad = fast.get_output_embeddings().weight.grad
+    assert grad.isfinite().all()
+    assert grad.abs().max() * 256 > torch.finfo(torch.float16).max
+
+
+def test_the_report_knows_what_keeps_the_loss_unfused():
+    with torch.device("cpu"):
+        assert "default device" in kbit.optimize(model := decoder()).loss_obstacle
+    model.forward = lambda **given: type(model).forward.__wrapped__(model, **given)
+    assert "has been replaced" in kbit.optimize(model).loss_obstacle
 
 
 def test_no_label_at_all(device):

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from expert_support import mixture
-from fused_support import ARCHITECTURES, assert_generates_like, decoder
+from fused_support import ARCHITECTURES, assert_generates_like, decoder, expecting, generated
 from support import assert_close, through_disk, tiny_model
 from training_support import (
     adapted,
@@ -109,6 +109,14 @@ def test_dropout_draws_anew_and_only_in_training(device):
     fast, plain = pair(adapted(decoder(device=device), lora_dropout=0.3))
     assert fast(**examples(device)).loss != fast(**examples(device)).loss
     assert_same_step(step(fast.eval()), step(plain.eval()))
+
+
+def test_dropout_within_an_mlp_stays():
+    fast, plain = pair(adapted(decoder("seed_oss", residual_dropout=0.3, attention_dropout=0.0)))
+    assert kbit.optimize(fast).obstacle is None
+    assert_same_step(step(fast), step(plain))
+    with expecting(fast=False):
+        generated(fast, 3)
 
 
 def test_several_adapters_and_none():

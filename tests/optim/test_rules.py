@@ -89,6 +89,15 @@ def test_slow_averages_follow_gradients_that_shrink(device, name, options):
     assert travelled[0] / travelled[1] == pytest.approx(1, abs=0.05)
 
 
+def test_the_maximum_of_amsgrad_collects_no_noise():
+    params = [torch.nn.Parameter(torch.zeros(4096)) for _ in range(2)]
+    optimizer = kbit.optim.AdamW8bit(params, amsgrad=True)
+    for _ in range(20):
+        params[0].grad = params[1].grad = torch.randn(4096)
+        optimizer.step()
+    assert_equal(*params)  # the noise would depend on their positions
+
+
 def by_formula(direction, lr, steps=10, scale=1.0):
     """`direction(t, g, p, memory)` in float64, on the gradients that `drive` uses."""
     params = start()

@@ -59,8 +59,8 @@ def _check_call(
 
 
 def _differs_in_training(module: nn.Module) -> bool:
-    names = "p" if isinstance(module, nn.Dropout) else "attention_dropout", "gradient_checkpointing"
-    return any(vars(module).get(name) for name in (*names, "jitter_noise"))
+    names = ["p"] if isinstance(module, nn.Dropout) else [n for n in vars(module) if "dropout" in n]
+    return any(vars(module).get(n) for n in (*names, "gradient_checkpointing", "jitter_noise"))
 
 
 def _check_positions(decoder: Decoder, positions: Tensor, most: int) -> None:

@@ -1,6 +1,7 @@
 """Have a language model's head give `Logits` when the model is called with labels."""
 
 import functools
+import itertools
 import threading
 from typing import Any
 
@@ -93,23 +94,27 @@ def _head(layer: Projection, hidden: Tensor, result_dtype: torch.dtype) -> Head:
     how = getattr(layer.base, "_activations", WEIGHT_ONLY)
     how = how if how.dynamic_fp8 else WEIGHT_ONLY
 
-    def kept(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return tensor.to(dtype, copy=is_fleeting or tensor.requires_grad)
+    def kept(tensor: Tensor, dtype: torch.dtype, is_merged_into: bool = False) -> Tensor:
+        if tensor.requires_grad:
+            return tensor.to(dtype, copy=True)
+        return tensor.detach().to(dtype, copy=is_fleeting or is_merged_into)
 
     pairs = zip(layer.adapters, dtypes, strict=True)
     adapters = [kept(matrix, own) for adapter, own in pairs for matrix in adapter[:2]]
-    weight = [kept(part, part.dtype if spec else dtype) for part in parts]
+    weight = [kept(p, p.dtype) if spec else kept(p, dtype, bool(adapters)) for p in parts]
     biases = [] if bias is None else [kept(bias, dtype)]
-    ends = len(adapters), len(adapters) + len(weight)
+    count = len(weight)
 
     def function(x: Tensor, *tensors: Tensor) -> Tensor:
-        own, bias = [*tensors[ends[0] : ends[1]]], next(iter(tensors[ends[1] :]), None)
+        given = iter(tensors)
+        branches = [(factor, next(given), next(given)) for factor in factors]
+        own, bias = [*itertools.islice(given, count)], next(given, None)
         with torch.autocast(x.device.type, enabled=False):
             if spec:
                 y = linear_on_parts(x.to(dtype), spec, own, bias, how)
             else:
                 y = nn.functional.linear(x.to(dtype), own[0], bias)
-            for factor, down, up in zip(factors, tensors[::2], tensors[1::2], strict=False):
+            for factor, down, up in branches:
                 y = y + x.to(down.dtype) @ down.T @ up.T * factor
         return y.to(result_dtype)
 

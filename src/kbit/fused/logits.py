@@ -5,6 +5,7 @@ are noted and then done in chunks, so that no model's loss is written again here
 """
 
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,18 +24,29 @@ _METADATA |= {"requires_grad", "grad_fn", "is_leaf", "register_hook"}
 _POINTWISE = {"float", "tanh", "mul", "div", "__mul__", "__truediv__", "contiguous"}
 _COPIES = {"float", "clone"}  # accelerate and DDP do these to every output of a model
 
+_BYPASSED = (
+    "the gradient of an optimized model's own loss does not pass through its logits; "
+    "compute the loss yourself, without labels=, or call kbit.optimize(model, enabled=False)"
+)
+
+
+def _is_fsdps(hook: object) -> bool:
+    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("torch.distributed")
+
 
 class Logits(Tensor):
-    """An ordinary tensor to whoever reads it, gradient included."""
+    """An ordinary tensor to whoever reads it, or computes a loss from it."""
 
     _compute: Callable[[], Tensor] | None
     _computed: Tensor
+    _size: Sequence[int]
+    _viewed: "Logits | None" = None
     _head: Head | None = None
     _ended: threading.Event
     """Once the model's call has, a caller may change views in place, so they must be real."""
 
     @classmethod
-    def of(cls, head: Head, shape: Sequence[int], like: Tensor, ended: threading.Event) -> Tensor:
+    def of(cls, head: Head, shape: Sequence[int], like: Tensor, ended: threading.Event) -> "Logits":
         versions = [*map(version_of, head.inputs)]
 
         def compute() -> Tensor:
@@ -54,19 +66,27 @@ class Logits(Tensor):
     ) -> Callable[[], "Logits"]:
         def make() -> Logits:
             logits: Logits = make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
-            logits._compute = compute
+            logits._compute, logits._size = compute, shape
             return logits
 
         return make
 
+    def _is_pending(self) -> bool:
+        return self._compute is not None and (self._viewed is None or self._viewed._is_pending())
+
     def _real(self) -> Tensor:
         if self._compute is not None:
-            with torch.inference_mode(False), torch.set_grad_enabled(self.requires_grad):
-                if self._head and not self._ended.is_set():  # this saves computing it twice
-                    self._computed = self._head.function(*self._head.inputs).view(self.shape)
+            is_within = self._head is not None and not self._ended.is_set()
+            with without_subclass_functions():
+                is_tracked = self.requires_grad
+            with torch.inference_mode(False), torch.set_grad_enabled(is_tracked):
+                if self._viewed is not None and (is_within or not self._is_pending()):
+                    self._computed = self._viewed._real().view(self._size)
+                elif self._head and is_within:  # this saves computing it twice
+                    self._computed = self._head.function(*self._head.inputs).view(self._size)
                 else:
                     self._computed = in_place_of(self, self._compute)
-            self._compute = self._head = None
+            self._compute = self._head = self._viewed = None
         return self._computed
 
     def _deferred(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor | None:
@@ -76,19 +96,20 @@ class Logits(Tensor):
             return self._loss(head, *args, **kwargs)
         if kwargs or not all(type(each) in (int, float) for each in args):
             return None
-        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        like, compute = torch.empty(0, dtype=self.dtype, device=self.device), self._compute
         if head and name in ("view", "reshape"):
             shape = func(torch.empty(self.shape, device="meta"), *args).shape
-            return (
-                self.of(head, shape, like, self._ended) if shape[-1:] == self.shape[-1:] else None
-            )
-        if name not in (_POINTWISE if head else _COPIES):
+            if shape[-1:] != self.shape[-1:]:
+                return None
+            (view := self.of(head, shape, like, self._ended))._viewed = self
+            return view
+        if name not in (_POINTWISE if head else _COPIES) or compute is None:
             return None
         if (result := func(like, *args)) is like:
             return self
         if head:
             return self.of(head.then(lambda x: func(x, *args)), self.shape, result, self._ended)
-        return in_place_of(self, self._blank(self.shape, result, lambda: func(self._real())))
+        return in_place_of(self, self._blank(self.shape, result, lambda: func(compute())))
 
     def _loss(
         self, head: Head, labels: Tensor, ignore_index: int, reduction: str, **others: Any
@@ -103,12 +124,16 @@ class Logits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, first, kwargs = getattr(func, "__name__", ""), args and args[0], kwargs or {}
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        if isinstance(first, cls) and first._compute is not None:
-            if name in _METADATA:
-                with without_subclass_functions():
-                    return func(*args, **kwargs)
-            if (result := first._deferred(name, func, args[1:], kwargs)) is not None:
-                return result
+        if isinstance(first, cls):
+            watches = name == "retain_grad" or (name == "register_hook" and not _is_fsdps(args[1]))
+            if watches and (first._head is None or first._ended.is_set()):
+                warnings.warn(_BYPASSED, stacklevel=3)
+            if first._is_pending() and not watches:
+                if name in _METADATA:
+                    with without_subclass_functions():
+                        return func(*args, **kwargs)
+                if (result := first._deferred(name, func, args[1:], kwargs)) is not None:
+                    return result
         args, kwargs = tree_map_only(cls, cls._real, (args, kwargs))
         return func(*args, **kwargs)
 

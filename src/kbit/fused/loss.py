@@ -27,23 +27,25 @@ def cross_entropy(head: Head, classes: int, labels: Tensor, ignored: int, mean: 
     if hidden.is_cpu:  # a GPU would have to be waited for
         hidden, labels = hidden[counts], labels[counts]
     inputs = [each if torch.is_grad_enabled() else each.detach() for each in (hidden, *weights)]
-    # A trained weight's gradient is summed for each chunk, which pays only with larger ones.
-    size = max(
-        _ROWS, sum(each.numel() for each in inputs[1:] if each.requires_grad) // classes // 2
-    )
+    trained = [each for each in inputs[1:] if each.requires_grad]
+    # A trained weight's gradient is summed for each chunk, which pays only with larger ones. But
+    # in float16 a chunk's must stay finite, since no loss scale reaches it.
+    size, scale = max(_ROWS, sum(map(Tensor.numel, trained)) // classes // 2), 1.0
+    if any(each.dtype == torch.float16 for each in trained):
+        size, scale = _ROWS, 8 / _ROWS
 
     def chunk_loss(first: int, *given: Tensor) -> Tensor:
         logits, own = head.function(*given).float(), labels[first : first + size]
-        return functional.cross_entropy(logits, own, ignore_index=ignored, reduction="sum")
+        return scale * functional.cross_entropy(logits, own, ignore_index=ignored, reduction="sum")
 
-    total = _summed(chunk_loss, size, *inputs)
+    total = _summed(chunk_loss, size, *inputs) / scale
     count = counts.sum()
     # With no label at all, PyTorch's mean is NaN, and its gradient is zero.
     return (total / count.clamp_min(1)).where(count > 0, torch.nan) if mean else total
 
 
 class _Summed(torch.autograd.Function):
-    """Gradients are those of the sum, whose logits' are at most 1: float16 needs no loss scale."""
+    """Gradients are those of the sum and not of the mean, which would underflow in float16."""
 
     @staticmethod
     def forward(ctx: Any, loss_of: Any, size: int, hidden: Tensor, *weights: Tensor) -> Tensor:

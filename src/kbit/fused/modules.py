@@ -4,6 +4,7 @@ The model's own code calls them, so hooks, hidden states and any cache or mask s
 """
 
 import functools
+import inspect
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from kbit.fused import rows
 from kbit.fused.blocks import NormKind
 from kbit.fused.hooks import is_fused, is_plain
 from kbit.fused.projection import frozen_projection, project
+from kbit.fused.structure import MLP_PARTS
 from kbit.ops.modes import is_observed, needs_gradient
 
 
@@ -28,8 +30,16 @@ def unfuse(module: nn.Module) -> None:
         del module.forward
 
 
+def _knows_of_training(module: nn.Module, forward: Any) -> bool:
+    """The probe ran in evaluation mode, and so saw no dropout."""
+    is_asked = "training" in inspect.unwrap(forward).__code__.co_names
+    return is_asked or not MLP_PARTS.issuperset(module._modules)
+
+
 def _input(module: Any, probed: object, args: Any, kwargs: Any) -> Tensor | None:
     """None unless it is the usual call, and the class still has the method that was probed."""
+    if module.training and _knows_of_training(module, probed):
+        return None
     return args[0] if len(args) == 1 and not kwargs and type(module).forward is probed else None
 
 

@@ -129,32 +129,29 @@ class _Call:
         """The gradients of `x`, of `up`, and of each adapter's two matrices."""
         if self.versions != self._versions():
             raise RuntimeError("an adapter was modified in place before the backward pass")
-        (x, up), grad = saved[:2], rows.as_rows(grad)
-        grads: list[Any] = [None] * len(saved)
-        total, narrow_grads = None, []
+        x, up, *kept = saved
+        grad, total, up_grad = rows.as_rows(grad), None, None
         if needs_input or up is not None:
             total = input_gradient(cast(grad, self.dtype), *self.layer.matrix[:2])
-        for i, ((down, raising, factor), dropout, dtype) in enumerate(self.branches, 1):
-            own, raising, (narrow, mask) = (
-                cast(grad, dtype),
-                cast(raising, dtype),
-                saved[2 * i :][:2],
-            )
+        waiting = []  # for `x`, which is known again only after the activation's gradient
+        for branch, narrow, mask in zip(self.branches, kept[::2], kept[1::2], strict=True):
+            (a, b, factor), dropout, dtype = branch
+            own_grad, b = cast(grad, dtype), cast(b, dtype)
             # With a beta of 0, the first operand only gives the shape.
-            grads[2 * i + 1] = torch.addmm(raising, own.t(), narrow, beta=0, alpha=factor)
-            narrow_grads.append(back := torch.addmm(narrow, own, raising, beta=0, alpha=factor))
+            b_grad = torch.addmm(b, own_grad.t(), narrow, beta=0, alpha=factor)
+            narrow_grad = torch.addmm(narrow, own_grad, b, beta=0, alpha=factor)
+            waiting.append((narrow_grad, mask, dropout, b_grad))
             if total is not None and dropout:
-                total += dropout_by_mask(torch.mm(back, cast(down, dtype)), mask, dropout)
+                total += dropout_by_mask(torch.mm(narrow_grad, cast(a, dtype)), mask, dropout)
             elif total is not None:
-                _add_product(total, back, cast(down, dtype))
+                _add_product(total, narrow_grad, cast(a, dtype))
         if total is not None and up is not None:
             x, total, up_grad = rows.gated_backward(x, up, self.curve, cast(total, x.dtype))
-            grads[1] = up_grad.view(self.shape)
-        grads[0] = None if total is None else total.view(self.shape)
-        for i, (_, dropout, dtype) in enumerate(self.branches, 1):
-            seen = cast(x, dtype)
-            seen = dropout_by_mask(seen, saved[2 * i + 1], dropout) if dropout else seen
-            grads[2 * i] = torch.mm(narrow_grads[i - 1].t(), seen)
+        grads = [None if each is None else each.view(self.shape) for each in (total, up_grad)]
+        for narrow_grad, mask, dropout, b_grad in waiting:
+            seen = cast(x, narrow_grad.dtype)
+            seen = dropout_by_mask(seen, mask, dropout) if dropout else seen
+            grads += torch.mm(narrow_grad.t(), seen), b_grad
         return grads
 
 

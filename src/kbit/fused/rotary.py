@@ -54,7 +54,7 @@ def _rotate(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return original(*args)
     tables = vars(cos).setdefault("_kbit_turns", {})  # all blocks share one
     if (key := (sin, version_of(cos), version_of(sin))) not in tables:
-        tables[key] = torch.stack([cos, sin], 2).float()
+        tables[key] = torch.stack([cos, sin], 2).float().contiguous()
     return _with_gradient(tables[key], q, k)
 
 

@@ -20,6 +20,7 @@ _NORMS = (
 _QKV = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",)
 _GATE_UP = ("gate_proj", "up_proj"), ("gate_up_proj",)
 _ACTIVATION = ("act_fn",), ("activation_fn",)
+MLP_PARTS = {"down_proj", *(name for names in (*_GATE_UP, *_ACTIVATION) for name in names)}
 _HEAD_NORMS = "q_norm", "k_norm"
 _HALVES = ("self_attn", "mlp"), ("self_attn", "block_sparse_moe")
 _ROUTED = ("gate", "experts"), ("router", "experts")

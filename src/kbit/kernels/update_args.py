@@ -56,6 +56,8 @@ class Rule(NamedTuple):
     @property
     def slow(self) -> int:
         """A bit for each moment whose changes would be lost by rounding to the nearest code."""
+        if self.name == "adam" and len(self.keep) == 3:
+            return 0  # AMSGrad's maximum would collect the peaks of the noise
         return sum((keep > _FAST) << i for i, keep in enumerate(self.keep))
 
     def numbers(self) -> tuple[float, ...]:

@@ -6,13 +6,17 @@ from typing import Any
 
 from torch import nn
 
+from kbit._torch import has_function_mode
 from kbit.checkpoint.pages import keep_freed_memory
 from kbit.fused import head, state
 from kbit.fused.generation import check_preparation
+from kbit.fused.hooks import FLAG
 from kbit.fused.structure import Unfusable, find_decoder
 from kbit.ptq.report import some_names
 from kbit.tree.checks import check_model
 from kbit.tree.layers import is_pretrained
+
+_MODE = "a default device or another mode of PyTorch is in force"
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ def optimize(model: nn.Module, enabled: bool = True) -> OptimizeReport:
     try:
         state.read_blueprint(inner, decoder, findings, rows=1)
         check_preparation(inner)
+        obstacle = _MODE if has_function_mode() else None
     except Unfusable as reason:
         obstacle = str(reason)
     blocks = {f"{decoder.name}.layers.{i}".lstrip("."): b for i, b in enumerate(findings.blocks)}
@@ -88,6 +93,10 @@ def _fuse_loss(model: Any) -> str | None:
     if not model.can_generate():
         return "it is no language model"
     head.wrap_forward(type(model))
+    if not hasattr(model.forward, FLAG):
+        return "its forward method has been replaced; call kbit.optimize before that"
+    if has_function_mode():
+        return _MODE
     try:
         head.read_head(model)
     except Unfusable as reason:

@@ -181,7 +181,7 @@ def _step_block(
                 tl.store(_pointers(state[i], block, tl.float32, mask), moments[i], mask)
             else:
                 given = tl.load(factors + (2 + i) * tensors) if GIVEN_SCALES else None
-                own = noise if STOCHASTIC >> i & 2 else None
+                own = noise if STOCHASTIC >> (i + 1) & 1 else None
                 table = tables + _CODE_TABLE * i
                 codes, scale = _encode(moments[i], given, table, own, SIGNS >> i & 1)
                 tl.store(_pointers(state[i], block, tl.uint8, mask), codes, mask)
@@ -251,7 +251,8 @@ def _launch(rule: Rule, batch: Batch, table: bytes, tiles: int, partials: Tensor
         SIGNS=sum(code.signed << i for i, code in enumerate(batch.codes)),
         PARAM=_TYPES[batch.params[0].dtype],
         GRAD=_TYPES[batch.grads[0].dtype],
-        STOCHASTIC=batch.stochastic | batch.stochastic_moments(rule) << 1,  # a bit for each
+        # A bit for the parameter, and then one for each moment.
+        STOCHASTIC=batch.stochastic | batch.stochastic_moments(rule) << 1,
         GIVEN_SCALES=factors is not None and len(factors) > 2,
         BLOCKS=_BLOCKS,
         num_warps=1,
