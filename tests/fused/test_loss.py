@@ -153,8 +153,9 @@ def test_a_trained_heads_gradient_stays_finite_in_float16():
 
 
 def test_the_report_knows_what_keeps_the_loss_unfused():
+    model = decoder()
     with torch.device("cpu"):
-        assert "default device" in kbit.optimize(model := decoder()).loss_obstacle
+        assert "default device" in kbit.optimize(model).loss_obstacle
     model.forward = lambda **given: type(model).forward.__wrapped__(model, **given)
     assert "has been replaced" in kbit.optimize(model).loss_obstacle
 
