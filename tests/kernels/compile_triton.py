@@ -89,7 +89,7 @@ def main(arch):
         extra = norm if nested else None
         plan_step(steps.AddNorm(x, norm, x, x, extra))()
         plan_step(steps.NormGradient(x, norm, x, x))()
-        plan_step(steps.GateGradient(x, x, (1.0, 0.0), x, x, x))()
+        plan_step(steps.GateGradient(x, x, (1.0, 0.0), x, x, x, x))()
         heads, turns = x.view(1, -1, 6, 96), torch.ones(1, len(x), 2, 48 if nested else 96)
         plan_step(steps.Rotate(heads, turns, bool(nested), heads))()
         plan_step(steps.RoundToFp8(x, x))()

@@ -58,7 +58,7 @@ class Rule(NamedTuple):
         """A bit for each moment whose changes would be lost by rounding to the nearest code."""
         if self.name == "adam" and len(self.keep) == 3:
             return 0  # AMSGrad's maximum would collect the peaks of the noise
-        return sum((keep > _FAST) << i for i, keep in enumerate(self.keep))
+        return sum(bool(keep > _FAST) << i for i, keep in enumerate(self.keep))
 
     def numbers(self) -> tuple[float, ...]:
         """As the tuned kernels take them: five single ones, then three of each tuple."""

@@ -29,7 +29,7 @@ class OptimizeReport:
     """The names of the other blocks, each with the reason."""
     obstacle: str | None
     """Why `generate` stays with the loop of transformers, or None if it takes the fast one."""
-    loss_obstacle: str | None
+    loss_obstacle: str | None = None
     """Why the loss holds all logits at once, or None if it is computed in chunks."""
 
     def __str__(self) -> str:
