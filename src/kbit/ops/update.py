@@ -103,7 +103,7 @@ def step(
     if None in rows:
         return _step_strided(rule, codes, work, count, how)
     batch, norms = Batch(params, grads, states, cast(Sequence[Row], rows), codes), None
-    stochastic = how.stochastic and params[0].dtype == torch.bfloat16
+    stochastic = bool(how.stochastic) and params[0].dtype == torch.bfloat16
     if stochastic or (codes and rule.slow):
         # No generator is involved, so replicas agree and a resumed run repeats itself.
         seeds = [(count * 0x9E3779B1 + position * 0x7FEB352D) % 2**32 for position in positions]
