@@ -85,6 +85,10 @@ def test_matmul_with_a_float_or_an_int8_weight(device, rows):
     assert_close(kbit.matmul(x, weight, state=state, threshold=6.0)[1:], x[1:] @ weight.T, 0.015)
     assert state.idx.tolist() == [9]
     assert_close(kbit.matmul(x, state.CB, state=state), x @ weight.T, 0.015)
+    assert_close(kbit.matmul(x, state.CB.t(), state=state), x @ weight.T, 0.015)
+    square = torch.randn(64, 64, device=device)
+    kbit.matmul(x, square, state=(other := kbit.MatmulLtState(threshold=6.0)))
+    assert_close(kbit.matmul(x, other.CB.t(), state=other), x @ square.T, 0.015)
     codes = state.CB
     state.reset_grads()
     assert (state.CB, state.SCB, state.idx) == (None, None, None)

@@ -158,3 +158,11 @@ def test_every_layer_comes_back_in_every_format(device, tmp_path, format):
     loaded = kbit.load(tmp_path / "model.safetensors", network())
     assert [layer.format for layer in loaded] == [format] * 3
     assert_equal(loaded(indices), model(indices))
+
+
+@pytest.mark.parametrize("kind", ["Linear4bit", "Linear8bitLt", "SwitchBackLinear"])
+def test_a_layer_can_stand_in_for_nn_linear(kind, monkeypatch):
+    monkeypatch.setattr(torch.nn, "Linear", getattr(kbit.nn, kind))
+    layer, x = torch.nn.Linear(64, 32), torch.randn(4, 64)
+    want = x @ layer.weight.data.T + layer.bias.data
+    assert_close(layer.to("cpu")(x), want, 0.2)

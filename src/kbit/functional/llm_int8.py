@@ -77,7 +77,7 @@ def matmul(
     """`A @ B.T + bias` by LLM.int8: in int8, but for columns of `A` that reach the threshold.
 
     A float `B` gets a gradient. An int8 `B` is frozen, and has its scales in `B.SCB` or
-    `state.SCB`. A positive `threshold` replaces the state's.
+    `state.SCB`; `state.CB.t()` stands for `state.CB`. A positive `threshold` replaces the state's.
     """
     state = state or MatmulLtState()
     check_threshold(threshold)
@@ -85,7 +85,16 @@ def matmul(
         state.threshold = threshold
     if B.dim() != 2:
         raise ValueError(f"the weight must have 2 dimensions, but has shape {tuple(B.shape)}")
-    return deliver(multiply(A, B, bias, state), out)
+    return deliver(multiply(A, state.CB if _is_transposed(B, state) else B, bias, state), out)
+
+
+def _is_transposed(weight: Tensor, state: MatmulLtState) -> bool:
+    """bitsandbytes reads only the state's codes, so its callers pass them either way round."""
+    if state.CB is None or weight.dtype != torch.int8 or hasattr(weight, "SCB"):
+        return False
+    turned = state.CB.t()
+    is_alike = (weight.shape, weight.stride()) == (turned.shape, turned.stride())
+    return is_alike and (torch.compiler.is_compiling() or weight.data_ptr() == turned.data_ptr())
 
 
 def multiply(x: Tensor, weight: Any, bias: Tensor | None, state: MatmulLtState) -> Tensor:

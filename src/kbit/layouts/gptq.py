@@ -63,7 +63,7 @@ class Variants(NamedTuple):
         """`scales` and `zeros` have the shape (groups, rows)."""
         is_centred = bool((zeros == 1 << bits - 1).all())
         if self.symmetric == {True} and not is_centred:  # some readers would not look at them
-            layer.refuse("qzeros", "has zero points, although the checkpoint is called symmetric")
+            layer.refuse("qzeros", "has zero points, although GPTQ's `sym` setting is true")
         if width % (size := self.group_size(layer, width, len(scales))):
             groups = torch.arange(0, width, math.gcd(size, width), device="cpu") // size
             scales, zeros = scales[groups], zeros[groups]

@@ -30,7 +30,7 @@ class Linear4bit(FourBitLayer, nn.Linear):
         quant_storage: torch.dtype = torch.uint8,
         device: Device = None,
     ) -> None:
-        nn.Linear.__init__(self, input_features, output_features, bias, device)
+        super().__init__(input_features, output_features, bias, device)
         self.weight = Params4bit(
             self.weight,
             compress_statistics=compress_statistics,

@@ -36,7 +36,7 @@ class Linear8bitLt(Int8Layer, nn.Linear):
         memory_efficient_backward: bool = False,
     ) -> None:
         check_threshold(threshold)
-        nn.Linear.__init__(self, input_features, output_features, bias, device)
+        super().__init__(input_features, output_features, bias, device)
         self.weight = Int8Params(self.weight, has_fp16_weights, has_fp16_weights)
         self.state = MatmulLtState(threshold=threshold, has_fp16_weights=has_fp16_weights)
         self.index = index

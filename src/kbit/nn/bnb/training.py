@@ -59,7 +59,7 @@ class Int8TrainingLinear(_RecipeLinear):
         for name, value, kind in (("mode", mode, Mode), ("scaling", scaling, Granularity)):
             if value not in get_args(kind):
                 raise ValueError(f"{name} must be one of {get_args(kind)}, not {value!r}")
-        nn.Linear.__init__(self, in_features, out_features, bias, device, dtype)
+        super().__init__(in_features, out_features, bias, device, dtype)
         recipe = Int8Recipe(
             activations=scaling,
             weights="tensor" if scaling == "tensor" else "vector",
@@ -93,7 +93,7 @@ class SwitchBackLinear(_RecipeLinear):
         *,
         vector_wise_quantization: bool = False,
     ) -> None:
-        nn.Linear.__init__(self, in_features, out_features, bias, device, dtype)
+        super().__init__(in_features, out_features, bias, device, dtype)
         self._recipe = Int8Recipe(
             weights="vector" if vectorize or vector_wise_quantization else "tensor",
             int8_input_grad=True,
