@@ -44,13 +44,15 @@ empty_on_current_gpu = _private("_C._dynamo.guards._empty_strided_cuda", None)
 
 CPU_FEATURES = _private("cpu.get_capabilities", dict)()  # from 2.11
 FSDP_SHARDS_INTEGERS = torch.__version__ >= (2, 13)  # type: ignore[operator]
-LIBRARY = torch._C.__file__  # a lookup in it also searches libtorch, wherever that is installed
+# Windows finds a loaded library by its name. Elsewhere, a lookup in `_C` also searches libtorch.
+LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
 
 make_subclass, make_wrapper_subclass = Tensor._make_subclass, Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 parse_to, copy_each = torch._C._nn._parse_to, torch._foreach_copy_
 scaled_mm = torch._scaled_mm  # a, b, their scales, a bias, the result's scale, and its dtype
+int_mm = torch._int_mm
 is_mutating = operator.attrgetter("_schema.is_mutable")
 
 

@@ -73,7 +73,8 @@ def test_an_instruction_set_can_be_forced(name, monkeypatch):
 
 def test_pytorchs_instruction_set_is_the_limit(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-    assert cpu._best.__wrapped__()[0] == ("avx2" if "avx2" in library.available() else "portable")
+    allowed = [name for name in library.available() if not name.startswith("avx512")]
+    assert cpu._best.__wrapped__()[0] == allowed[0]
 
 
 @pytest.mark.parametrize(

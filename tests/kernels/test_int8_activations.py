@@ -17,7 +17,7 @@ from kbit.ops.matmul import linear_on_parts
 
 NESTED = Format("nf4", nested=True)
 
-pytestmark = pytest.mark.skipif(cpu.load() == "portable", reason="needs AVX2")
+pytestmark = pytest.mark.skipif(cpu.load() == "portable", reason="needs AVX2 or NEON")
 
 
 def in_int8(x, weight, bias=None):
@@ -42,7 +42,7 @@ def uneven(height, width):
 
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize(
-    "instruction_set", ["avx512", "avx512bw", "avx2"], indirect=True, ids="cpu-{}".format
+    "instruction_set", ["avx512", "avx512bw", "avx2", "neon"], indirect=True, ids="cpu-{}".format
 )
 class TestKernels:
     @pytest.mark.parametrize("dtype", DTYPES)

@@ -4,11 +4,12 @@ import ctypes
 import functools
 import importlib.util
 import os
+import sys
 
 from kbit._torch import LIBRARY
 from kbit.kernels.interface import BackendUnavailableError
 
-INSTRUCTION_SETS = ("avx512", "avx512bw", "avx2", "portable")  # best first
+INSTRUCTION_SETS = ("avx512", "avx512bw", "avx2", "neon", "portable")  # best first
 _INTERFACE_VERSION = 5
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
@@ -40,7 +41,9 @@ def _path() -> str:
     spec = importlib.util.find_spec("kbit.kernels.cpu._core")
     if spec is None or spec.origin is None:
         raise BackendUnavailableError(
-            "the C++ core was not built; reinstall kbit with pip where there is a C++17 compiler"
+            "the C++ core was not built, which slows matmuls, quantizing and optimizer steps on "
+            "the CPU; reinstall kbit with pip where there is a C++17 compiler: GCC or Clang, and "
+            "on Windows a MinGW-w64 build of either"
         )
     return spec.origin
 
@@ -54,8 +57,9 @@ def _library() -> ctypes.CDLL:
     library.kbit_kernels.restype = ctypes.POINTER(Kernels)
     library.kbit_set_thread_pool.restype = None
     library.kbit_set_thread_pool(_torch_parallel_for())
-    # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
-    os.register_at_fork(after_in_child=lambda: library.kbit_set_thread_pool(None))
+    if sys.platform != "win32":
+        # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
+        os.register_at_fork(after_in_child=lambda: library.kbit_set_thread_pool(None))
     return library
 
 

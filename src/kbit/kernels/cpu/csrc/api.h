@@ -3,7 +3,11 @@
 
 #include <stdint.h>
 
+#ifdef _WIN32
+#define KBIT_EXPORT extern "C" __declspec(dllexport)
+#else
 #define KBIT_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 namespace kbit {
 
@@ -301,7 +305,7 @@ struct Kernels {
   bool (*run_steps)(const Step*);
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx512bw_kernels, avx512_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512bw_kernels, avx512_kernels, neon_kernels;
 extern ParallelFor thread_pool;
 
 // For fresh memory that is about to be filled. Faults on small pages take longer than the filling.

@@ -5,6 +5,9 @@
 
 #include <stdlib.h>
 #include <string.h>
+#ifdef _WIN32
+#include <malloc.h>
+#endif
 
 #include <type_traits>
 #include <utility>
@@ -253,15 +256,23 @@ void copy_first(T* to, const T (&from)[kCount], int64_t count) {
   }
 }
 
+#ifdef _WIN32
+inline void* allocate_lines(int64_t count) { return _aligned_malloc(count * 64, 64); }
+inline void free_lines(void* start) { _aligned_free(start); }
+#else
+inline void* allocate_lines(int64_t count) { return aligned_alloc(64, count * 64); }
+inline void free_lines(void* start) { free(start); }
+#endif
+
 // Uninitialised memory on a cache-line boundary. `data` is null if there was none.
 template <class T>
 struct Buffer {
   explicit Buffer(int64_t count)
-      : data(static_cast<T*>(aligned_alloc(64, ceil_div(count * sizeof(T), 64) * 64))) {
+      : data(static_cast<T*>(allocate_lines(ceil_div(count * sizeof(T), 64)))) {
     prefer_huge_pages(data, count * sizeof(T));
   }
   Buffer(const Buffer&) = delete;
-  ~Buffer() { free(data); }
+  ~Buffer() { free_lines(data); }
   T* const data;
 };
 

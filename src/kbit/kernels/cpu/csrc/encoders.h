@@ -7,7 +7,9 @@ namespace {
 // The entries `at` of a table of `kSize` floats, which is padded to a whole Vec.
 template <int kSize>
 Vec pick(const float* table, Ints at) {
-#if KBIT_LANES < 8
+#ifdef KBIT_NEON
+  return permute_among<kSize>(table, at);
+#elif KBIT_LANES < 8
   return generate<Vec>([&](int i) { return table[at[i]]; });
 #else
   if (kSize <= kLanes) return permute(load(table), at);

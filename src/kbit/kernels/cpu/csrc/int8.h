@@ -68,7 +68,9 @@ inline Ints zero_levels() { return Ints(Bits{} + kLevelBias * 0x01010101u); }
 struct InBytes {
   using Input = Factor;
   using Sums = Bits;
-  static constexpr int kColumns = sizeof(Ints), kRows = kRegisters < 32 ? 2 : kLevelBias ? 6 : 4;
+  static constexpr int kColumns = sizeof(Ints), kRows = kRegisters < 32                  ? 2
+                                                        : sizeof(Factor) == sizeof(Ints) ? 6
+                                                                                         : 4;
   static Bits add(Bits sums, Vec weights, const Factor& x) {
     return Bits(add_products(Ints(sums), Ints(weights), x));
   }

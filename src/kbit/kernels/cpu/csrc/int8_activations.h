@@ -98,7 +98,7 @@ bool multiply_bytes_by_one_row(const LinearArgs& args, const Levels levels, cons
 
 // For several rows, each lane has a weight row of its own. It sums a whole group before it is
 // scaled, which along a row would cost as much as the products.
-constexpr int kTiles = 2;  // Vecs of weight rows that are multiplied together
+constexpr int kTiles = kLanes < 8 ? 4 : 2;  // Vecs of weight rows that are multiplied together
 constexpr int kByteStrip = kTiles * kLanes;
 
 struct ByteStrip {
@@ -159,7 +159,7 @@ void dot_bytes(const ByteStrip& strip, const Vec (*scales)[kTiles], int64_t shif
   }
   for (uint64_t k = 0; k < width; k += kGroup) {
     const Chunk* chunk = x + k / kChunk;
-    const int64_t lane = k % kChunk / 8;
+    const int64_t lane = kGroup == kChunk ? 0 : k % kChunk / 8;
     Ints products[kRows][kTiles];
     for (int m = 0; m < kRows; m++) {
       const Ints offset = Ints{} + chunk[m * kChunks].offset[lane];

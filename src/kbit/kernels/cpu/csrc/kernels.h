@@ -9,7 +9,7 @@
 #include "steps.h"
 #include "update.h"
 
-#if KBIT_LANES >= 8
+#if KBIT_LANES >= 8 || defined(KBIT_NEON)
 #include "int8_activations.h"
 #else
 // Without a shuffle of bytes it is slower than multiplying floats.

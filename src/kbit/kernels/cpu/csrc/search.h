@@ -6,6 +6,12 @@
 namespace kbit {
 namespace {
 
+#ifdef KBIT_NEON
+constexpr int kSummedLanes = 8;  // as in AVX2, so that both choose the same scales
+#else
+constexpr int kSummedLanes = kLanes;
+#endif
+
 template <class Round>
 void search_blocks(const SearchArgs args, int64_t begin, int64_t end, Round round) {
   for (int64_t block = begin; block < end; block++) {
@@ -15,17 +21,19 @@ void search_blocks(const SearchArgs args, int64_t begin, int64_t end, Round roun
     float best = first, least = __builtin_inff();
     for (int64_t attempt = 0; attempt < args.tries; attempt++) {
       const float scale = args.candidates[attempt * args.count + block], inverse = 1 / scale;
-      Vec errors = {}, alongs = {}, norms = {};
-      for (int64_t i = 0; i < args.size; i += kLanes) {
-        const Vec scaled = fma(load(x + i), splat(inverse), splat(zero)), rounded = round(scaled);
-        const Vec residual = scaled - rounded, level = rounded - zero;
-        const Vec weight = weights ? load(weights + i) : splat(1);
-        errors = fma(residual * weight, residual, errors);
-        alongs = fma(residual * weight, level, alongs);
-        norms = fma(level * weight, level, norms);
-      }
       float sums[4] = {};
-      add_sums(sums, errors, alongs, norms, norms);
+      for (int part = 0; part < kSummedLanes; part += kLanes) {
+        Vec errors = {}, alongs = {}, norms = {};
+        for (int64_t i = part; i < args.size; i += kSummedLanes) {
+          const Vec scaled = fma(load(x + i), splat(inverse), splat(zero)), rounded = round(scaled);
+          const Vec residual = scaled - rounded, level = rounded - zero;
+          const Vec weight = weights ? load(weights + i) : splat(1);
+          errors = fma(residual * weight, residual, errors);
+          alongs = fma(residual * weight, level, alongs);
+          norms = fma(level * weight, level, norms);
+        }
+        add_sums(sums, errors, alongs, norms, norms);
+      }
       const float correction = args.refit && sums[2] > 0 ? sums[1] / sums[2] : 0;
       const float error = (sums[0] - correction * sums[1]) * (scale / first) * (scale / first);
       best = error < least ? scale + scale * correction : best;
