@@ -5,10 +5,12 @@ CPP := $(wildcard src/kbit/kernels/cpu/csrc/*)
 STEP_KERNELS := (add_norm|gate|attend|merge|down|up|sort|grouped|route|combine|fp8_rows|rotate|.*_gradient)_kernel
 CUDA := $(wildcard src/kbit/kernels/cuda/*.cu src/kbit/kernels/cuda/*.cuh)
 
+DRIVER := tests/core_driver.cpp
+
 LM_EVAL := lm-eval sacrebleu portalocker colorama tabulate lxml more_itertools
 
 .PHONY: demo test test-thorough test-llama-cpp test-producers test-lm-eval test-peers
-.PHONY: lint format sanitize sanitize-gpu check-install
+.PHONY: lint format sanitize sanitize-gpu check-install test-arm test-windows
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -42,17 +44,51 @@ test-lm-eval: .venv/installed
 
 test-peers: test-llama-cpp test-producers test-lm-eval
 
+# The conformance cases, on cores that are built for other platforms. See docs/platforms.md.
+CROSS_arm-gcc := aarch64-linux-gnu-g++
+# Plain char is signed on Apple's processors, unlike on Linux.
+CROSS_arm-clang := clang++ --target=aarch64-linux-gnu -fsigned-char
+CROSS_windows-gcc := x86_64-w64-mingw32-g++
+CROSS_windows-clang := clang++ --target=x86_64-w64-mingw32
+COMPILERS := gcc clang
+QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
+# It would send gigabytes through a pipe.
+GIGABYTES := tests/kernels/test_grouped_conformance.py::test_a_stack_past_2_to_the_32_values
+CONFORMANCE := $(BIN)/python -m pytest -q -p remote_core tests/kernels --deselect $(GIGABYTES)
+
+# $(1) names the build, $(2) is CMake's name of the system, and $(3) has flags for the driver.
+define cross_compile
+	CXX="$(CROSS_$(1))" cmake -S . -B build/$(1) -G "Unix Makefiles" \
+		-DCMAKE_SYSTEM_NAME=$(2) -DCMAKE_BUILD_TYPE=Release
+	$(MAKE) --silent -C build/$(1) core
+	$(CROSS_$(1)) -std=c++17 -O1 -pthread $(3) $(DRIVER) -o build/$(1)/driver.exe
+endef
+
+test-arm: $(COMPILERS:%=test-arm-%)
+test-windows: $(COMPILERS:%=test-windows-%)
+
+# A Cortex-A53 has no dot products, so it must be offered the portable kernels alone.
+test-arm-%: .venv/installed
+	$(call cross_compile,arm-$*,Linux)
+	$(CONFORMANCE) -k cpu-neon --driver "$(QEMU) -cpu neoverse-n1 build/arm-$*/driver.exe build/arm-$*/_core.so"
+	$(CONFORMANCE) -k cpu- --driver "$(QEMU) -cpu cortex-a53 build/arm-$*/driver.exe build/arm-$*/_core.so"
+
+test-windows-%: .venv/installed
+	$(call cross_compile,windows-$*,Windows,-static)
+	WINEPREFIX="$(CURDIR)/build/wine" WINEDEBUG=-all \
+		$(CONFORMANCE) -k cpu- --driver "wine build/windows-$*/driver.exe build/windows-$*/_core.pyd"
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(CPP) $(CUDA)
+	$(BIN)/clang-format --dry-run --Werror $(CPP) $(CUDA) $(DRIVER)
 
 format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i $(CPP) $(CUDA)
+	$(BIN)/clang-format -i $(CPP) $(CUDA) $(DRIVER)
 
 # Python is not built with AddressSanitizer, so its runtime must be loaded first; and Python leaks.
 sanitize: .venv/installed

@@ -21,6 +21,11 @@ jobs:
       fail-fast: false
       matrix:
         target: [lint, test, sanitize, check-install]
+        include:
+          - target: test-arm
+            packages: g++-aarch64-linux-gnu clang qemu-user
+          - target: test-windows
+            packages: g++-mingw-w64-x86-64-win32 clang wine wine64
     env:
       # These runners have no GPU, and PyPI's build of PyTorch brings gigabytes of CUDA.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -31,4 +36,6 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
+      - if: matrix.packages
+        run: sudo apt-get update && sudo apt-get install --no-install-recommends ${{ matrix.packages }}
       - run: make ${{ matrix.target }}
