@@ -4,11 +4,12 @@ import ctypes
 import errno
 import os
 import re
+import secrets
 import shutil
 import signal
 import sys
-import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,7 +25,13 @@ def replacing_file(target: Path) -> Iterator[Path]:
     with _workspace(target.parent) as staged:
         yield staged / target.name
         _flush(staged)
-        os.replace(staged / target.name, target)
+        try:
+            os.replace(staged / target.name, target)
+        except PermissionError:
+            if not target.is_file():
+                raise
+            # Windows cannot replace a file that is mapped, but can move it.
+            _move_files(staged, target.parent, {target.name}, {target.name})
 
 
 @contextmanager
@@ -56,17 +63,20 @@ def replacing_folder(target: Path, outdated: re.Pattern[str] | None) -> Iterator
 
 def _claim(staged: Path, target: Path, swappable: bool) -> None:
     taken = FileExistsError(f"the output folder {target} is no longer empty")
-    if not swappable:
-        if os.listdir(target) != [staged.parent.name]:
-            raise taken
-        return _move_files(staged, target, set(os.listdir(staged)), set())
-    try:
-        if target.exists():
-            shutil.copymode(target, staged)
-            target.rmdir()
-        return os.rename(staged, target)
-    except OSError as error:
-        raise taken if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else error from None
+    if swappable:
+        try:
+            if target.exists():
+                shutil.copymode(target, staged)
+                target.rmdir()
+            return os.rename(staged, target)
+        except PermissionError:  # Windows cannot remove a folder that a program has open
+            if not target.is_dir():
+                raise
+        except OSError as error:
+            raise taken if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else error from None
+    if set(os.listdir(target)) - {staged.parent.name}:
+        raise taken
+    return _move_files(staged, target, set(os.listdir(staged)), set())
 
 
 def check_new_folder(target: Path) -> None:
@@ -99,13 +109,28 @@ def _exiting_on_sigterm() -> Iterator[None]:
 
 @contextmanager
 def _workspace(parent: Path) -> Iterator[Path]:
-    with (
-        _exiting_on_sigterm(),
-        tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=parent) as private,
-    ):
-        staged = Path(private) / "new"  # unlike its parent, made with the user's usual permissions
-        staged.mkdir()
-        yield staged
+    with _exiting_on_sigterm():
+        hidden = _hidden_folder(parent)
+        try:
+            staged = hidden / "new"  # unlike its parent, made with the user's usual permissions
+            staged.mkdir()
+            yield staged
+        finally:
+            _remove(hidden)
+
+
+def _hidden_folder(parent: Path, kind: str = "") -> Path:
+    """On Windows, files would keep the private access rights of a `tempfile` folder for good."""
+    folder = parent / f"{_STAGING_PREFIX}{kind}{secrets.token_hex(4)}"
+    folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
+    return folder
+
+
+def _remove(folder: Path) -> None:
+    """Windows cannot delete a file that is open or mapped, which is no reason to fail."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        warnings.warn(f"{folder} is not needed, but could not be deleted yet", stacklevel=1)
 
 
 def _flush(folder: Path) -> None:
@@ -130,6 +155,8 @@ def _can_swap(folder: Path) -> bool:
 
 def _swap(staged: Path, target: Path, old: set[str]) -> bool:
     """Exchange the two folders in one step, which Linux can do on local file systems."""
+    if sys.platform != "linux":
+        return False
     at_cwd, exchange = -100, 2
     try:
         for name in set(os.listdir(target)) - old:
@@ -146,7 +173,7 @@ def _move_files(staged: Path, target: Path, written: set[str], old: set[str]) ->
 
     An exception undoes it. A kill within these few renames leaves the old files in a hidden folder.
     """
-    aside = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX + "old-", dir=target))
+    aside = _hidden_folder(target, "old-")
     moves = [(target / name, aside / name) for name in sorted(old)]
     moves += [(staged / name, target / name) for name in sorted(written)]
     started = []
@@ -160,4 +187,4 @@ def _move_files(staged: Path, target: Path, written: set[str], old: set[str]) ->
                 os.rename(destination, source)
         aside.rmdir()
         raise
-    shutil.rmtree(aside)
+    _remove(aside)

@@ -39,7 +39,7 @@ def parse_config(settings: dict[str, Any], location: Path) -> tuple[Any, Any]:
     transformers = require("transformers")
     try:
         with tempfile.TemporaryDirectory() as alone:
-            Path(alone, CONFIG).write_text(json.dumps(_defused(settings)))
+            Path(alone, CONFIG).write_text(json.dumps(_defused(settings)), "utf-8")
             config = transformers.AutoConfig.from_pretrained(alone, trust_remote_code=False)
         config.name_or_path = str(location)
         named = getattr(transformers, (config.architectures or [""])[0], None)

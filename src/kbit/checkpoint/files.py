@@ -80,7 +80,7 @@ def as_os_error() -> Iterator[None]:
 
 
 def write_json(content: dict[str, Any], file: Path) -> None:
-    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", "utf-8", newline="\n")
 
 
 def private_copies(entries: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath
 from typing import Any
 
 from kbit._extras import require
@@ -45,13 +45,13 @@ def locate(
     That is what it takes to run the model; or if `whole`, all that `carry_files` would copy.
     Where a model is there only as GGUF, or is chosen as in `name:Q4_K_M`, it is that file.
     """
-    inner = PurePosixPath(subfolder or "")
-    if inner.is_absolute() or ".." in inner.parts:
+    inner = PurePath(subfolder or "")
+    if inner.anchor or ".." in inner.parts:
         raise ValueError(f"a subfolder lies within the model's folder, and {subfolder} does not")
     path, choice = Path(source).expanduser(), None
     if isinstance(source, str) and not path.exists() and (match := _WITH_CHOICE.fullmatch(source)):
         source, choice, path = match[1], match[2], Path(match[1]).expanduser()
-    is_remote, prefix = not path.exists(), f"{inner}/" if inner.parts else ""
+    is_remote, prefix = not path.exists(), f"{inner.as_posix()}/" if inner.parts else ""
     if is_remote:
         looks_local = path.parent.exists() if path.parent != Path() else path.suffix == ".gguf"
         if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or looks_local:
@@ -107,7 +107,7 @@ def _choose_on_hub(name: str, revision: str | None, prefix: str, choice: str | N
 
 def root_of(folder: Path, subfolder: str | None) -> Path:
     """The model's own folder, of which `locate` gave this subfolder."""
-    return [folder, *folder.parents][len(PurePosixPath(subfolder or "").parts)]
+    return [folder, *folder.parents][len(PurePath(subfolder or "").parts)]
 
 
 def _download(name: str, revision: str | None, prefix: str, wanted: list[str], whole: bool) -> Path:

@@ -31,7 +31,8 @@ class MappedFiles:
 
     def __init__(self) -> None:
         maps = Path("/proc/self/maps")
-        lines = [line.split() for line in maps.read_bytes().splitlines()] if maps.exists() else []
+        is_listed = sys.platform == "linux" and maps.exists()
+        lines = [line.split() for line in maps.read_bytes().splitlines()] if is_listed else []
         spans = (fields[0].split(b"-") for fields in lines if fields[4] != b"0")  # an inode
         self._spans = [(int(start, 16), int(end, 16)) for start, end in spans]
 

@@ -18,7 +18,7 @@ from kbit.cli.generate import generate
 from kbit.cli.inspect import inspect
 from kbit.cli.merge import merge
 from kbit.cli.quantize import quantize
-from kbit.cli.terminal import printable
+from kbit.cli.terminal import escape_what_cannot_be_encoded, printable
 from kbit.kernels.interface import BackendUnavailableError
 
 __all__ = ["main"]
@@ -53,6 +53,7 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run the command line. An expected failure is one line on standard error."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    escape_what_cannot_be_encoded()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _say("warning", str(message))

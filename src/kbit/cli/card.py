@@ -82,6 +82,11 @@ def with_section(
     return "\n\n".join([*parts, loading]) + "\n"
 
 
+def write(file: Path, text: str) -> None:
+    """Line ends stay as they are: Windows would double the returns of an inherited card."""
+    file.write_bytes(text.encode())
+
+
 def _fenced(text: str, language: str = "text") -> str:
     """Whatever a user has named a file or a layer stays text."""
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))

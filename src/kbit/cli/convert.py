@@ -71,7 +71,7 @@ def convert(
                 inherited = card.inherited_card(staged, model.partition(":")[0], "quantized")
                 command = card.command_of(context)
                 text = card.with_section(inherited, "Conversion", command, report or _LOSSLESS)
-                (staged / card.README).write_text(text, "utf-8")
+                card.write(staged / card.README, text)
     except ValueError as error:
         if requantize or isinstance(error, CheckpointError):
             raise

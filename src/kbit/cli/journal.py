@@ -74,7 +74,7 @@ class Journal:
     def _keep(self, file: Path, result: Any) -> None:
         if not (self._folder / _SETTINGS).is_file():
             with atomic.replacing_file(self._folder / _SETTINGS) as staged:
-                staged.write_text(self._settings)
+                staged.write_text(self._settings, "utf-8")
         with atomic.replacing_file(file) as staged:
             torch.save(result, staged)
 

@@ -84,7 +84,7 @@ def merge(
                 carry_files(source, hub.root_of(source, subfolder), staged)
             inherited = card.inherited_card(staged, base_name, "finetune")
             text = card.with_section(inherited, "Merged adapter", command, report)
-            (staged / card.README).write_text(text, "utf-8")
+            card.write(staged / card.README, text)
     if as_json:
         places = {"model": model, "adapter": sources[-1], "output": str(output)}
         terminal.show_json(places | vars(report))

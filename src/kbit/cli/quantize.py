@@ -151,7 +151,7 @@ def quantize(
             root = hub.root_of(source, subfolder)
             with publishing(network, source, root, folder, layout) as staged:
                 inherited = card.inherited_card(staged, model, "quantized")
-                (staged / card.README).write_text(_card(inherited, command, report, None), "utf-8")
+                card.write(staged / card.README, _card(inherited, command, report, None))
         bars.advance(task)
         if journal:
             journal.discard()
@@ -175,7 +175,7 @@ def quantize(
             warnings.warn(f"the model is saved, but {why_not}", stacklevel=1)
     if figures and layout != runtimes.GGUF:
         with atomic.replacing_file(folder / card.README) as file:
-            file.write_text(_card(inherited, command, report, figures), "utf-8")
+            card.write(file, _card(inherited, command, report, figures))
 
     if as_json:
         places = {"model": model, "output": str(output), "device": str(target)}

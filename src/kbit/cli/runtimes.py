@@ -1,7 +1,6 @@
 """What `--for` means: the format and layout that a runtime takes, and the command to serve it."""
 
 import re
-import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import nn
 
 from kbit.checkpoint import compressed_tensors, gguf
 from kbit.checkpoint.description import unfit_for_bitsandbytes
+from kbit.cli import terminal
 from kbit.formats import Format
 from kbit.layouts import bnb_4bit, bnb_int8
 from kbit.layouts.compressed_tensors.schemes import METHOD
@@ -116,11 +116,11 @@ def serving(runtime: str, model: Any, path: Path) -> str:
     """The command, for a shell."""
     name = f"./{path}" if str(path).startswith("-") else str(path)
     if runtime == LLAMA_CPP:
-        return shlex.join(["llama-server", "--model", name])
+        return terminal.for_shell(["llama-server", "--model", name])
     if runtime == TRANSFORMERS:
-        return shlex.join(["transformers", "serve", name])
+        return terminal.for_shell(["transformers", "serve", name])
     # It runs a float32 model in 16 bits, and would round scales of the other kind.
     packed = (m for m in model.modules() if isinstance(m, StoredWeightLayer))
     in_half = any(layer.format._parts.scales.dtype == torch.float16 for layer in packed)
     dtype = ["--dtype", "float16" if in_half else "bfloat16"] * (model.dtype == torch.float32)
-    return shlex.join(["vllm", "serve", name, *dtype])
+    return terminal.for_shell(["vllm", "serve", name, *dtype])

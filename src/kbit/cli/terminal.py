@@ -2,8 +2,11 @@
 
 import dataclasses
 import datetime
+import io
 import json
 import math
+import shlex
+import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -29,6 +32,18 @@ from kbit.layouts import untrusted
 def printable(text: str) -> str:
     """Checkpoints and models can supply any text, which must not drive the terminal."""
     return untrusted.printable(text, keep="\n\t")
+
+
+def escape_what_cannot_be_encoded() -> None:
+    """A model may write any character, and redirected output on Windows has an 8-bit encoding."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.encoding.lower().startswith(
+        "utf"
+    ):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def for_shell(words: Sequence[str]) -> str:
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def show(text: str = "") -> None:

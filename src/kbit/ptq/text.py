@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from importlib import resources
@@ -105,14 +106,19 @@ def decode(data: bytes, file: Path) -> str:
 
 def _file_records(file: Path) -> Iterator[dict[str, Any]]:
     kind, datasets = _kind(file), require("datasets")
-    with tempfile.TemporaryDirectory() as folder:
+    # Windows cannot delete the file while a reader that was left early has it open.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         # Under a plain name, since datasets takes one for a pattern or a URL.
         plain, options = Path(folder, "data" + kind), {"cache_dir": folder}
         if kind in _BINARY:
-            plain.symlink_to(file.resolve(strict=True))
+            original = file.resolve(strict=True)
+            try:
+                plain.symlink_to(original)
+            except OSError:  # on Windows, a link takes a privilege
+                shutil.copyfile(original, plain)
         else:
             text = _whole_records(file, kind)
-            plain.write_text(text, "utf-8")
+            plain.write_text(text, "utf-8", newline="\n")
             if not text.strip():
                 return
         with _naming(file):
