@@ -6,7 +6,11 @@ from support import assert_equal, through_disk
 from torch import nn
 
 import kbit
-from kbit.nn.parametrize import replace_parameter_4bit, replace_parameter_4bit_prequantized
+from kbit.nn.parametrize import (
+    Bnb4bitParametrization,
+    replace_parameter_4bit,
+    replace_parameter_4bit_prequantized,
+)
 
 
 def holder(device="cpu", **options):
@@ -51,3 +55,23 @@ def test_refusals():
         replace_parameter_4bit(module, "a")
     with pytest.raises(kbit.CheckpointError, match="shape"):
         module.load_state_dict({"a": torch.ones(1024), "b": torch.ones(64)})
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_parametrization_on_its_own(device, nested):
+    values = torch.randn(8, 64, device=device).half()
+    codes, state = kbit.functional.quantize_nf4(values, compress_statistics=nested)
+    want, decoder = kbit.functional.dequantize_4bit(codes, state), Bnb4bitParametrization(state)
+    assert decoder.quant_state is state
+    assert_equal(decoder(codes), want)
+    assert decoder.cpu().quant_state == state
+    assert_equal(decoder(codes.cpu()), want.cpu())
+
+
+def test_the_parametrization_shows_what_was_loaded():
+    module, other = holder(quant_type="fp4")[0], holder(compress_statistics=True)[0]
+    module.load_state_dict(other.state_dict())
+    ours, theirs = (each.parametrizations.a[0] for each in (module, other))
+    assert isinstance(ours, Bnb4bitParametrization)
+    assert (ours.quant_state.quant_type, ours.quant_state.nested) == ("nf4", True)
+    assert ours.quant_state == theirs.quant_state

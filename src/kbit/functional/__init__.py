@@ -14,6 +14,7 @@ from kbit.functional.four_bit import (
     dequantize_nf4,
     gemv_4bit,
     get_4bit_type,
+    has_avx512bf16,
     quantize_4bit,
     quantize_fp4,
     quantize_nf4,
@@ -33,7 +34,7 @@ from kbit.functional.maps import (
     create_linear_map,
     create_normal_map,
 )
-from kbit.functional.quant_state import QuantState
+from kbit.functional.quant_state import QuantState, pack_dict_to_tensor, unpack_tensor_to_dict
 from kbit.functional.simulation import fake_quantize_int8, simulate_8bit_storage_
 from kbit.functional.statistics import (
     estimate_quantiles,
@@ -42,7 +43,8 @@ from kbit.functional.statistics import (
 )
 from kbit.functional.update import optimizer_update_8bit_blockwise, optimizer_update_32bit
 
-__all__ = ["QuantState", "gemv_4bit", "get_4bit_type"]
+__all__ = ["QuantState", "gemv_4bit", "get_4bit_type", "has_avx512bf16"]
+__all__ += ["pack_dict_to_tensor", "unpack_tensor_to_dict"]
 __all__ += ["quantize_4bit", "quantize_fp4", "quantize_nf4"]
 __all__ += ["dequantize_4bit", "dequantize_fp4", "dequantize_nf4"]
 __all__ += ["quantize", "quantize_blockwise", "quantize_no_absmax"]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from kbit._torch import CPU_FEATURES
 from kbit.functional.buffers import check_buffer, deliver
 from kbit.functional.quant_state import QuantState, decode, join, split, state_parts
 from kbit.layouts.bnb_4bit import four_bit_format
@@ -20,6 +21,11 @@ def get_4bit_type(typename: str, device: Device = None, blocksize: int = 64) -> 
     return torch.tensor(
         four_bit_format(typename, blocksize).codebook, dtype=torch.float32, device=device
     )
+
+
+def has_avx512bf16() -> bool:
+    """Whether PyTorch reports AVX-512's bfloat16 instructions. No stored form depends on it."""
+    return bool(CPU_FEATURES.get("avx512_bf16"))
 
 
 def quantize_4bit(

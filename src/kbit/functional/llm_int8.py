@@ -1,37 +1,51 @@
 """`matmul`, the LLM.int8 product of bitsandbytes, and the state that goes with it."""
 
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from kbit.formats.tensor import int8_spec
 from kbit.functional.buffers import deliver
+from kbit.functional.quant_state import same
 from kbit.ops.int8 import check_threshold
 from kbit.ops.int8_linear import Int8Recipe, frozen_int8_linear, int8_linear, quantize_operand
 
 
+@dataclass(eq=False)
 class MatmulLtState:
     """The settings of an LLM.int8 product, and what the last eager call used.
 
     `CB` and `SCB` are the weight's codes and row scales. A float weight is quantized afresh in
-    each call, so they are never stale.
+    each call, so they are never stale. The keyword-only fields are only kept. Two states are equal
+    if their fields have the same values.
     """
 
-    def __init__(
-        self,
-        CB: Tensor | None = None,
-        SCB: Tensor | None = None,
-        threshold: float = 0.0,
-        has_fp16_weights: bool = True,
-        is_training: bool = True,
-    ) -> None:
-        self.CB = CB
-        self.SCB = SCB
-        self.threshold = threshold
-        self.has_fp16_weights = has_fp16_weights
-        self.is_training = is_training
-        self._outliers: tuple[Tensor, float] | None = None
+    CB: Tensor | None = None
+    SCB: Tensor | None = None
+    threshold: float = 0.0
+    has_fp16_weights: bool = True
+    is_training: bool = True
+    _: KW_ONLY
+    force_no_igemmlt: bool = False
+    SB: Tensor | None = None
+    SBt: Tensor | None = None
+    CBt: Tensor | None = None
+    subB: Tensor | None = None
+    outlier_pool: Any = None
+    use_pool: bool = False
+    has_accumulated_gradients: bool = False
+
+    CxBt = formatB = None  # the tiled layouts of early bitsandbytes
+    _outliers = cast("tuple[Tensor, float] | None", None)  # an annotation would make it a field
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, MatmulLtState):
+            return NotImplemented
+        return all(same(getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
+
+    __hash__ = object.__hash__  # its fields change with each call, so as a key it goes by identity
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_outliers": None}  # which can be the last input itself
@@ -63,7 +77,7 @@ class MatmulLtState:
 
     def reset_grads(self) -> None:
         """Forget the last call."""
-        self.CB = self.SCB = self._outliers = None
+        self.CB = self.SCB = self.SB = self.SBt = self.CBt = self._outliers = None
 
 
 def matmul(

@@ -1,7 +1,8 @@
 """`QuantState`, and the zero-copy translation between it and kbit's own form."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from kbit.formats import Format, QuantizedTensor
 from kbit.formats.scales import SCALES_PER_OUTER
 from kbit.formats.tensor import TensorSpec, assemble, parts_of, spec_of
 from kbit.layouts import bnb_4bit
+from kbit.layouts.header import FIELDS, encode_json
 from kbit.ops.codec import dequantize_parts
 
 
@@ -18,6 +20,9 @@ class QuantState:
     """All that is needed to decode packed codes, under the names that bitsandbytes gives it."""
 
     valid_quant_types = ("fp4", "nf4")
+    valid_qs_type_keys: ClassVar = [f"bitsandbytes__{name}" for name in valid_quant_types]
+    valid_qs_keys: ClassVar = [*bnb_4bit.PART_KEYS.values(), "quant_state", *FIELDS]
+    valid_qs_keys += ["nested_blocksize", "nested_dtype", "nested_offset"]
 
     def __init__(
         self,
@@ -56,7 +61,7 @@ class QuantState:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, QuantState):
             return NotImplemented
-        return all(_same(value, getattr(other, name, None)) for name, value in vars(self).items())
+        return all(same(value, getattr(other, name, None)) for name, value in vars(self).items())
 
     @classmethod
     def from_dict(cls, qs_dict: Mapping[str, Any], device: Device) -> "QuantState":
@@ -88,7 +93,21 @@ class QuantState:
         vars(self).update(vars(map_state(self, lambda tensor: tensor.to(device))))
 
 
-def _same(a: object, b: object) -> bool:
+def pack_dict_to_tensor(source_dict: dict[str, Any]) -> Tensor:
+    """The bytes of its JSON, which is how a state dict holds a state's fields."""
+    return encode_json(source_dict)
+
+
+def unpack_tensor_to_dict(tensor_data: Tensor) -> dict[str, Any]:
+    """Invert `pack_dict_to_tensor`."""
+    fields: dict[str, Any] = json.loads(bytes(tensor_data.tolist()))
+    return fields
+
+
+def same(a: object, b: object) -> bool:
+    """`a == b`, with tensors compared by their values, on whichever devices."""
+    if a is b:
+        return True
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b.to(a.device))
     return a == b

@@ -1,57 +1,85 @@
 """Hold any parameter of any module in 4 bits, under the names of bitsandbytes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.types import Device
 
 from kbit.formats import QuantizedTensor
-from kbit.formats.tensor import as_integers, assemble, parts_of, spec_of
-from kbit.functional.quant_state import QuantState, join
+from kbit.formats.tensor import TensorSpec, as_integers, assemble, parts_of, spec_of
+from kbit.functional.quant_state import QuantState, join, split, state_of, state_parts
 from kbit.layouts import read_tensor, state_keys, write_tensor
 from kbit.layouts.bnb_4bit import four_bit_format
 from kbit.layouts.untrusted import CheckpointError
 from kbit.methods import quantize_tensor
 from kbit.ops.codec import dequantize_parts
 
-__all__ = ["replace_parameter_4bit", "replace_parameter_4bit_prequantized"]
+__all__ = [
+    "Bnb4bitParametrization",
+    "replace_parameter_4bit",
+    "replace_parameter_4bit_prequantized",
+]
 
 
-class _Decoder(nn.Module):
-    """Turns the codes, which are the parametrization's `original`, into the parameter."""
+class Bnb4bitParametrization(nn.Module):
+    """Turns packed codes, a parametrization's `original`, into the values that they stand for.
+
+    It holds the state's tensors as buffers, so they move with the module. A cast changes only the
+    dtype of the result.
+    """
 
     like: Tensor
 
-    def __init__(self, name: str, weight: QuantizedTensor) -> None:
+    def __init__(self, quant_state: QuantState) -> None:
         super().__init__()
-        self.name = name
-        self.register_buffer("like", weight.codes.new_empty(0, dtype=weight.dtype), False)
-        self._keep(weight)
+        self.name: str | None = None  # of the parameter, if its module's state dict is converted
+        self.quant_state = quant_state
 
-    def _keep(self, weight: QuantizedTensor) -> None:
-        self.spec, parts = spec_of(weight), parts_of(weight)[1:]
-        self.count = len(parts)
+    @property
+    def quant_state(self) -> QuantState:
+        """A view of the buffers. To change its fields, assign another."""
+        if self._state is not None:
+            return self._state
+        four_bit_format(self.spec.format_name)  # raises for a loaded format that has no such state
+        parts = [part.view(torch.float32) if part.itemsize == 4 else part for part in self._held()]
+        return state_of(self.spec, self.like.dtype, parts)
+
+    @quant_state.setter
+    def quant_state(self, state: QuantState) -> None:
+        if not isinstance(state, QuantState):
+            raise TypeError(f"expected a QuantState, not {type(state).__name__}")
+        like = state.absmax.new_empty(0, dtype=state.dtype or torch.float32)
+        self.register_buffer("like", like, persistent=False)
+        self._keep(*state_parts(state), state)
+
+    def _keep(self, spec: TensorSpec, parts: list[Tensor], state: QuantState | None = None) -> None:
+        self.spec, self.count, self._state = spec, len(parts), state
         for index, part in enumerate(parts):
-            self.register_buffer(f"part{index}", as_integers(part), persistent=False)
+            self.register_buffer(f"part{index}", as_integers(part.reshape(-1)), persistent=False)
 
-    def _parts(self, codes: Tensor) -> list[Tensor]:
-        return [codes, *(getattr(self, f"part{index}") for index in range(self.count))]
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._state = None  # the buffers may leave its tensors behind
+        return nn.Module._apply(self, fn, recurse)
 
-    def forward(self, codes: Tensor) -> Tensor:
-        return dequantize_parts(self._parts(codes), *self.spec, self.like.dtype)
+    def _held(self) -> list[Tensor]:
+        return [getattr(self, f"part{index}") for index in range(self.count)]
+
+    def forward(self, quantized_param: Tensor) -> Tensor:
+        return dequantize_parts([quantized_param, *self._held()], *self.spec, self.like.dtype)
 
 
-def _decoders(module: nn.Module) -> list[_Decoder]:
-    chains = getattr(module, "parametrizations", {}).values()
-    return [chain[0] for chain in chains if isinstance(chain[0], _Decoder)]
+def _decoders(module: nn.Module) -> list[Any]:
+    firsts = (chain[0] for chain in getattr(module, "parametrizations", {}).values())
+    return [each for each in firsts if isinstance(each, Bnb4bitParametrization) and each.name]
 
 
 def _on_save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for decoder in _decoders(module):
         codes = state.pop(f"{prefix}parametrizations.{decoder.name}.original")
-        weight = assemble(decoder.spec, decoder._parts(codes), decoder.like.dtype)
+        weight = assemble(decoder.spec, [codes, *decoder._held()], decoder.like.dtype)
         state.update(write_tensor(weight, prefix + decoder.name))
 
 
@@ -66,7 +94,7 @@ def _on_load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) 
         if weight.shape != decoder.spec.shape or weight.format.bits != 4:
             wanted = f"4-bit of shape {decoder.spec.shape}"
             raise CheckpointError(f"{key} is {weight}, but must be {wanted}")
-        decoder._keep(weight.to(decoder.like.device, copy=True))
+        decoder._keep(spec_of(weight), parts_of(weight.to(decoder.like.device, copy=True))[1:])
         for name in key, *extras:
             del state[name]
         state[f"{prefix}parametrizations.{decoder.name}.original"] = weight.codes.view(-1, 1)
@@ -83,7 +111,9 @@ def _install(module: nn.Module, name: str, weight: QuantizedTensor) -> None:
         module.register_state_dict_post_hook(_on_save)
         module.register_load_state_dict_pre_hook(_on_load)
     setattr(module, name, nn.Parameter(weight.codes.view(-1, 1), requires_grad=False))
-    parametrize.register_parametrization(module, name, _Decoder(name, weight), unsafe=True)
+    decoder = Bnb4bitParametrization(split(weight, torch.uint8)[1])
+    decoder.name = name
+    parametrize.register_parametrization(module, name, decoder, unsafe=True)
 
 
 def replace_parameter_4bit(

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import assert_close, assert_equal
+from support import assert_close, assert_equal, through_disk
 from torch import nn
 
 import kbit
@@ -188,3 +188,17 @@ def test_gradients_behind_a_kaiming_layer(device, kind, bounds, dtype, nested, c
     grads = gradients_behind(kind, (36, 84, 128), 16, dtype, device, compute, nested)
     for got, want, bound in zip(*grads, bounds, strict=True):
         torch.testing.assert_close(got, want, atol=bound, rtol=0)
+
+
+def test_states_are_equal_by_their_values(device):
+    layer = kbit.nn.Linear8bitLt(64, 8, has_fp16_weights=False, threshold=6.0).to(device)
+    unused = copy.deepcopy(layer)
+    assert unused.state == layer.state
+    layer(torch.randn(2, 64, device=device))
+    assert unused.state != layer.state
+    unused.init_8bit_state()
+    assert unused.state == layer.state == through_disk(layer, weights_only=False).state
+    unused.state.SCB = unused.state.SCB * 2
+    assert unused.state != layer.state
+    assert kbit.MatmulLtState(force_no_igemmlt=True) != kbit.MatmulLtState()
+    assert {layer.state: 1}[layer.state] == 1

@@ -69,10 +69,7 @@ class Embedding4bit(FourBitLayer, _Embedding):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        state = self._state_of(self.weight)
-        if state is None:
-            raise RuntimeError(NOT_MOVED)
-        spec, parts = state_parts(state)
+        spec, parts = state_parts(self._state_in_use(self.weight))
         return embedding_on_parts(input, [self.weight, *parts], *spec, self.dtype)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from kbit.functional.quant_state import state_parts
-from kbit.nn.bnb.parameter_layer import NOT_MOVED, follow_dtype
+from kbit.nn.bnb.parameter_layer import follow_dtype
 from kbit.nn.bnb.params4bit import FourBitLayer, Params4bit
 from kbit.ops.matmul import linear_on_parts
 
@@ -39,13 +39,17 @@ class Linear4bit(FourBitLayer, nn.Linear):
             module=self,
         )
         self.compute_dtype = compute_dtype
+        self.compute_type_is_set = compute_dtype is not None
         self.quant_storage = quant_storage
+
+    def set_compute_type(self, x: Tensor) -> None:
+        """Compute in the dtype of `x` from now on, if that is float32 or bfloat16."""
+        if x.dtype in (torch.float32, torch.bfloat16):
+            self.compute_dtype = x.dtype
 
     def forward(self, x: Tensor) -> Tensor:
         (weight, bias), dtype = self._weight_and_bias(), x.dtype
-        state = self._state_of(weight)
-        if state is None:
-            raise RuntimeError(NOT_MOVED)
+        state = self._state_in_use(weight)
         if self.compute_dtype not in (None, dtype) and dtype.is_floating_point:
             x = x.to(self.compute_dtype)
         if bias is not None:

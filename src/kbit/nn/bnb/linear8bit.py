@@ -49,6 +49,11 @@ class Linear8bitLt(Int8Layer, nn.Linear):
             follow_dtype(bias, x.dtype, weight)
         return multiply(x, weight, bias, state)
 
+    def init_8bit_state(self) -> None:
+        """Show the codes and scales in `state`, as a forward pass does. The weight keeps them."""
+        if self.weight.dtype == torch.int8:
+            self.state.CB, self.state.SCB = self.weight.detach(), self._scales()
+
     def train(self, mode: bool = True) -> "Linear8bitLt":
         self.state.is_training = mode
         return super().train(mode)

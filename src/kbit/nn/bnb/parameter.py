@@ -64,6 +64,10 @@ class QuantizingParameter(nn.Parameter):
         target = torch.device("cuda", device) if isinstance(device, int) else device or "cuda"
         return self.to(target, non_blocking=non_blocking)
 
+    def xpu(self, device: Device = None, non_blocking: bool = False) -> Any:  # type: ignore[override]
+        target = torch.device("xpu", device) if isinstance(device, int) else device or "xpu"
+        return self.to(target, non_blocking=non_blocking)
+
     def cpu(self) -> Any:  # type: ignore[override]
         return self.to("cpu")
 

@@ -8,13 +8,26 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from kbit._torch import make_subclass
+from kbit._torch import is_managed_by_fsdp, make_subclass, tree_map_only, without_subclass_functions
 from kbit.formats import QuantizedTensor
 from kbit.functional import QuantState, quantize_4bit
 from kbit.functional.quant_state import join, map_state, split
 from kbit.layouts.bnb_4bit import FOUR_BIT_NAMES, four_bit_format
 from kbit.nn.bnb.parameter import QuantizingParameter
-from kbit.nn.bnb.parameter_layer import NOT_SHARDABLE, ParameterLayer
+from kbit.nn.bnb.parameter_layer import NOT_MOVED, NOT_SHARDABLE, ParameterLayer
+
+
+def _of_state(path: str) -> Any:
+    read = attrgetter(f"quant_state.{path}")
+
+    def get(self: "Params4bit") -> Any:
+        try:
+            return read(self)
+        except AttributeError:
+            lack = "is not quantized" if self.quant_state is None else "has no nested scales"
+            raise AttributeError(f"this Params4bit {lack}, so it has no {path}") from None
+
+    return property(get)
 
 
 class Params4bit(QuantizingParameter):
@@ -107,10 +120,40 @@ class Params4bit(QuantizingParameter):
 
     # FSDP resolves each state-dict key, `weight.absmax` too, as an attribute. A `__getattr__` would
     # hide `quant_state` from torch.compile.
-    absmax = property(attrgetter("quant_state.absmax"))
-    quant_map = property(attrgetter("quant_state.code"))
-    nested_absmax = property(attrgetter("quant_state.state2.absmax"))
-    nested_quant_map = property(attrgetter("quant_state.state2.code"))
+    absmax = _of_state("absmax")
+    code = quant_map = _of_state("code")
+    offset = nested_offset = _of_state("offset")
+    state2 = _of_state("state2")
+    nested_absmax = _of_state("state2.absmax")
+    nested_blocksize = _of_state("state2.blocksize")
+    nested_dtype = _of_state("state2.dtype")
+    nested_quant_map = _of_state("state2.code")
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """`torch.chunk` and `torch.split` give pieces with the class and attributes of the whole.
+
+        Any other result is a plain tensor.
+        """
+        kwargs = kwargs or {}
+        if len(types) > 1 and any(t is not Tensor and not issubclass(t, Params4bit) for t in types):
+            args, kwargs = tree_map_only(Params4bit, _plain, (args, kwargs))
+            return func(*args, **kwargs)  # for the other subclass to handle
+        with without_subclass_functions():
+            result = func(*args, **kwargs)
+            if func is not torch.chunk and func is not torch.split:
+                return result
+            whole = args[0] if args else kwargs["input"]
+            pieces = tuple(piece.as_subclass(cls) for piece in result)
+        for piece in pieces:
+            vars(piece).update(vars(whole))
+        return pieces
+
+
+def _plain(weight: Tensor) -> Tensor:
+    """A view whose methods do not go through Python."""
+    with without_subclass_functions():
+        return weight.as_subclass(Tensor)
 
 
 class FourBitLayer(ParameterLayer):
@@ -130,9 +173,29 @@ class FourBitLayer(ParameterLayer):
             raise RuntimeError(f"the packed weight was cast {cast}; under FSDP2, {NOT_SHARDABLE}")
         return state or self.quant_state
 
+    def _state_in_use(self, weight: Any) -> QuantState:
+        """`_state_of` for a forward pass, which also gives it back to a weight that has lost it."""
+        if (state := self._state_of(weight)) is None:
+            raise RuntimeError(NOT_MOVED)
+        if getattr(weight, "quant_state", None) is None and not torch.compiler.is_compiling():
+            self._restore(weight, state)
+        return state
+
+    def _restore(self, weight: Any, state: QuantState) -> None:
+        if is_managed_by_fsdp(self) or type(weight) is Tensor:
+            weight.quant_state = state  # the wrapper goes on using that very object
+            return
+        join(weight, state)  # raises if the two do not fit
+        if type(weight) is nn.Parameter:
+            with torch.inference_mode(False):
+                self.weight = weight = Params4bit(weight, module=self)
+        if isinstance(weight, Params4bit):
+            weight._describe(state)
+
     def _packed_weight(self) -> QuantizedTensor | None:
         state = self._state_of(self.weight)
-        return join(self.weight, state) if state else None
+        with without_subclass_functions():
+            return join(self.weight, state) if state else None
 
     def _wrap(self, weight: QuantizedTensor, storage: torch.dtype) -> Params4bit:
         if weight.format.name not in FOUR_BIT_NAMES:
