@@ -90,3 +90,23 @@ def test_stable_embedding_normalises(device, dtype):
     assert_close(
         layer(indices), torch.nn.functional.layer_norm(layer.weight[indices].double(), [64])
     )
+
+
+@pytest.fixture
+def _forgetting():
+    yield
+    MANAGER.initialize()
+
+
+@pytest.mark.usefixtures("_forgetting")
+def test_registered_overrides_pass_to_the_tensors_that_take_their_places(device):
+    params = start(shapes=LARGE)
+    MANAGER.override_config(params[1], "optim_bits", 32)
+    MANAGER.register_parameters(groups := [{"params": iter(params)}])
+    assert MANAGER.index2config == {(0, 1): {"optim_bits": 32}}
+    assert MANAGER.pid2config[id(params[1])] == {"optim_bits": 32}
+    assert widths(Adam8bit(start(device, shapes=LARGE))) == widths(Adam8bit(groups)) == [8, 32]
+    assert widths(Adam8bit(params[::-1])) == [32, 8]
+    assert widths(Adam8bit(start(shapes=[(128, 64)] * 2))) == [8, 8]
+    MANAGER.initialize()
+    assert widths(Adam8bit(start(shapes=LARGE))) == [8, 8]

@@ -1,5 +1,6 @@
 """Optimizers with 8-bit, 32-bit and paged state, under the names of bitsandbytes."""
 
+from kbit.optim import optimizer as optimizer
 from kbit.optim.adam import (
     Adam,
     Adam8bit,

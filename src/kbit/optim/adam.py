@@ -7,8 +7,8 @@ from typing_extensions import Unpack
 from kbit.kernels.update_args import Rule
 from kbit.layouts.moments import Slot
 from kbit.ops import rules
-from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
+from kbit.optim.stepwise import Stepwise
 
 ADAM_SLOTS = (
     Slot(1, "exp_avg"),
@@ -22,9 +22,10 @@ def adam_rule(group: Settings, step: int, bias_correction: bool = True) -> Rule:
     return rules.adam(step, beta1, beta2, group["eps"], bool(group["amsgrad"]), bias_correction)
 
 
-class Adam(Optimizer):
+class Adam(Stepwise):
     """`torch.optim.Adam`, except that weight decay is decoupled by default, as in bitsandbytes."""
 
+    optimizer_name = "adam"
     _slots = ADAM_SLOTS
     _beta_count = 2
     _decoupled = "decoupled_weight_decay"

@@ -7,16 +7,17 @@ from typing_extensions import Unpack
 from kbit.kernels.update_args import Rule
 from kbit.layouts.moments import Slot
 from kbit.ops import rules
-from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
+from kbit.optim.stepwise import Stepwise
 
 
-class AdEMAMix(Optimizer):
+class AdEMAMix(Stepwise):
     """AdamW, with `alpha` times a slow average of the gradients added to the fast one.
 
     `t_alpha` and `t_beta3` are the steps over which `alpha` and the third beta warm up.
     """
 
+    optimizer_name = "ademamix"
     _slots = Slot(1, None, stacked=2), Slot(2, None, divisor=True)
     _beta_count = 3
     _decoupled = True

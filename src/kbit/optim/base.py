@@ -45,6 +45,7 @@ class _Named(abc.ABCMeta):
 class Optimizer(torch.optim.Optimizer, metaclass=_Named):
     """A family gives its `_slots` and its `_rule`, and a preset its options as class keywords."""
 
+    args: Any
     _slots: ClassVar[tuple[Slot, ...]]
     _presets: ClassVar[Options] = {}
     _beta_count: ClassVar[int] = 0
@@ -66,6 +67,8 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
         self._carried: dict[Tensor, dict[str, Any]] = {}  # the overrides of a copy's original
         self._kept_wide: set[Tensor] = set()  # 32-bit by an override in the run that was loaded
         super().__init__(params, settings.with_options(own, self._presets, options))
+        if options.get("args") is not None:
+            self.args = options["args"]
 
     @property
     def optim_bits(self) -> int:
@@ -86,7 +89,7 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         self._check(group)
-        if group["lr"] < 0:
+        if group.get("lr", 0) < 0:
             raise ValueError(f"lr must not be negative, but is {group['lr']}")
         self._check_params(group["params"], group)
         self.param_groups.append(group)
@@ -104,14 +107,32 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a step is counted on the host, so a CUDA graph cannot replay it")
         with torch.no_grad():
-            for group, roster in self._prepare():
-                for policy, work, step in roster.advance():
-                    self._update(group, policy, work, step)
-        self._checker.storage.finish()
+            self._step()
         return loss
+
+    def _step(self) -> None:
+        for group, roster in self._prepare():
+            self._advance(group, roster)
+        self._checker.storage.finish()
+
+    def _advance(self, group: Settings, roster: Roster) -> None:
+        for policy, work, step in roster.advance():
+            self._update(group, policy, work, step)
+
+    def _follow_args(self) -> None:
+        """A change in `args` reaches the groups that had the default."""
+        if (args := vars(self).get("args")) is None:
+            return
+        for name, value in settings.from_args(args, self.defaults).items():
+            if value != (old := self.defaults.get(name)):
+                self.defaults[name] = value
+                for group in self.param_groups:
+                    if group.get(name, old) == old:
+                        group[name] = value
 
     def _prepare(self) -> list[tuple[Settings, Roster]]:
         """Check everything and create state, before any parameter changes."""
+        self._follow_args()
         rosters, overrides, start = [], self._overrides(), 0
         self._checker.storage.begin(stepping=True)
         for group in self.param_groups:
@@ -174,7 +195,7 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
         )
 
     def _overrides(self, loaded: bool = True) -> _Overrides:
-        found = current_overrides()
+        found = current_overrides(self.param_groups)
         wide = [(param, {"optim_bits": 32}) for param in self._kept_wide if loaded]
         for param, config in (*self._carried.items(), *wide):
             found[id(param)] = config | found.get(id(param), {})
@@ -207,12 +228,14 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
             return super().state_dict()
 
     @disable_dynamo
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
         """Load the state of a kbit, bitsandbytes or `torch.optim` optimizer of the same rule.
 
         It is copied, and converted to this optimizer's width. If it does not fit, a
-        `kbit.CheckpointError` says where, and the optimizer is unchanged.
+        `kbit.CheckpointError` says where, and the optimizer is unchanged. Whatever
+        `move_to_device` says, it goes where a step needs it.
         """
+        self._follow_args()
         loaded: list[Any] = []
 
         # The base method would cast codes and scales, so they go around it, inside users' hooks.
@@ -277,6 +300,7 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has new parameters, which the overrides by identity would miss.
+        self._follow_args()
         overrides = self._overrides()
         params = (param for group in self.param_groups for param in group["params"])
         carried = [(param, overrides[id(param)]) for param in params if id(param) in overrides]

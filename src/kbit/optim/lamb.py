@@ -6,11 +6,11 @@ from typing_extensions import Unpack
 
 from kbit.kernels.update_args import Rule
 from kbit.optim.adam import ADAM_SLOTS, adam_rule
-from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
+from kbit.optim.stepwise import Stepwise
 
 
-class LAMB(Optimizer):
+class LAMB(Stepwise):
     """Adam's direction and the decay, scaled to `max_unorm` times the norm of their parameter.
 
     Args:
@@ -19,6 +19,7 @@ class LAMB(Optimizer):
         trust_clip: Only ever scale down, as bitsandbytes does. False is the paper's rule.
     """
 
+    optimizer_name = "lamb"
     _slots = ADAM_SLOTS
     _beta_count = 2
     _decoupled = "adam_w_mode"

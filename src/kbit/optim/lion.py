@@ -7,13 +7,14 @@ from typing_extensions import Unpack
 from kbit.kernels.update_args import Rule
 from kbit.layouts.moments import Slot
 from kbit.ops import rules
-from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
+from kbit.optim.stepwise import Stepwise
 
 
-class Lion(Optimizer):
+class Lion(Stepwise):
     """Steps by the sign of a blend of momentum and gradient, with decoupled weight decay."""
 
+    optimizer_name = "lion"
     _slots = (Slot(1, "exp_avg"),)
     _beta_count = 2
     _decoupled = True

@@ -12,19 +12,20 @@ from kbit.distributed import dtensor
 from kbit.kernels.update_args import Rule
 from kbit.layouts.moments import Slot
 from kbit.ops import rules, update
-from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
 from kbit.optim.state.storage import Policy
+from kbit.optim.stepwise import Stepwise
 
 _ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
 
-class Muon8bit(Optimizer, optim_bits=8):
+class Muon8bit(Stepwise, optim_bits=8):
     """`torch.optim.Muon`, for matrices. It orthogonalizes one at a time, in a bfloat16 copy.
 
     Of a sharded matrix, each rank gathers and orthogonalizes the whole.
     """
 
+    optimizer_name = "muon"
     _slots = (Slot(1, "momentum_buffer"),)
     _hallmark = "ns_steps"
 

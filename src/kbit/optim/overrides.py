@@ -1,10 +1,20 @@
 """`GlobalOptimManager`: settings for single parameters, which any optimizer then follows."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
+
+
+class _Placed(NamedTuple):
+    config: dict[str, Any]
+    shapes: list[Size]
+    """Of the whole group, so that an optimizer of other parameters is left alone."""
+    original: "weakref.ref[Tensor]"
 
 
 class GlobalOptimManager:
@@ -28,9 +38,45 @@ class GlobalOptimManager:
         """Forget all overrides."""
         self._by_param = WeakIdKeyDictionary()
         self._by_module = WeakIdKeyDictionary()
+        self._by_place: dict[tuple[int, int], _Placed] = {}
+
+    @property
+    def pid2config(self) -> Mapping[int, dict[str, Any]]:
+        """The overrides by a parameter's id. This and the next two are for reading."""
+        return MappingProxyType({id(param): config for param, config in self._by_param.items()})
+
+    @property
+    def index2config(self) -> Mapping[tuple[int, int], dict[str, Any]]:
+        return MappingProxyType({place: each.config for place, each in self._by_place.items()})
+
+    @property
+    def module_weight_config_triple(self) -> Sequence[tuple[nn.Module, str, dict[str, Any]]]:
+        modules = self._by_module.items()
+        return tuple((module, *each) for module, configs in modules for each in configs.items())
+
+    @property
+    def uses_config_override(self) -> bool:
+        return bool(self._by_param or self._by_place)
 
     def register_parameters(self, params: Iterable[Tensor] | Iterable[dict[str, Any]]) -> None:
-        """Needless, since a parameter keeps its overrides when its model moves to a device."""
+        """Let the overrides that these have now pass to the tensors that take their places.
+
+        Give what the optimizer will get. It is for tensors that are replaced before that, as by
+        `p = p.cuda()`. A place is an index in a group whose parameters have these shapes.
+        """
+        if not self._by_param:
+            return
+        given: list[Any] = list(params)
+        groups = given if given and isinstance(given[0], dict) else [{"params": given}]
+        for gindex, group in enumerate(groups):
+            if isinstance(group["params"], Iterator):  # the optimizer has yet to read it
+                group["params"] = list(group["params"])
+            listed = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+            members = [each[1] if isinstance(each, tuple) else each for each in listed]  # if named
+            shapes = _shapes(members)
+            for pindex, param in enumerate(members):
+                if (config := self._by_param.get(param)) is not None:
+                    self._by_place[gindex, pindex] = _Placed(config, shapes, weakref.ref(param))
 
     def override_config(
         self,
@@ -62,16 +108,29 @@ class GlobalOptimManager:
 GlobalOptimManager._instance = GlobalOptimManager()
 
 
-def current_overrides() -> dict[int, dict[str, Any]]:
-    """By the id of the parameter. One that names the parameter wins over its module's."""
+def _shapes(params: Iterable[Tensor]) -> list[Size]:
+    return [param.shape for param in params]
+
+
+def _inherited(groups: Sequence[Mapping[str, Any]]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+    """The overrides of registered parameters that are not in `groups`, with their successors."""
+    if not (places := GlobalOptimManager.get_instance()._by_place):
+        return
+    present = {id(param) for group in groups for param in group["params"]}
+    shapes = functools.cache(lambda gindex: _shapes(groups[gindex]["params"]))
+    for (gindex, pindex), placed in places.items():
+        is_replaced = gindex < len(groups) and id(placed.original()) not in present
+        if is_replaced and shapes(gindex) == placed.shapes:
+            yield groups[gindex]["params"][pindex], placed.config
+
+
+def current_overrides(groups: Sequence[Mapping[str, Any]]) -> dict[int, dict[str, Any]]:
+    """By the id of the parameter. One that names it wins over its module's and its place's."""
     manager = GlobalOptimManager.get_instance()
-    pairs = [
-        (getattr(module, name, None), config)
-        for module, configs in manager._by_module.items()
-        for name, config in configs.items()
-    ]
+    triples = manager.module_weight_config_triple
+    pairs = [(getattr(module, name, None), config) for module, name, config in triples]
     found: dict[int, dict[str, Any]] = {}
-    for param, config in (*pairs, *manager._by_param.items()):
+    for param, config in (*_inherited(groups), *pairs, *manager._by_param.items()):
         found.setdefault(id(param), {}).update(config)
     return found
 

@@ -7,13 +7,14 @@ from typing_extensions import Unpack
 from kbit.kernels.update_args import Rule
 from kbit.layouts.moments import Slot
 from kbit.ops import rules
-from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
+from kbit.optim.stepwise import Stepwise
 
 
-class RMSprop(Optimizer):
+class RMSprop(Stepwise):
     """`torch.optim.RMSprop`. If it is centered, `state1` is the variance."""
 
+    optimizer_name = "rmsprop"
     _slots = (
         Slot(1, "square_avg", divisor=True),
         Slot(3, "grad_avg", when="centered"),
@@ -44,9 +45,10 @@ class RMSprop(Optimizer):
         return rules.rmsprop(group["alpha"], group["eps"], group["momentum"], group["centered"])
 
 
-class Adagrad(Optimizer):
+class Adagrad(Stepwise):
     """`torch.optim.Adagrad`."""
 
+    optimizer_name = "adagrad"
     _slots = (Slot(1, "sum", divisor=True, initial="initial_accumulator_value"),)
     _hallmark = "lr_decay"
 

@@ -44,6 +44,7 @@ DEFAULTS: Options = {
 STORAGE = ("optim_bits", "min_8bit_size", "is_paged")
 """These belong to an optimizer, and are not taken from a checkpoint that it loads."""
 
+_NO_SKIPPING = "skip_zeros is not supported: a zero gradient steps like any other"
 _NOT_NEGATIVE = frozenset(
     {"eps", "weight_decay", "momentum", "dampening", "alpha", "lr_decay", "max_unorm"}
     | {"initial_accumulator_value", "min_8bit_size", "t_alpha", "t_beta3", "ns_steps"}
@@ -56,12 +57,17 @@ def with_options(hyperparameters: Settings, presets: Options, options: Options) 
     args = given.pop("args", None)
     if unknown := given.keys() - DEFAULTS.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    if getattr(args, "skip_zeros", False):
-        raise ValueError("skip_zeros is not supported: a zero gradient steps like any other")
     defaults = {**hyperparameters, **DEFAULTS, **presets, **given}
-    for name in defaults.keys() & {*DEFAULTS, "max_unorm"}:
-        defaults[name] = getattr(args, name, defaults[name])
-    return defaults
+    return defaults | from_args(args, defaults)
+
+
+def from_args(args: Any, defaults: Settings) -> dict[str, Any]:
+    """The settings that an `args` object has. Any rule but Muon's takes a `max_unorm` that way."""
+    if getattr(args, "skip_zeros", False):
+        raise ValueError(_NO_SKIPPING)
+    adds_limit = bool(getattr(args, "max_unorm", 0)) and "ns_steps" not in defaults
+    names = [*DEFAULTS, "max_unorm"] if adds_limit or "max_unorm" in defaults else [*DEFAULTS]
+    return {name: getattr(args, name) for name in names if hasattr(args, name)}
 
 
 def check(settings: Settings, defaults: Settings, beta_count: int) -> None:
@@ -79,9 +85,10 @@ def check(settings: Settings, defaults: Settings, beta_count: int) -> None:
     fits = hasattr(betas, "__len__") and len(betas) == beta_count
     if not (fits and all(_is_number(beta) and 0 <= beta < 1 for beta in betas)):
         raise ValueError(f"betas must be {beta_count} numbers from 0 to below 1, not {betas!r}")
-    for name in {"skip_zeros", "max_unorm"} - defaults.keys():
-        if settings.get(name):
-            raise ValueError(f"this optimizer does not support {name}")
+    if settings.get("skip_zeros"):
+        raise ValueError(_NO_SKIPPING)
+    if settings.get("max_unorm") and "max_unorm" not in defaults:
+        raise ValueError("this optimizer does not support max_unorm")
     if (bits := settings["optim_bits"]) not in (8, 32):
         raise ValueError(f"optim_bits must be 8 or 32, not {bits!r}")
     if (percentile := settings["percentile_clipping"]) not in range(HISTORY + 1):

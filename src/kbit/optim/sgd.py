@@ -1,17 +1,23 @@
 """SGD with momentum, and LARS."""
 
+import functools
+from typing import Any
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import Unpack
 
 from kbit.kernels.update_args import Rule
 from kbit.layouts.moments import Slot
 from kbit.ops import rules
-from kbit.optim.base import Optimizer
 from kbit.optim.settings import Options, Settings
+from kbit.optim.state.loading import is_coded
+from kbit.optim.stepwise import Stepwise
 
 
-class _Momentum(Optimizer):
+class _Momentum(Stepwise):
+    optimizer_name = "momentum"
     _slots = (Slot(1, "momentum_buffer", when="momentum"),)
     _hallmark = "dampening"
     _first_beta = "momentum"
@@ -50,6 +56,8 @@ class LARS(_Momentum):
             give it in "Large Batch Optimization for Deep Learning", 2020.
     """
 
+    optimizer_name = "lars"
+
     def __init__(
         self,
         params: ParamsT,
@@ -67,7 +75,7 @@ class LARS(_Momentum):
 
 
 class PytorchLARS(LARS):
-    """`LARS`, with a default learning rate."""
+    """`LARS`, with a default learning rate, whose `state1` is also its `momentum_buffer`."""
 
     def __init__(
         self,
@@ -82,6 +90,41 @@ class PytorchLARS(LARS):
     ) -> None:
         shared = lr, momentum, dampening, weight_decay, nesterov
         super().__init__(params, *shared, max_unorm=max_unorm, **options)
+
+    @functools.cached_property
+    def _shown(self) -> WeakIdKeyDictionary:
+        """The buffers that were given both names, to tell under which a user has put another."""
+        return WeakIdKeyDictionary()
+
+    def _step(self) -> None:
+        self._take_buffers()
+        super()._step()
+        self._show_buffers()
+
+    def state_dict(self) -> dict[str, Any]:
+        """With `state1` alone: `torch.distributed.checkpoint` needs the keys that were saved."""
+        self._take_buffers()
+        saved = super().state_dict()
+        saved["state"] = {index: dict(entry) for index, entry in saved["state"].items()}
+        self._show_buffers()
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
+        super().load_state_dict(state_dict, move_to_device)
+        self._show_buffers()
+
+    def _take_buffers(self) -> None:
+        for entry in self.state.values():
+            buffer = entry.pop("momentum_buffer", None)
+            if buffer is not None and buffer not in self._shown:
+                entry["state1"] = buffer
+                entry.setdefault("step", 1)
+
+    def _show_buffers(self) -> None:
+        for entry in self.state.values():
+            if "state1" in entry and not is_coded(entry):
+                entry["momentum_buffer"] = entry["state1"]
+                self._shown[entry["state1"]] = None
 
 
 class SGD8bit(SGD, optim_bits=8):

@@ -60,7 +60,8 @@ def import_group(
     merged = {**group, **saved, **{name: group[name] for name in STORAGE}}
     hallmarks = saved.keys() & _HALLMARKS
     is_peers = hallmarks == {"betas"} and not saved.keys() & {"optim_bits", "amsgrad", "t_alpha"}
-    if is_peers and not saved["betas"][1]:  # its SGD, RMSprop or Adagrad
+    keeps_pair = "betas" in defaults and not defaults["betas"][1]  # as `Optimizer1State` does
+    if is_peers and not saved["betas"][1] and not keeps_pair:  # its SGD, RMSprop or Adagrad
         beta = merged.pop("betas")[0]
         hallmarks = {("centered" if beta else "lr_decay") if saved.get("eps") else "dampening"}
         merged |= {first_beta: beta} if first_beta else {}
@@ -84,10 +85,17 @@ def _is_number(value: object) -> bool:
     return abs(value) < 2**63 if isinstance(value, int) else isinstance(value, numbers.Real)
 
 
+def unwrapped(entry: Mapping[str, Any]) -> Entry:
+    """bitsandbytes saves an entry's tensors one level down."""
+    flat = {**entry, **entry.get(_WRAPPER, {})}
+    flat.pop(_WRAPPER, None)
+    return flat
+
+
 def check_entry(param: Tensor, entry: object) -> None:
     if not isinstance(entry, Mapping) or not isinstance(entry.get(_WRAPPER, {}), Mapping):
         raise CheckpointError("it is not a dict")
-    for key, value in {**entry, **entry.get(_WRAPPER, {})}.items():
+    for key, value in unwrapped(entry).items():
         is_ours = key in ("step", HISTORY_KEY) or _MOMENT_KEY.fullmatch(str(key))
         if is_ours and value is not None and (key != "step" or isinstance(value, Tensor)):
             shard = local(value) if isinstance(value, Tensor) else value
@@ -99,8 +107,7 @@ def check_entry(param: Tensor, entry: object) -> None:
 
 def import_entry(param: Tensor, saved: Mapping[str, Any], slots: Sequence[Slot]) -> Entry:
     """A new dict with the same tensors. Keys that a user added are kept."""
-    entry = {**saved, **saved.get(_WRAPPER, {})}
-    entry = {k: v for k, v in entry.items() if v is not None and k not in (_WRAPPER, *_SCRATCH)}
+    entry = {k: v for k, v in unwrapped(saved).items() if v is not None and k not in _SCRATCH}
     if "grad_avg" in entry and "square_avg" in entry:  # centered RMSprop: kbit keeps the variance
         square, mean = entry["square_avg"].float(), entry["grad_avg"].float()
         entry["square_avg"] = (
