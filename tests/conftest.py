@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-collect_ignore = ["aliased_flows.py"]  # it needs a process of its own
+collect_ignore_glob = ["aliased_*.py"]  # they need a process of their own
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

@@ -29,10 +29,10 @@ assert "bitsandbytes" not in sys.modules
 import bitsandbytes as bnb, bitsandbytes.nn.parametrize
 from bitsandbytes.autograd._functions import MatmulLtState
 from bitsandbytes.optim.adamw import AdamW8bit
-assert (bnb, bnb.nn.__name__, AdamW8bit) == (kbit, "kbit.nn", kbit.optim.AdamW8bit)
+assert (bnb.nn, AdamW8bit, MatmulLtState) == (kbit.nn, kbit.optim.AdamW8bit, kbit.MatmulLtState)
 assert pickle.loads(b"cbitsandbytes.nn.modules\\nParams4bit\\n.") is kbit.nn.Params4bit
 try:
-    import bitsandbytes.cextension
+    import bitsandbytes.backends
 except ModuleNotFoundError:
     print(importlib.metadata.version("bitsandbytes"))"""
     assert run_python("-c", code).strip() == "0.50.2+kbit"
@@ -42,9 +42,9 @@ def test_the_variable_reaches_subprocesses_and_loads_nothing():
     if not any(importlib.metadata.distributions(name="kbit")):
         pytest.skip("the start-up hook comes with an install")
     child = "import sys; print({'torch', 'kbit'} & {*sys.modules}); "
-    child += "import bitsandbytes; print(bitsandbytes.__name__)"
+    child += "import bitsandbytes; print(bitsandbytes.nn.__name__)"
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
-    assert run_python("-c", parent, **ON).split() == ["set()", "kbit"]
+    assert run_python("-c", parent, **ON).split() == ["set()", "kbit.nn"]
 
 
 def test_it_is_too_late_after_the_real_one(bnb):
@@ -60,7 +60,7 @@ probes = is_bitsandbytes_available, peft.import_utils.is_bnb_4bit_available
 assert not any(probe() for probe in probes)
 with warnings.catch_warnings(record=True) as caught:
     kbit.as_bitsandbytes()
-assert all(probe() for probe in probes) and integration.bnb is kbit
+assert all(probe() for probe in probes) and integration.bnb.nn is kbit.nn
 print(caught[0].message)"""
     assert "peft looked for bitsandbytes" in run_python("-c", HIDDEN + code)
 
@@ -68,8 +68,8 @@ print(caught[0].message)"""
 @pytest.mark.slow
 def test_scripts_for_bitsandbytes_run(device):
     pytest.importorskip("peft")
-    flows = str(Path(__file__).with_name("aliased_flows.py"))
+    files = [*map(str, sorted(Path(__file__).parent.glob("aliased_*.py")))]
     marks = "gpu" if device.type == "cuda" else "not gpu"
-    arguments = [flows, "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marks]
+    arguments = [*files, "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marks]
     code = f"import kbit, pytest, sys; sys.exit(pytest.main({arguments!r}))"
     assert " passed" in run_python("-c", code, **ON)

@@ -15,12 +15,13 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-NAME, VERSION = "bitsandbytes", "0.50.2+kbit"
+NAME, RELEASE = "bitsandbytes", "0.50.2"
+VERSION = f"{RELEASE}+kbit"
 # Modules of bitsandbytes whose names are elsewhere in kbit.
-_MOVED = {
-    **{f".optim.{name}": ".optim" for name in ("adagrad", "adamw", "lars", "optimizer")},
-    **dict.fromkeys((".autograd", ".autograd._functions"), ".functional.llm_int8"),
-}
+MOVED = {f".optim.{name}": ".optim" for name in ("adagrad", "adamw", "lars")}
+# Those that kbit has only for the alias, beside the top module.
+OWN_MODULES = "autograd", "cextension", "cuda_specs", "utils"
+_TOP = Path(__file__).with_name("_bitsandbytes") / "__init__.py"
 # The probes that libraries cache.
 _PROBES = {
     "transformers.utils.import_utils": ("is_bitsandbytes_available",),
@@ -31,7 +32,7 @@ _PROBES = {
 class _Distribution(importlib.metadata.Distribution):
     def read_text(self, filename: str) -> str | None:
         metadata = f"Metadata-Version: 2.1\nName: {NAME}\nVersion: {VERSION}\n"
-        return metadata if filename == "METADATA" else None
+        return {"METADATA": metadata, "top_level.txt": NAME}.get(filename)
 
     def locate_file(self, path: Any) -> Any:
         return Path(__file__).parent / path
@@ -61,19 +62,18 @@ class _Finder(Redirect):
 
     answers_as = NAME  # marks one, also if it is of the copy of this class that the hook made
 
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name == NAME:
+            return importlib.util.spec_from_file_location(name, _TOP)
+        return super().find_spec(name, path, target)
+
     def _target(self, name: str) -> str | None:
-        if name.partition(".")[0] != NAME:
+        top, *inner = name.split(".")
+        if top != NAME or inner[0] in (*OWN_MODULES, "__main__"):  # Python finds those itself
             return None
         rest = name.removeprefix(NAME)
-        own = "kbit" + _MOVED.get(rest, rest)
-        return own if not rest or importlib.util.find_spec(own) else None
-
-    def exec_module(self, module: Any) -> None:
-        if module.__name__ == f"{NAME}.autograd":  # it has to stay a package
-            own = importlib.import_module(module.__spec__.loader_state)
-            vars(module).update(matmul=own.matmul, MatmulLtState=own.MatmulLtState)
-        else:
-            super().exec_module(module)
+        own = "kbit" + MOVED.get(rest, rest)
+        return own if importlib.util.find_spec(own) else None
 
     def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
         if (getattr(context, "name", None) or NAME).lower() == NAME:

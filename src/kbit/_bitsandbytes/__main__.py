@@ -1,0 +1,5 @@
+"""`python -m bitsandbytes` diagnoses an install."""
+
+from kbit.cli import main
+
+main(["doctor"])
