@@ -133,12 +133,12 @@ u32 rounded(double value) {
   return std::signbit(value) << 15 | ((exponent - kLeast) << kMantissa) + whole;
 }
 
-// Adds a 16 x 16 matrix, which the warp shows, times the 16 x 8 matrix `b`.
+// Adds a matrix of 16 x `depth`, which the warp shows, times the matrix `b` of `depth` x 8.
 template <class B>
-void multiply(const Operand* sums, B b) {
+void multiply(const Operand* sums, B b, int depth = 16) {
   for (int i = 0; i < 4; i++) {
     double sum = as_float(sums[i].bits);
-    for (int k = 0; k < 16; k++) {
+    for (int k = 0; k < depth; k++) {
       const u32 a = words_of(lane() / 4 * 4 + k % 8 / 2)[i / 2 + k / 8 * 2] >> k % 2 * 16;
       sum += widened(a) * widened(b(k, lane() % 4 * 2 + i % 2));
     }
@@ -184,7 +184,7 @@ void ptx(const char* text, std::initializer_list<Operand> outs = {},
     out->set(half(0) | half(16));
   } else if (is("lop3.b32 %0, %1, %2, %3, 0xea")) {
     out->set(in(0) & in(1) | in(2));
-  } else if (is("cvt.rn.")) {
+  } else if (is("cvt.rn.") || strstr(text, "a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {b, a}")) {
     out->set(rounded(as_float(in(0))) << 16 | rounded(as_float(in(1))));
   } else if (is("cvt.f32.f16")) {
     out->set(as_bits(widened(in(0), 10)));
@@ -199,6 +199,9 @@ void ptx(const char* text, std::initializer_list<Operand> outs = {},
     show(given, 6);
     multiply(out,
              [](int k, int n) { return words_of(4 * n + k % 8 / 2)[4 + k / 8] >> k % 2 * 16; });
+  } else if (is("mma.sync.aligned.m16n8k8")) {
+    show(given, 3);
+    multiply(out, [](int k, int n) { return words_of(4 * n + k / 2)[2] >> k % 2 * 16; }, 8);
   } else if (is("wgmma.mma_async.sync.aligned.m64n")) {
     show(given, 4);
     const u32 start = in(4) % (1 << 14) * 16;

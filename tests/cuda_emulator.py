@@ -56,7 +56,7 @@ def _build(name, defines, architecture):
         header = Path(__file__).with_suffix(".h")
         source = f'#include "{header}"\n#include "{name}.cu"\n{_ENTRY % name}'
         options = [f"-D{key}={value}" for key, value in defines]
-        options += [f"-D__CUDA_ARCH__={architecture}0", "-I", folder, "-o", f"{folder}/kernel.so"]
+        options += [f"-DARCH={architecture}", "-I", folder, "-o", f"{folder}/kernel.so"]
         subprocess.run(["g++", *_OPTIONS, *options], input=source, text=True, check=True)
         return ctypes.CDLL(f"{folder}/kernel.so").launch
 

@@ -115,7 +115,8 @@ def test_layers_that_bitsandbytes_wrote(tmp_path, bnb, name, nested):
             weight, quant_type="nf4", compress_statistics=nested
         )
         own = {f"{key}.{part}": value for part, value in state.as_dict(packed=True).items()}
-        return {key: codes} | own, bnb.functional.dequantize_4bit(codes, state)
+        state.shape = torch.Size([weight.numel()])  # with AVX-512 it misreads blocks that span rows
+        return {key: codes} | own, bnb.functional.dequantize_4bit(codes, state).view(weight.shape)
 
     want = as_bitsandbytes(tmp_path, name, store)
     for model in kbit.load(tmp_path), kbit.load(tmp_path, mixture(name)):

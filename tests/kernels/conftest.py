@@ -8,6 +8,7 @@ import torch
 
 import kbit
 from kbit.kernels import cpu
+from kbit.kernels.interface import OFFERED_WITH
 
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _SETS = [*cpu.library.available()]
@@ -16,7 +17,6 @@ _BACKENDS += [] if _INTERPRETED else ["reference-gpu", "cuda"]
 # What dispatch puts an operation together from, for a backend that lacks it.
 _INSTEAD = {"nest": "quantize", "plan_rounded_linear": "plan_linear"}
 _INSTEAD |= {"plan_linear": "plan_dequantize", "plan_grouped": "plan_dequantize"}
-_OFFERED_WITH = {"measure": "update", "fake_quantize_backward": "fake_quantize"}
 
 
 def _module(backend):
@@ -24,7 +24,7 @@ def _module(backend):
 
 
 def _own_operation(backend, operation):
-    while operation and _OFFERED_WITH.get(operation, operation) not in _module(backend).OFFERS:
+    while operation and OFFERED_WITH.get(operation, operation) not in _module(backend).OFFERS:
         operation = _INSTEAD.get(operation)
     return operation
 
@@ -97,7 +97,7 @@ def backend_device(request, monkeypatch):
     if name == "cpu":
         _use_instruction_set(variant, monkeypatch)
     module, mark, ran = _module(name), request.node.get_closest_marker("runs"), set()
-    for operation in {*module.OFFERS, *_OFFERED_WITH} & vars(module).keys():
+    for operation in {*module.OFFERS, *OFFERED_WITH} & vars(module).keys():
         recorded_as = "quantize" if operation == "quantize_rows" else operation
         function = _recording(getattr(module, operation), recorded_as, ran)
         monkeypatch.setattr(module, operation, function)

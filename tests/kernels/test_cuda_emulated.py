@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 from cuda_emulator import emulate
+from gpu_support import GPUS
 from kernel_support import random_weight
 from support import COMPACT_FORMATS, assert_close, assert_equal, exact_linear
 
@@ -141,6 +142,18 @@ def test_fewer_warps_make_room_on_a_small_gpu(monkeypatch, name):
     launched = emulate(monkeypatch, Device(86, 82, 99 * 1024))
     check(random_weight(name, 17, 14336), 1, HALF)
     assert launched[0].threads < 512
+
+
+@pytest.mark.parametrize("format", sample(FORMATS, "nf4"), ids=str)
+@pytest.mark.parametrize(
+    ("rows", "width"), [(11, 2304), pytest.param(1, 160, marks=pytest.mark.thorough)]
+)
+def test_a_t4_copies_through_registers(monkeypatch, format, rows, width):
+    launched = emulate(monkeypatch, Device(*GPUS["sm_75"]._replace(processors=2)))
+    weight = random_weight(format, 37, 256 if width < 256 and "_k" in format.name else width)
+    check(weight, rows, HALF)
+    assert launched[0].defines["DEPTH"] == 1
+    assert cuda.plan_linear(torch.empty(rows, weight.shape[1], dtype=BFLOAT), weight) is None
 
 
 def test_the_stored_codebook_is_used_beside_offsets(launched):

@@ -1,21 +1,33 @@
-"""The GPU kernels compile, which needs no GPU."""
+"""The GPU kernels compile, which needs no GPU. `make test-gpu-builds` covers all architectures."""
 
+import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from gpu_support import GPUS
 from support import run_python
 
-from kbit import Format
+from kbit import BackendUnavailableError, Format
 
 pytest.importorskip("cuda.bindings")
-from kbit.kernels import cuda
+from kbit.kernels import cuda, gpu
 from kbit.kernels.cuda import compiler, few_rows, many_rows
 from kbit.kernels.cuda.driver import Device
 from kbit.kernels.cuda.int8_matmul import choose, choose_gather
 
-DEVICES = {80: Device(80, 108, 163 * 1024), 90: Device(90, 132, 227 * 1024)}
+DEVICES = {each.architecture: Device(*each) for each in GPUS.values() if each.architecture}
 SMALL = few_rows.choose(1, (16, 64), Format("nf4"), torch.float16, DEVICES[80])
+
+
+def all_but(quick, cases):
+    return [
+        pytest.param(case, marks=[pytest.mark.thorough] * (case not in quick)) for case in cases
+    ]
+
+
+on_each_architecture = pytest.mark.parametrize("arch", all_but([75, 90], DEVICES))
 
 
 def build(kernel, arch=80):
@@ -25,16 +37,28 @@ def build(kernel, arch=80):
     return cubin
 
 
+def native(dtype, arch):
+    return dtype if arch >= 80 else torch.float16
+
+
 @pytest.fixture(autouse=True)
 def _empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KBIT_CACHE_DIR", str(tmp_path))
 
 
-@pytest.mark.parametrize("arch", DEVICES)
 @pytest.mark.slow
-def test_triton_compiles(arch):
+@pytest.mark.parametrize(
+    ("name", "extent"),
+    [
+        *((name, "each") for name in ("sm_75", "sm_90", "gfx942")),
+        *(pytest.param(name, "all", marks=pytest.mark.thorough) for name in GPUS),
+    ],
+)
+def test_triton_compiles(name, extent):
     pytest.importorskip("triton")
-    printed = run_python(Path(__file__).with_name("compile_triton.py"), arch, TRITON_INTERPRET=None)
+    script = Path(__file__).with_name("compile_triton.py")
+    paths = os.pathsep.join(sys.path)
+    printed = run_python(script, name, extent, TRITON_INTERPRET=None, PYTHONPATH=paths)
     assert {line.split()[0] for line in printed.splitlines()} == {
         "quantize_kernel",
         "sum_kernel",
@@ -66,7 +90,7 @@ def test_triton_compiles(arch):
     }
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@on_each_architecture
 @pytest.mark.parametrize(
     ("rows", "shape", "format", "dtype"),
     [
@@ -85,7 +109,7 @@ def test_triton_compiles(arch):
     ],
 )
 def test_few_rows_compiles(arch, rows, shape, format, dtype):
-    build(few_rows.choose(rows, shape, format, dtype, DEVICES[arch]), arch)
+    build(few_rows.choose(rows, shape, format, native(dtype, arch), DEVICES[arch]), arch)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +127,8 @@ def test_few_rows_compiles(arch, rows, shape, format, dtype):
 )
 def test_many_rows_compiles_for_sm_90_alone(rows, shape, format, dtype):
     build(many_rows.choose(rows, shape, format, dtype, DEVICES[90]), 90)
-    assert many_rows.choose(rows, shape, format, dtype, DEVICES[80]) is None
+    others = [device for arch, device in DEVICES.items() if arch != 90]
+    assert not any(many_rows.choose(rows, shape, format, dtype, device) for device in others)
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(300, torch.float16), (4096, torch.bfloat16)])
@@ -112,16 +137,42 @@ def test_int8_matmul_compiles(rows, dtype):
     build(choose_gather(4096, dtype, DEVICES[90]), 90)
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@on_each_architecture
 def test_few_rows_compiles_for_several_weights(arch):
-    kernel = few_rows.choose(1, (6144, 4096), Format("nf4"), torch.bfloat16, DEVICES[arch])
+    kernel = few_rows.choose(1, (6144, 4096), Format("nf4"), torch.float16, DEVICES[arch])
     build(few_rows.for_step(kernel, [4096, 1024, 1024]), arch)
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@on_each_architecture
 @pytest.mark.parametrize("format", [Format("nf4", nested=True), Format("int8")], ids=str)
 def test_few_rows_compiles_for_experts(arch, format):
-    build(few_rows.for_pairs(8, (1536, 2048), format, torch.bfloat16, DEVICES[arch]), arch)
+    build(few_rows.for_pairs(8, (1536, 2048), format, torch.float16, DEVICES[arch]), arch)
+
+
+@pytest.mark.parametrize("arch", [75, 86])
+def test_older_paths_compile_for_a_newer_gpu(arch):
+    kernel = few_rows.choose(1, (4096, 4096), Format("nf4"), torch.float16, DEVICES[arch])
+    forced = kernel._replace(defines=kernel.defines | {"ARCH": arch})
+    assert build(forced, 90) != build(kernel, 90)
+
+
+@pytest.mark.parametrize(("forced", "want"), [("", 86), ("sm_75", 75), ("sm_89", 86)])
+def test_an_older_architecture_can_be_forced(monkeypatch, forced, want):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
+    monkeypatch.setenv("KBIT_GPU_CAPABILITY", forced)
+    assert gpu.architecture.__wrapped__(torch.device("cuda")) == want
+    monkeypatch.setenv("KBIT_GPU_CAPABILITY", "turing")
+    with pytest.raises(ValueError, match="sm_75, sm_80"):
+        gpu.architecture.__wrapped__(torch.device("cuda"))
+
+
+def test_an_amd_gpu_is_not_taken_for_the_nvidia_one_of_its_number(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    assert gpu.architecture.__wrapped__(torch.device("cuda")) == 0
+    with pytest.raises(BackendUnavailableError, match="NVIDIA"):
+        cuda.load()
 
 
 def test_tiling_fits_a_small_gpu_or_declines():
@@ -146,7 +197,7 @@ def test_cache_that_cannot_be_written(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("capability", "runs"), [((7, 5), False), ((8, 0), True), ((99, 0), False)]
+    ("capability", "runs"), [((7, 0), False), ((7, 5), True), ((99, 0), False)]
 )
 def test_other_gpus_are_left_to_triton(capability, runs, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)

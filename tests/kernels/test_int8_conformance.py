@@ -1,11 +1,15 @@
 """The 8-bit encoder and the int8 matmul on every backend, against exact arithmetic."""
 
+import importlib
+from unittest import mock
+
 import pytest
 import torch
 from support import DTYPES, assert_close, assert_equal
 
 import kbit
 from kbit import functional as F
+from kbit.kernels import dispatch, reference
 from kbit.kernels.interface import Scaling
 from kbit.ops import int8
 
@@ -106,3 +110,26 @@ def test_sums_too_long_for_int32(device):
     assert_close(y, torch.full((2, 2), 140_001.0))
     with pytest.raises(ValueError, match="overflow"):
         int8.exact_matmul(a, a)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (67, 133, 33), (40, 64, 128)], ids=str)
+@pytest.mark.runs("int8_matmul", only=["triton"])
+def test_a_t4_leaves_the_product_to_pytorch(backend_device, monkeypatch, sizes):
+    def strict_int_mm(a, b):
+        """With the limits that it has on such a GPU."""
+        assert (len(a) > 16, a.shape[1] % 8, b.shape[1] % 8) == (True, 0, 0)
+        assert a.is_contiguous() & b.T.is_contiguous()
+        return torch._int_mm(a, b)
+
+    module = importlib.import_module("kbit.kernels.triton.int8_matmul")
+    monkeypatch.setattr(module.gpu, "precedes_ampere", lambda _: True)
+    monkeypatch.setattr(module, "int_mm", spy := mock.Mock(side_effect=strict_int_mm))
+    rows, height, width = sizes
+    x = torch.randn(rows, width, device=backend_device).half() * 3
+    b = torch.randint(-128, 128, (height, width), dtype=torch.int8, device=backend_device)
+    a, a_scales, outliers = dispatch.quantize_rows(x, None, 6.0)
+    b_scales, bias = torch.rand(2, height, device=backend_device)
+    scaling = Scaling(x.dtype, a_scales, b_scales, bias.half(), x, outliers)
+    assert_equal(dispatch.int8_matmul(a, b, None), reference.int8_matmul(a, b, None))
+    assert_close(dispatch.int8_matmul(a, b, scaling), reference.int8_matmul(a, b, scaling))
+    assert spy.call_count == 2

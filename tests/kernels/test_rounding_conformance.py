@@ -31,10 +31,9 @@ def test_values_and_gradients(backend_device, dtype, name, count, block_size):
     zeros = torch.randint(-3, 3, (blocks,)).float() if block_size == 27 else None
     how = Rounding(GRIDS[name], block_size, scales, zeros)
     there = x.to(backend_device), moved(how, backend_device)
-    backend = dispatch.rounding_backend(there[0], how.grid)
-    assert_equal(backend.fake_quantize(*there), reference.fake_quantize(x, how))
+    assert_equal(dispatch.fake_quantize(*there), reference.fake_quantize(x, how))
     mask = name != "signs" or dtype == torch.float32
-    got = backend.fake_quantize_backward(grad.to(backend_device), *there, mask)
+    got = dispatch.fake_quantize_backward(grad.to(backend_device), *there, mask)
     want = reference.fake_quantize_backward(grad, x, how, mask)
     assert_equal(got[0], want[0])
     assert_close(got[1], want[1], 1e-5)  # sums of terms that mostly cancel
@@ -47,7 +46,7 @@ def test_ties_and_special_values(backend_device, name):
     how = Rounding(GRIDS[name], 10, torch.tensor([1.0, 0.0]))
     there = x.to(backend_device), moved(how, backend_device)
     levels = [0, 2, -2, 7, -8, 0, 0, 7, -8] if name == "int4" else [1, 1, -1, 1, -1, 1, 1, 1, -1]
-    got = dispatch.rounding_backend(there[0], how.grid).fake_quantize(*there)
+    got = dispatch.fake_quantize(*there)
     assert_equal(got, torch.tensor([*levels, torch.nan, 0, 0]))
 
 

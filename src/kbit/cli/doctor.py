@@ -2,6 +2,7 @@
 
 import os
 import platform
+import warnings
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,28 +11,34 @@ import torch
 import typer
 
 from kbit._version import __version__
-from kbit.cli import options, terminal
-from kbit.kernels import dispatch
+from kbit.cli import options, terminal, trials
+from kbit.kernels import dispatch, failures
 from kbit.methods import quantize_tensor
-from kbit.ops import linear, which_backend
+from kbit.ops import which_backend
 
 _PACKAGES = ("torch", "triton", "cuda-bindings", "safetensors", "transformers", "bitsandbytes")
 
 
 def doctor(as_json: options.Json = False) -> None:
-    """Show versions, devices and backends, and check a matmul on each device."""
+    """Show versions, devices and backends, and try each kind of kernel on each device."""
     statuses = {name: dispatch.status(name) for name in dispatch.BACKENDS}
     backends = {
         name: {"available": status.backend is not None, "detail": status.detail}
         for name, status in statuses.items()
     }
     names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    devices = {name: _examine(torch.device(name)) for name in names}
+    names += ["mps"] * torch.backends.mps.is_available()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "kbit's ")  # the tables say it
+        devices = {name: _examine(torch.device(name)) for name in names}
+    failed = [
+        {"device": str(site.device), "backend": site.backend, "kernel": site.job, "cause": cause}
+        for site, cause in failures.causes.items()
+    ]
     forced = os.environ.get("KBIT_BACKEND") or None
     if as_json:
-        terminal.show_json(
-            {"versions": versions(), "backends": backends, "devices": devices, "forced": forced}
-        )
+        found = {"versions": versions(), "backends": backends, "devices": devices}
+        terminal.show_json({**found, "forced": forced, "failed_kernels": failed})
     else:
         rows = [(name, version or "not installed") for name, version in versions().items()]
         terminal.show_table(["Package", "Version"], rows, numeric=False)
@@ -47,6 +54,10 @@ def doctor(as_json: options.Json = False) -> None:
             [(name, *found.values()) for name, found in devices.items()],
             numeric=False,
         )
+        if failed:
+            terminal.show("\nThese kernels failed, so slower ones run in their place:")
+            lines = [[*each.values()] for each in failed]
+            terminal.show_table(["Device", "Backend", "Kernel", "Cause"], lines, numeric=False)
     if any(found["check"] != "ok" for found in devices.values()):
         raise typer.Exit(1)
 
@@ -73,12 +84,11 @@ def device_name(device: torch.device) -> str:
 def _examine(device: torch.device) -> dict[str, Any]:
     found = {"name": device_name(device), "backend": "none"}
     try:
-        dtype = torch.float16 if device.type == "cuda" else torch.float32
+        dtype = torch.float32 if device.type == "cpu" else torch.float16
+        faults = [trials.fault_of(name, device, dtype) for name in trials.TRIALS]
         x = torch.randn(1, 256, dtype=dtype, device=device)
         weight = quantize_tensor(torch.randn(64, 256, device=device))
         found["backend"] = str(which_backend(x, weight))
-        expected = x.float() @ weight.dequantize().T
-        error = float((linear(x, weight) - expected).norm() / expected.norm())
-        return found | {"check": "ok" if error < 0.01 else f"wrong: relative error {error:.2g}"}
+        return found | {"check": "; ".join(filter(None, faults)) or "ok"}
     except Exception as error:  # whatever went wrong is what the user came to learn
         return found | {"check": f"failed: {error}"}

@@ -52,7 +52,7 @@ class Stack:
         self.slots = Slots(len(blueprint.blocks), like.device)
         self._steps = [*self._all_steps(blueprint)]
         self._runs: list[Run] = dispatch.plan_steps(self._steps)
-        self._awaits_capture = like.is_cuda and dispatch.can_capture(self._steps)
+        self._awaits_capture = like.is_cuda
         self.is_graph = False
 
     def _all_steps(self, blueprint: Blueprint) -> Iterator[Step]:
@@ -77,12 +77,15 @@ class Stack:
         for run in self._runs:
             run()
         # The first run has compiled the kernels, which a capture could not.
-        if self._awaits_capture and not self.is_graph:
+        if self._awaits_capture:
             self._capture()
+            self._awaits_capture = False
         self.slots.advance()
         return self._buffer("normed", self.hidden.shape[1])
 
     def _capture(self) -> None:
+        if not dispatch.can_capture(self._steps):
+            return
         graph, device = torch.cuda.CUDAGraph(), self.hidden.device
         side = _side_stream(torch.cuda.current_stream(device))
         with CAPTURING, torch.cuda.device(device), torch.cuda.stream(side):
@@ -92,6 +95,8 @@ class Stack:
                     run()
             finally:
                 graph.capture_end()
+        if not dispatch.can_capture(self._steps):  # a kernel failed meanwhile
+            return
         # From here on it holds no weight, so it can be kept without keeping one alive.
         self._runs, self._steps, self.is_graph = [graph.replay], [], True
 

@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,18 +15,20 @@ from torch import Tensor
 from kbit._extras import require
 from kbit.formats import QuantizedTensor
 from kbit.formats.activations import WEIGHT_ONLY, Activations
-from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
 from kbit.formats.rows import rows_of
 from kbit.formats.tensor import assemble, in_order, in_stored_order, parts_of, spec_of
-from kbit.kernels import interface
+from kbit.kernels import failures, interface
+from kbit.kernels.failures import Site
 from kbit.kernels.interface import (
     KERNEL_TYPES,
+    OFFERED_WITH,
     Backend,
     BackendUnavailableError,
     DequantizeKernel,
     GroupedKernel,
     Grouping,
+    KernelError,
     Kind,
     LinearKernel,
     Rounding,
@@ -42,6 +44,7 @@ from kbit.kernels.update_args import Batch, Rule
 
 BACKENDS = ("cuda", "triton", "cpu", "reference")
 _PREFERENCE = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
 
 class Status(NamedTuple):
@@ -152,7 +155,10 @@ def candidates(operation: str, device: torch.device, codes: Kind) -> Iterator[tu
             _warned.add(name)
             message = f"kbit's {name} backend is unavailable, so a slower one runs: {detail}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        if backend and codes in backend.OFFERS.get(operation, ()) and backend.runs_on(device):
+        if backend is None or Site(name, operation, codes, device) in failures.causes:
+            continue
+        offered = backend.OFFERS.get(OFFERED_WITH.get(operation, operation), ())
+        if codes in offered and backend.runs_on(device):
             yield name, backend
 
 
@@ -160,87 +166,148 @@ def pick(operation: str, device: torch.device, codes: Kind) -> tuple[str, Backen
     return next(candidates(operation, device, codes))
 
 
+def _serving(operation: str, device: torch.device, codes: Kind) -> list[tuple[Site, Backend]]:
+    """The `candidates`, remembered."""
+    key = operation, device, codes
+    if (found := plans.get(key)) is None:
+        offering = candidates(operation, device, codes)
+        found = [(Site(name, operation, codes, device), backend) for name, backend in offering]
+        plans[key] = found
+    return found
+
+
+def _retire(site: Site, error: KernelError) -> None:
+    try:
+        failures.record(site, error)
+    finally:  # its warning may be an error
+        plans.clear()
+
+
+def _first(offering: Iterable[tuple[Site, Backend]], *arguments: Any) -> tuple[Site, Any] | None:
+    """The result of the first backend that neither declines nor fails."""
+    for site, backend in offering:
+        try:
+            result = getattr(backend, site.operation)(*arguments)
+        except KernelError as error:
+            _retire(site, error)
+        else:
+            if result is not None or site.operation == "update":
+                return site, result
+    return None
+
+
+def _call(operation: str, device: torch.device, codes: Kind | None, *arguments: Any) -> Any:
+    """The reference takes any call that is left, and with `codes` of None it alone is asked."""
+    if codes is None:
+        return getattr(_require("reference"), operation)(*arguments)
+    found = _first(_serving(operation, device, codes), *arguments)
+    return found and found[1]
+
+
+def _guarded(site: Site, kernel: _Kernel, replan: Callable[..., _Kernel]) -> _Kernel:
+    """A planned GPU kernel can fail in any call. `replan` then gets the arguments of that."""
+    if site.backend not in _PREFERENCE["cuda"]:
+        return kernel
+
+    def run(*arguments: Any) -> Any:
+        nonlocal kernel
+        try:
+            return kernel(*arguments)
+        except KernelError as error:
+            _retire(site, error)
+        kernel = replan(*arguments)
+        return kernel(*arguments)
+
+    return cast(_Kernel, run)
+
+
+def _if_tuned(usable: object) -> Kind | None:
+    return "int8" if usable else None
+
+
 def quantize(
     values: Tensor, levels: Levels, block_size: int, scales: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     if not values.numel():
         return values.new_empty(0, dtype=torch.uint8), values.new_empty(0, dtype=torch.float32)
-    if values.dtype not in KERNEL_TYPES:
-        values = values.float()
-    backend = _serving("quantize", values.device, levels.bits)[0]
-    return backend.quantize(values.contiguous().view(-1), levels, block_size, scales)
+    flat = (values if values.dtype in KERNEL_TYPES else values.float()).contiguous().view(-1)
+    codes, found = _call("quantize", flat.device, levels.bits, flat, levels, block_size, scales)
+    return codes, found
 
 
 def nest(scales: Tensor, levels: Levels, limit: float) -> tuple[list[Tensor], Tensor] | None:
-    backends = _serving("nest", scales.device, levels.bits) if scales.numel() else ()
-    return backends[0].nest(scales.contiguous(), levels, limit) if backends else None
+    found: tuple[list[Tensor], Tensor] | None = None
+    if scales.numel():
+        found = _call("nest", scales.device, levels.bits, scales.contiguous(), levels, limit)
+    return found
 
 
 def quantize_rows(
     x: Tensor, scales: Tensor | None, threshold: float = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    usable = x.numel() and x.dtype in KERNEL_TYPES
-    backend = _serving("quantize_rows", x.device)[0] if usable else _require("reference")
-    return backend.quantize_rows(x, scales, threshold)
+    kind = _if_tuned(x.numel() and x.dtype in KERNEL_TYPES)
+    codes, found, outliers = _call("quantize_rows", x.device, kind, x, scales, threshold)
+    return codes, found, outliers
 
 
 def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
-    usable = a.numel() and b.numel() and (scaling is None or scaling.dtype in KERNEL_TYPES)
-    backends = _serving("int8_matmul", a.device) if usable else [_require("reference")]
-    return _first(each.int8_matmul(a.contiguous(), b.contiguous(), scaling) for each in backends)
+    kind = _if_tuned(a.numel() and b.numel() and (not scaling or scaling.dtype in KERNEL_TYPES))
+    y: Tensor = _call("int8_matmul", a.device, kind, a.contiguous(), b.contiguous(), scaling)
+    return y
 
 
-def _first(results: Iterable[Tensor | None]) -> Tensor:
-    """A tuned backend may decline a call, but the reference takes all."""
-    for result in results:
-        if result is not None:
-            return result
-    raise AssertionError("the reference declined")
+def fake_quantize(x: Tensor, how: Rounding) -> Tensor:
+    y: Tensor = _call("fake_quantize", x.device, _rounding_kind(x, how), x, how)
+    return y
 
 
-def _serving(operation: str, device: torch.device, codes: Kind = "int8") -> list[Backend]:
-    """The `candidates`, remembered."""
-    key = operation, device, codes
-    if (found := plans.get(key)) is None:
-        found = plans[key] = [backend for _, backend in candidates(operation, device, codes)]
-    return found
+def fake_quantize_backward(
+    grad: Tensor, x: Tensor, how: Rounding, mask: bool
+) -> tuple[Tensor, Tensor]:
+    kind = _rounding_kind(x, how)
+    x_grad, sums = _call("fake_quantize_backward", x.device, kind, grad, x, how, mask)
+    return x_grad, sums
 
 
-def rounding_backend(x: Tensor, grid: Grid) -> Backend:
-    usable = x.dtype in KERNEL_TYPES and grid.kind != "nf4"
-    return _serving("fake_quantize", x.device)[0] if usable else _require("reference")
+def _rounding_kind(x: Tensor, how: Rounding) -> Kind | None:
+    return _if_tuned(x.dtype in KERNEL_TYPES and how.grid.kind != "nf4")
 
 
 def rounded_to_fp8(x: Tensor) -> Tensor:
-    usable = x.dtype in KERNEL_TYPES
-    backend = _serving("rounded_to_fp8", x.device)[0] if usable else _require("reference")
-    return backend.rounded_to_fp8(x.contiguous())
+    kind = _if_tuned(x.dtype in KERNEL_TYPES)
+    y: Tensor = _call("rounded_to_fp8", x.device, kind, x.contiguous())
+    return y
 
 
-def search_backend(levels: Levels, size: int, device: torch.device) -> tuple[str, Backend]:
-    offering = candidates("best_scales", device, "int8")
-    return next((name, each) for name, each in offering if each.can_search(levels, size))
+def _searching(levels: Levels, size: int, device: torch.device) -> Iterator[tuple[Site, Backend]]:
+    offering = _serving("best_scales", device, "int8")
+    return ((site, backend) for site, backend in offering if backend.can_search(levels, size))
+
+
+def search_backend(levels: Levels, size: int, device: torch.device) -> str:
+    return next(_searching(levels, size, device))[0].backend
 
 
 def best_scales(search: Search) -> Tensor:
-    blocks = search.blocks
-    return search_backend(search.levels, blocks.shape[1], blocks.device)[1].best_scales(search)
+    found = _first(_searching(search.levels, search.blocks.shape[1], search.blocks.device), search)
+    assert found, "the reference takes all"
+    return cast(Tensor, found[1])
 
 
 def update(rule: Rule, batch: Batch) -> None:
-    _update_backend(batch).update(rule, batch)
+    _call("update", batch.params[0].device, _state_kind(batch), rule, batch)
 
 
 def measure(rule: Rule, batch: Batch) -> Tensor:
-    return _update_backend(batch).measure(rule, batch)
+    found: Tensor = _call("measure", batch.params[0].device, _state_kind(batch), rule, batch)
+    return found
 
 
-def _update_backend(batch: Batch) -> Backend:
-    param, grad = batch.params[0], batch.grads[0]
-    usable = param.dtype in KERNEL_TYPES and grad.dtype in KERNEL_TYPES
+def _state_kind(batch: Batch) -> Kind | None:
+    usable = batch.params[0].dtype in KERNEL_TYPES and batch.grads[0].dtype in KERNEL_TYPES
     if usable and all(code.is_dynamic for code in batch.codes):
-        return pick("update", param.device, 8 if batch.codes else 32)[1]
-    return _require("reference")
+        return 8 if batch.codes else 32
+    return None
 
 
 def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKernel:
@@ -250,11 +317,16 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
     if weight.columns is not None:
         stored = plan_dequantize(in_stored_order(weight), dtype)
         return lambda parts: in_order(stored(parts[:-1]), parts[-1])
-    _, backend = pick("plan_dequantize", weight.device, kind_of(weight.format))
-    if dtype in KERNEL_TYPES:
-        return backend.plan_dequantize(weight, dtype)
-    kernel = backend.plan_dequantize(weight, torch.float32)
-    return lambda parts: kernel(parts).to(dtype)
+    if dtype not in KERNEL_TYPES:
+        narrow = plan_dequantize(weight, torch.float32)
+        return lambda parts: narrow(parts).to(dtype)
+    spec, kind = spec_of(weight), kind_of(weight.format)
+    found = _first(_serving("plan_dequantize", weight.device, kind), weight, dtype)
+    assert found, "the reference takes all"
+    kernel: DequantizeKernel = _guarded(
+        *found, lambda parts: plan_dequantize(assemble(spec, parts, dtype), dtype)
+    )
+    return kernel
 
 
 def dense_dtype(x: Tensor) -> torch.dtype:
@@ -272,34 +344,42 @@ def plan_linear(x: Tensor, weight: QuantizedTensor, activations: Activations = W
             )
         )
     if activations.dynamic_fp8 and x.numel():
-        in_fp8 = _fused("plan_fp8_linear", x, weight)
+        in_fp8 = _fused("plan_fp8_linear", x, weight, activations)
         return in_fp8 or _after(rounded_to_fp8, plan_linear(x, weight))
     grid = activations.grid if x.numel() else None
     is_symmetric4 = weight.format.bits == 4 and weight.zeros is None
     takes_int8 = activations.int8 == "group" and x.is_cpu and is_symmetric4
     in_int8 = takes_int8 and has_whole_runs(weight) and _fused("plan_int8_activations", x, weight)
-    if grid and not in_int8 and (rounding := _fused("plan_rounded_linear", x, weight, grid)):
+    if grid and not in_int8 and (rounding := _fused("plan_rounded_linear", x, weight, activations)):
         return rounding
     plan = in_int8 or _fused("plan_linear", x, weight) or _dense(x, weight)
     if not grid:
         return plan
-    round, how = rounding_backend(x, grid).fake_quantize, Rounding(grid, x.numel())
-    return _after(lambda x: round(x, how), plan)
+    how = Rounding(grid, x.numel())
+    return _after(lambda x: fake_quantize(x, how), plan)
 
 
 def _after(round: Callable[[Tensor], Tensor], plan: Plan) -> Plan:
     return plan._replace(kernel=lambda x, parts, bias: plan.kernel(round(x), parts, bias))
 
 
-def _fused(operation: str, x: Tensor, weight: QuantizedTensor, *grid: Grid) -> Plan | None:
-    if x.dtype in KERNEL_TYPES and x.numel() and weight.numel():
-        in_int8 = operation == "plan_int8_activations"
-        for name, backend in candidates(operation, x.device, kind_of(weight.format)):
-            if kernel := getattr(backend, operation)(x, weight, *grid):
-                return Plan(name, name != "reference", kernel, in_int8)
-            if in_int8:  # the reference would be slower than floats
-                break
-    return None
+def _fused(
+    operation: str, x: Tensor, weight: QuantizedTensor, activations: Activations = WEIGHT_ONLY
+) -> Plan | None:
+    if not (x.dtype in KERNEL_TYPES and x.numel() and weight.numel()):
+        return None
+    offering, spec = _serving(operation, x.device, kind_of(weight.format)), spec_of(weight)
+    if in_int8 := operation == "plan_int8_activations":
+        offering = offering[:1]  # after a tuned one, the reference would be slower than floats
+    grid = [activations.grid] * (operation == "plan_rounded_linear")
+    if not (found := _first(offering, x, weight, *grid)):
+        return None
+
+    def replan(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> LinearKernel:
+        return plan_linear(x, assemble(spec, parts, x.dtype), activations).kernel
+
+    name = found[0].backend
+    return Plan(name, name != "reference", _guarded(*found, replan), in_int8)
 
 
 def _dense(x: Tensor, weight: QuantizedTensor) -> Plan:
@@ -318,11 +398,15 @@ def _dense(x: Tensor, weight: QuantizedTensor) -> Plan:
 def plan_grouped(x: Tensor, weight: QuantizedTensor, how: Grouping) -> GroupedPlan:
     if weight.columns is not None:
         return _reordered(plan_grouped(x, in_stored_order(weight), how), how.backward)
-    if x.dtype in KERNEL_TYPES and how.pairs and weight.numel():
-        for _, backend in candidates("plan_grouped", x.device, kind_of(weight.format)):
-            if kernel := backend.plan_grouped(x, weight, how):
-                return GroupedPlan(True, kernel)
     spec, height = spec_of(weight), weight.shape[0] // how.experts
+
+    def replan(x: Tensor, ids: Tensor, parts: Sequence[Tensor], *_: Any) -> GroupedKernel:
+        return plan_grouped(x, assemble(spec, parts, x.dtype), how).kernel
+
+    if x.dtype in KERNEL_TYPES and how.pairs and weight.numel():
+        offering = _serving("plan_grouped", x.device, kind_of(weight.format))
+        if found := _first(offering, x, weight, how):
+            return GroupedPlan(True, _guarded(*found, replan))
     activations = Activations(int8="group") if how.in_int8 else WEIGHT_ONLY
 
     def in_turn(x: Tensor, ids: Tensor, parts: Any, bias: Tensor | None, out: Tensor) -> None:
@@ -373,16 +457,19 @@ def plan_steps(steps: Iterable[Step]) -> list[Run]:
 def can_capture(steps: Sequence[Step]) -> bool:
     """The reference has the cache's length and the routing in Python. A graph would freeze them."""
     step = next(step for step in steps if isinstance(step, Attend))
-    tuned = _serving("plan_step", step.x.device)[:-1]
+    tuned = _serving("plan_step", step.x.device, Attend)[:-1]
     routed = (step for step in steps if isinstance(step, Experts))
     is_grouped = all(each.matrix.spec and _plan_experts(each).fused for each in routed)
-    return is_grouped and any(backend.plan_step(step) for backend in tuned)
+    return is_grouped and _first(tuned, step) is not None
+
+
+def _in_turn(runs: Sequence[Run]) -> Run:
+    return lambda: [run() for run in runs]
 
 
 def plan_step(step: Step) -> list[Run]:
-    for backend in _serving("plan_step", step.x.device):
-        if run := backend.plan_step(step):
-            return [run]
+    if found := _first(_serving("plan_step", step.x.device, type(step)), step):
+        return [_guarded(*found, lambda: _in_turn(plan_step(step)))]
     if isinstance(step, Experts):
         operands = step.x, step.ids, step.matrix.parts, step.matrix.bias, step.out
         return [functools.partial(_plan_experts(step).kernel, *operands)]

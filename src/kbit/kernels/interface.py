@@ -3,7 +3,7 @@
 import itertools
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, get_args
 
 import torch
 from torch import Tensor
@@ -17,17 +17,20 @@ from kbit.formats.tensor import PART_NAMES, block_length, part_names
 from kbit.kernels.steps import Run, Step
 from kbit.kernels.update_args import Batch, Rule
 
-Kind = int | Literal["int8", "compact", "other"]
+Kind = int | Literal["int8", "compact", "other"] | type
 """A kind of codes: indices of this many bits into a codebook, or signed integers.
 
 Those have float32 or two-level scales, and any zero points in float32. "compact" is any that has
 5 or 6 bits, or another of the encodings in `formats/scales.py`, and "other" what only the reference
-can decode. For optimizer state, 8 is the dynamic code and 32 is float32.
+can decode. For optimizer state, 8 is the dynamic code and 32 is float32. A step's is its class.
 """
 
 TUNED_KINDS: tuple[Kind, ...] = 1, 2, 3, 4, 8, "int8", "compact"
+STEP_KINDS: tuple[Kind, ...] = get_args(Step)
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 KERNEL_PARTS = PART_NAMES[: PART_NAMES.index("outer_zeros") + 1]
+
+OFFERED_WITH = {"measure": "update", "fake_quantize_backward": "fake_quantize"}
 
 BFLOAT16_UNIT = next((name for name in ("amx_bf16", "avx512_bf16") if CPU_FEATURES.get(name)), None)
 """The instructions that make PyTorch's bfloat16 matmul fast on this CPU, if it has any."""
@@ -101,6 +104,10 @@ class Search(NamedTuple):
 
 class BackendUnavailableError(RuntimeError):
     """A backend cannot run here. The message says why."""
+
+
+class KernelError(RuntimeError):
+    """A kernel did not compile or start. The call has changed nothing that a second one reads."""
 
 
 def kind_of(format: Format) -> Kind:

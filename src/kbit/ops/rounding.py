@@ -26,10 +26,8 @@ def _between(grid: Grid, bounds: Any) -> Grid:
     return grid if bounds is None else Grid(bounds[0], bounds[1])
 
 
-def _backend(x: Tensor, grid: Grid, bounds: Tensor | None) -> Any:
-    return (
-        dispatch.rounding_backend(x, grid) if bounds is None and not is_observed(x) else reference
-    )
+def _backend(x: Tensor, bounds: Tensor | None) -> Any:
+    return dispatch if bounds is None and not is_observed(x) else reference
 
 
 class _FakeQuantize(torch.autograd.Function):
@@ -40,7 +38,7 @@ class _FakeQuantize(torch.autograd.Function):
         ctx: Any, x: Tensor, gain: Tensor | None, bounds: Tensor | None, rest: tuple[Any, ...]
     ) -> Tensor:
         x, (start, mask) = x.contiguous(), rest
-        backend, how = _backend(x, start.grid, bounds), with_gain(start, gain, bounds)
+        backend, how = _backend(x, bounds), with_gain(start, gain, bounds)
         ctx.save_for_backward(x, bounds, how.scales, how.zeros)
         ctx.options = start.grid, how.block_size, mask, None if backend is reference else backend
         y: Tensor = backend.fake_quantize(x, how)
@@ -92,8 +90,7 @@ def fake_quantize(
     if needs_gradient(x, gain):
         y = _FakeQuantize.apply(x, gain, bounds, (how, mask))  # type: ignore[no-untyped-call]
     else:
-        backend = _backend(x, how.grid, bounds)
-        y = backend.fake_quantize(x.contiguous(), with_gain(how, gain, bounds))
+        y = _backend(x, bounds).fake_quantize(x.contiguous(), with_gain(how, gain, bounds))
     return y
 
 

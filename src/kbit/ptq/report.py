@@ -139,7 +139,7 @@ def backend_of(weight: QuantizedTensor, method: str) -> str:
     """The one that did most of the method's work."""
     if method != "rtn":
         levels = levels_of(weight.format, weight.device)
-        return dispatch.search_backend(levels, block_length(weight), weight.device)[0]
+        return dispatch.search_backend(levels, block_length(weight), weight.device)
     if not weight.format._parts.codes.absmax:
         return "reference"
     operation = "quantize" if weight.format.codebook else "quantize_rows"

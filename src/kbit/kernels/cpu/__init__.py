@@ -19,6 +19,7 @@ from kbit.kernels.cpu import library, steps
 from kbit.kernels.cpu.weights import can_multiply, weight_args
 from kbit.kernels.interface import (
     KERNEL_TYPES,
+    STEP_KINDS,
     DequantizeKernel,
     GroupedKernel,
     Grouping,
@@ -41,7 +42,7 @@ OFFERS = {
     ),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
     "plan_int8_activations": (4, "compact"),
-    "plan_step": ("int8",),
+    "plan_step": STEP_KINDS,
     "update": (8, 32),
 }
 

@@ -8,10 +8,12 @@ from kbit.kernels.cuda.int8_matmul import int8_matmul
 from kbit.kernels.cuda.linear import plan_linear
 from kbit.kernels.cuda.steps import plan_step
 from kbit.kernels.interface import TUNED_KINDS, BackendUnavailableError, require_gpu
+from kbit.kernels.steps import Project
 
 OFFERS = {
     **dict.fromkeys(("plan_linear", "plan_grouped"), TUNED_KINDS),
-    **dict.fromkeys(("int8_matmul", "plan_step"), ("int8",)),
+    "int8_matmul": ("int8",),
+    "plan_step": (Project,),
 }
 
 
@@ -24,4 +26,4 @@ def load() -> str:
 
 def runs_on(device: torch.device) -> bool:
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    return major >= 8 and 10 * major + minor in compiler.architectures()
+    return (major, minor) >= (7, 5) and 10 * major + minor in compiler.architectures()

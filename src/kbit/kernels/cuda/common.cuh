@@ -1,4 +1,8 @@
-// What all kernels share: 16-bit floats, which BF16 chooses between, and overlapping launches.
+// What all kernels share: 16-bit floats, and overlapping launches.
+//
+// Compile-time parameters:
+//   BF16  1 for bfloat16, and 0 for float16
+//   ARCH  such as 86 for sm_86: the newest instructions that may be used
 #pragma once
 
 using u8 = unsigned char;
@@ -21,7 +25,13 @@ __device__ inline u32 shared_address(int offset) {
 
 __device__ inline u32 round_pair(float low, float high) {
   u32 pair;
+#if ARCH >= 80
   asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+  asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {b, a};}"
+      : "=r"(pair)
+      : "f"(high), "f"(low));
+#endif
   return pair;
 }
 
@@ -68,7 +78,7 @@ __device__ inline u32 signed_pair(u32 low, u32 high, int first) {
 // From sm_90 on, a kernel may start before the previous one ends. Until this call it must not
 // write global memory, nor read any that kernels in flight may write.
 __device__ inline void await_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if ARCH >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -10,7 +10,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from kbit.kernels.interface import BackendUnavailableError
+from kbit.kernels.interface import BackendUnavailableError, KernelError
 
 _DIGEST_BYTES = 32
 
@@ -19,7 +19,7 @@ def checked(result: tuple[Any, ...]) -> Any:
     """Unwrap the `(status, *values)` that each call of cuda-bindings returns."""
     status, *values = result
     if status != 0:
-        raise RuntimeError(f"CUDA call failed: {status.name}")
+        raise KernelError(f"CUDA call failed: {status.name}")
     return values[0] if len(values) == 1 else values
 
 
@@ -47,6 +47,7 @@ def compile_cubin(file: str, defines: Mapping[str, int], arch: int) -> bytes:
     source = (folder / file).read_bytes()
     headers = {path.name.encode(): path.read_bytes() for path in sorted(folder.glob("*.cuh"))}
     target = "sm_90a" if arch == 90 else f"sm_{arch}"  # with the instructions of that one alone
+    defines = {"ARCH": arch, **defines}
     options = [f"-arch={target}", "-std=c++17", *(f"-D{k}={v}" for k, v in defines.items())]
     key = hashlib.sha256(repr((source, headers, options, version())).encode()).hexdigest()
     path = cache_folder() / f"{key}.cubin"
@@ -65,7 +66,7 @@ def _run_nvrtc(file: str, source: bytes, headers: dict[bytes, bytes], options: l
         if status != 0:
             log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
             checked(nvrtc.nvrtcGetProgramLog(program, log))
-            raise RuntimeError(f"NVRTC cannot compile {file}: {log[:-1].decode(errors='replace')}")
+            raise KernelError(f"NVRTC cannot compile {file}: {log[:-1].decode(errors='replace')}")
         cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         return cubin

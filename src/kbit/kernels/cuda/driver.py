@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver
 
+from kbit.kernels import gpu
 from kbit.kernels.cuda.compiler import checked
+from kbit.kernels.interface import KernelError
 
 
 class Device(NamedTuple):
@@ -29,13 +31,18 @@ class Device(NamedTuple):
 @functools.cache
 def properties(device: int) -> Device:
     found: Any = torch.cuda.get_device_properties(device)  # its stub lacks the limit
+    architecture = gpu.architecture(torch.device("cuda", device))
     limit = found.shared_memory_per_block_optin
-    return Device(10 * found.major + found.minor, found.multi_processor_count, limit)
+    limit = min(limit, gpu.SHARED_LIMITS.get(architecture, limit))
+    return Device(architecture, found.multi_processor_count, limit)
 
 
 @functools.cache
 def entry_point(name: str, *argument_types: Any) -> Callable[..., int]:
-    entry = getattr(ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1"), name)
+    try:
+        entry = getattr(ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1"), name)
+    except (OSError, AttributeError) as error:
+        raise KernelError(f"the CUDA driver lacks {name}: {error}") from error
     if argument_types:  # without them a call is quicker, but takes no plain number as an address
         entry.argtypes = argument_types
     function: Callable[..., int] = entry

@@ -11,12 +11,13 @@
 //   TILES    16-row tiles of the weight per thread block
 //   BATCHES  8-row batches of x per thread block
 //   WARPS    warps per thread block
-//   DEPTH    slots in each warp's ring
+//   DEPTH    slots in each warp's ring; 1 before sm_80
 //   WEIGHTS  weights of one width and format, which share out the thread blocks in their order
 //   EARLY    if not 0, the previous kernel does not write the weight. Then a thread block sets up
 //            while that still runs, and draws this many bytes of its codes into L2
 //   GROUPED  1 if the weight is a stack of experts. Then blockIdx.y is a row of y, with its own id
 
+#include "copies.cuh"
 #include "weight.cuh"
 
 constexpr int kThreads = 32 * WARPS;
@@ -38,10 +39,20 @@ constexpr int kRingBytes = WARPS * DEPTH * kSlotBytes;
 constexpr int kSumStride = kTileRows + 4;  // spreads a fragment's stores over all banks
 
 __device__ inline void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if ARCH >= 80
   asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT
       ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6},"
+        " {%0,%1,%2,%3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+  }
+#endif
 }
 
 // A slot holds 16 rows by 4 pieces of 32 columns. From each row `quad` and `quad + 8` and each
@@ -261,7 +272,7 @@ __device__ inline void add_offsets(const float* offsets, int chunk, const uint4 
 
 // `start` is a multiple of 16.
 __device__ inline void prefetch_codes(const u8* start, int bytes) {
-#if __CUDA_ARCH__ >= 900
+#if ARCH >= 90
   constexpr int kPiece = 4096;
   const int at = threadIdx.x * kPiece, size = min(min(bytes, EARLY) - at, kPiece) & ~15;
   if (kCopyBytes == 16 && size > 0) {
@@ -316,9 +327,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                   kThreads);
   if (!EARLY && !GROUPED) await_previous_kernel();
 
+  constexpr int kPerRow = (BITS > 4 ? 128 : kSlotStride) / kCopyBytes, kRowsAtOnce = 32 / kPerRow;
+  Copies<kCopyBytes, (15 + kRowsAtOnce) / kRowsAtOnce, DEPTH> copies;
+
   // Starts copying the warp's `step`th tile from `chunk` on. Past the end, it copies zeros.
   const auto fetch = [&](int slot, int chunk, int step) {
-    constexpr int kPerRow = (BITS > 4 ? 128 : kSlotStride) / kCopyBytes, kRowsAtOnce = 32 / kPerRow;
     const int lane_row = lane / kPerRow, within = lane % kPerRow * kCopyBytes;
     const int byte = (chunk + step / TILES * WARPS) * kChunkBytes + within;
     const u8* source = codes + (lane_row * kRowBytes + byte);
@@ -329,17 +342,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       const bool inside = within < kChunkBytes && byte < kRowBytes && row + lane_row <= last_row;
       const u32 target =
           ring + slot * kSlotBytes + slot_offset(first + lane_row, within / 16) + within % 16;
-      if (kCopyBytes == 4) {
-        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(target),
-                     "l"(source + row * kRowBytes), "r"(inside ? 4 : 0)
-                     : "memory");
-      } else if (kRowsAtOnce <= 16 || lane_row < 16) {
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
-                     "l"(source + row * kRowBytes), "r"(inside ? 16 : 0)
-                     : "memory");
-      }
+      if (kRowsAtOnce <= 16 || lane_row < 16)
+        copies.start(first / kRowsAtOnce, target, source + row * kRowBytes, inside);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    copies.end_group();
   };
 
   const float entry = load_entry(args);
@@ -360,7 +366,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
       Words words;
-      asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH - 1) : "memory");
+      copies.await_oldest_group();
       __syncwarp();
       read_slot(ring + slot * kSlotBytes, words);
       __syncwarp();
@@ -394,7 +400,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   // Add up the warps' totals, a batch at a time, in the same shared memory.
   float* sums = reinterpret_cast<float*>(shared);
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  copies.abandon();
 #pragma unroll
   for (int b = 0; b < BATCHES; b++) {
     __syncthreads();

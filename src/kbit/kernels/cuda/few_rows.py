@@ -46,7 +46,7 @@ def choose(
     slices = ceil_div(rows, 32)
     batches = ceil_div(rows, 8 * slices)
     best, depth = _RINGS[batches]
-    depth = _DEPTHS.get(format.bits, depth)
+    depth = _DEPTHS.get(format.bits, depth) if device.architecture >= 80 else 1
     longest = 128 if batches == 1 else 64  # long groups stage fewer scales, but take registers
     work = ceil_div(height, 16) * slices * times
     # Fewer warps make room for the scales of a wide weight, where shared memory is small.

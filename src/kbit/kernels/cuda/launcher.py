@@ -46,7 +46,8 @@ class Kernel(NamedTuple):
 @functools.cache
 def _function(name: str, defines: tuple[tuple[str, int], ...], device: int) -> ctypes.c_void_p:
     architecture, _, shared_limit = properties(device)
-    cubin = compile_cubin(f"{name}.cu", dict(defines), architecture)
+    major, minor = torch.cuda.get_device_capability(device)  # newer, if an older one is forced
+    cubin = compile_cubin(f"{name}.cu", dict(defines, ARCH=architecture), 10 * major + minor)
     attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     with context_of(device):
         module = new_handle("cuModuleLoadData", cubin)

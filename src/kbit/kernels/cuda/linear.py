@@ -16,7 +16,9 @@ from kbit.kernels.memory import address_of
 
 
 def can_fuse(x: Tensor, weight: QuantizedTensor) -> bool:
-    return x.dtype != torch.float32 and can_read(weight.shape[1], weight.format)
+    has_bfloat16 = properties(x.device.index).architecture >= 80
+    is_native = x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and has_bfloat16)
+    return is_native and can_read(weight.shape[1], weight.format)
 
 
 def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:

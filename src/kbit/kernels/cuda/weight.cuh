@@ -157,7 +157,7 @@ struct StoredScales {
 // previous kernel has ended, whatever it still writes. With few rows, codes too were no faster.
 __device__ inline void prefetch_scales(const Args& args, i64 begin, i64 end, int thread,
                                        int threads) {
-  if (SPAN != kBlockSpan || __CUDA_ARCH__ < 900) return;
+  if (SPAN != kBlockSpan || ARCH < 90) return;
   const i64 shift = args.block_shift;
   constexpr int kScaleBits = NESTED ? 8 : ScaleNumbers<1>::kBitsEach;
   prefetch_numbers<kScaleBits>(args.scales, begin, end, shift, thread, threads);

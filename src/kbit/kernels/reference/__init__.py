@@ -5,6 +5,7 @@ Its matmul with float inputs is the dense one on the dequantized weight, which d
 
 import torch
 
+from kbit.kernels.interface import STEP_KINDS
 from kbit.kernels.reference.codec import plan_dequantize, quantize
 from kbit.kernels.reference.int8 import int8_matmul, quantize_rows
 from kbit.kernels.reference.int8_activations import plan_int8_activations
@@ -18,7 +19,8 @@ OFFERS = {
     "plan_dequantize": (*range(1, 9), "int8", "compact", "other"),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
     "plan_int8_activations": (4, "compact"),
-    **dict.fromkeys(("plan_step", "rounded_to_fp8"), ("int8",)),
+    "rounded_to_fp8": ("int8",),
+    "plan_step": STEP_KINDS,
     "update": (8, 32),
 }
 

@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from kbit.kernels.interface import TUNED_KINDS, BackendUnavailableError, require_gpu
+from kbit.kernels.interface import STEP_KINDS, TUNED_KINDS, BackendUnavailableError, require_gpu
 from kbit.kernels.triton.cache import despite_cache
 from kbit.kernels.triton.codec import plan_dequantize, quantize
 from kbit.kernels.triton.fp8_codec import rounded_to_fp8
@@ -24,7 +24,8 @@ OFFERS = {
     "nest": (8,),
     **dict.fromkeys(("plan_dequantize", "plan_linear", "plan_grouped"), TUNED_KINDS),
     **dict.fromkeys(("quantize_rows", "int8_matmul", "fake_quantize", "best_scales"), ("int8",)),
-    **dict.fromkeys(("plan_step", "rounded_to_fp8"), ("int8",)),
+    "rounded_to_fp8": ("int8",),
+    "plan_step": STEP_KINDS,
     "plan_fp8_linear": (8, "compact"),
     "update": (8, 32),
 }

@@ -10,6 +10,7 @@ from torch import Tensor
 from kbit._torch import scaled_mm
 from kbit.formats import QuantizedTensor, codebooks
 from kbit.formats.scales import Scales
+from kbit.kernels import gpu
 from kbit.kernels.interface import LinearKernel, has_row_scales
 from kbit.kernels.memory import address_of
 from kbit.kernels.triton.fp8_codec import fill_with_fp8
@@ -36,9 +37,7 @@ def _aligned(tensor: Tensor) -> Tensor:
 @functools.cache
 def _has_fp8_matmul(device: torch.device, dtype: torch.dtype) -> bool:
     """Builds of PyTorch differ in which GPUs and dtypes get row-wise scales, so this tries."""
-    if device.type == "cuda" and (
-        torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)
-    ):
+    if device.type == "cuda" and gpu.architecture(device) < 89:
         return False
     ones = functools.partial(torch.ones, device=device, dtype=torch.float32)
     codes, bias = ones(128, 128, dtype=torch.uint8).view(_E4M3), ones(128, dtype=dtype)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kbit.formats import QuantizedTensor
 from kbit.formats.blocks import ceil_div
+from kbit.kernels import gpu
 from kbit.kernels.interface import GroupedKernel, Grouping
 from kbit.kernels.triton.decoding import decoding_of, has_runs, load_tile, part_dtypes, spreader
 from kbit.kernels.triton.launcher import planned
@@ -131,10 +132,12 @@ def grouped_kernel(
     tl.store(y + (pair * OUT)[None, :] + n[:, None], total.to(y.dtype.element_ty), inside)
 
 
-def choose_tiles(how: Grouping, dtype: torch.dtype) -> dict[str, int]:
+def choose_tiles(how: Grouping, x: Tensor) -> dict[str, int] | None:
     """A tile has room for the average expert's pairs, since each decodes the weight anew."""
     rows = min(max(triton.next_power_of_2(ceil_div(how.pairs, how.experts)), 16), 128)
-    if dtype == torch.float32:  # without tensor cores
+    if gpu.precedes_ampere(x.device) and x.dtype == torch.float16 and rows > 32:
+        return None  # a matmul for each expert has the tensor cores
+    if x.dtype == torch.float32 or gpu.precedes_ampere(x.device):  # without them
         return {"TILE_M": min(rows, 32), "TILE_OUT": 64, "TILE_IN": 32, "num_stages": 2}
     if rows < 64:
         return {"TILE_M": rows, "TILE_OUT": 64, "TILE_IN": 128}
@@ -142,9 +145,9 @@ def choose_tiles(how: Grouping, dtype: torch.dtype) -> dict[str, int]:
 
 
 def plan_grouped(x: Tensor, weight: QuantizedTensor, how: Grouping) -> GroupedKernel | None:
-    if not has_runs(weight):
+    (count, pairs, backward, _), tiles = how, choose_tiles(how, x)
+    if tiles is None or not has_runs(weight):
         return None
-    (count, pairs, backward, _), tiles = how, choose_tiles(how, x.dtype)
     height, width = weight.shape[0] // count, weight.shape[1]
     sorts = 2 * pairs > count  # with fewer, hardly any share an expert
     most = pairs // tiles["TILE_M"] + min(count + 1, pairs) if sorts else pairs

@@ -8,12 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kbit._torch import int_mm
 from kbit.formats.blocks import ceil_div
-from kbit.kernels.interface import Scaling
+from kbit.kernels import gpu
+from kbit.kernels.interface import KernelError, Scaling
 from kbit.kernels.triton.decoding import INT8_STEP
 from kbit.kernels.triton.launcher import launch
 
 _STEP = tl.constexpr(32)  # outlier columns are gathered and multiplied this many at a time
+_SCALING_TILES: dict[str, Any] = {"TILE_M": 32, "TILE_N": 64, "TILE_K": 0}
 
 
 @triton.jit
@@ -71,12 +74,14 @@ def int8_matmul_kernel(
     listed: tl.tensor,
     a_outliers: tl.tensor,
     b_outliers: tl.tensor,
+    product: tl.tensor,
     rows: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     # Programs that run together cover a squarish patch, whose operands fit in the L2 cache.
     GROUP: tl.constexpr = 16
@@ -89,12 +94,15 @@ def int8_matmul_kernel(
     # Rows past the end repeat the last one, so that only the store needs a mask for them.
     a_rows, b_rows = tl.minimum(m, rows - 1).to(tl.int64), tl.minimum(n, height - 1).to(tl.int64)
 
-    total = tl.zeros((TILE_M, TILE_N), tl.int32)
-    for start in range(0, width, TILE_K):
-        k = start + tl.arange(0, TILE_K)[None, :]
-        left = tl.load(a + a_rows[:, None] * width + k, k < width, other=0)
-        right = tl.load(b + b_rows[:, None] * width + k, k < width, other=0)
-        total = tl.dot(left, tl.trans(right), total, out_dtype=tl.int32)
+    if product is None:
+        total = tl.zeros((TILE_M, TILE_N), tl.int32)
+        for start in range(0, width, TILE_K):
+            k = start + tl.arange(0, TILE_K)[None, :]
+            left = tl.load(a + a_rows[:, None] * width + k, k < width, other=0)
+            right = tl.load(b + b_rows[:, None] * width + k, k < width, other=0)
+            total = tl.dot(left, tl.trans(right), total, out_dtype=tl.int32)
+    else:
+        total = tl.load(product + a_rows[:, None] * height + b_rows[None, :])
 
     if a_scales is not None:
         result = total.to(tl.float32) * (tl.load(a_scales + a_rows) * INT8_STEP)[:, None]
@@ -105,7 +113,7 @@ def int8_matmul_kernel(
             while remaining > 0:
                 lost = tl.load(a_outliers + lost_at)
                 weights = tl.trans(tl.load(b_outliers + codes_at).to(lost.dtype))
-                result = tl.dot(lost, weights, result, input_precision="tf32x3")
+                result = tl.dot(lost, weights, result, input_precision=PRECISION)
                 a_outliers += rows * _STEP
                 b_outliers += height * _STEP
                 remaining -= _STEP
@@ -127,6 +135,22 @@ def choose_tiles(rows: int, height: int) -> dict[str, Any]:
     return {"TILE_M": 128, "TILE_N": 128, "TILE_K": 128, "num_stages": 3}
 
 
+def _product_by_cublas(a: Tensor, b: Tensor) -> Tensor:
+    """For a GPU whose tensor cores Triton does not use. PyTorch takes only some sizes."""
+
+    def padded(codes: Tensor, least: int) -> Tensor:
+        more = 0, -codes.shape[1] % 16, 0, max(least - len(codes), -len(codes) % 8)
+        is_ready = not (any(more) or codes.data_ptr() % 16)
+        return codes if is_ready else torch.nn.functional.pad(codes, more)
+
+    try:
+        return int_mm(padded(a, 32), padded(b, 8).T)[: len(a), : len(b)].contiguous()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise KernelError(f"PyTorch's int8 matmul: {error}") from error
+
+
 def _gather_outliers(
     a: Tensor, b: Tensor, x: Tensor, scales: Tensor, marked: Tensor
 ) -> tuple[Tensor, ...]:
@@ -146,6 +170,9 @@ def _gather_outliers(
 
 def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
     (rows, width), height = a.shape, len(b)
+    product = _product_by_cublas(a, b) if gpu.precedes_ampere(a.device) else None
+    if product is not None and not scaling:
+        return product
     floats: Sequence[Tensor | None] = [None] * 3
     outliers: Sequence[Tensor | None] = [None] * 3
     dtype = torch.int32
@@ -153,8 +180,10 @@ def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
         dtype, floats = scaling.dtype, (scaling.a_scales, scaling.b_scales, scaling.bias)
         if scaling.x is not None and scaling.outliers is not None:
             outliers = _gather_outliers(a, b, scaling.x, scaling.a_scales, scaling.outliers)
-    y, tiles = a.new_empty(rows, height, dtype=dtype), choose_tiles(rows, height)
+    y = a.new_empty(rows, height, dtype=dtype)
+    tiles = choose_tiles(rows, height) if product is None else _SCALING_TILES
+    precision = "tf32x3" if gpu.architecture(a.device) >= 80 else "ieee"
     grid = (ceil_div(rows, tiles["TILE_M"]) * ceil_div(height, tiles["TILE_N"]),)
-    tensors = (y, a, b, *floats, *outliers)
-    launch(int8_matmul_kernel, grid, tensors, rows, height, width, **tiles)
+    tensors = (y, a, b, *floats, *outliers, product)
+    launch(int8_matmul_kernel, grid, tensors, rows, height, width, PRECISION=precision, **tiles)
     return y

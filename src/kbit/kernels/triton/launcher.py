@@ -9,12 +9,14 @@ import triton
 from torch import Tensor
 
 from kbit._torch import current_gpu
-from kbit.kernels.interface import BackendUnavailableError
+from kbit.kernels import gpu
+from kbit.kernels.interface import BackendUnavailableError, KernelError
 from kbit.kernels.memory import address_of
 from kbit.kernels.triton.cache import despite_cache
 
 INTERPRETED = triton.knobs.runtime.interpret  # as it stands when kernels are defined
 
+_DEFAULT_STAGES = 3
 _MAX_LAUNCHERS = 4096
 _launchers: dict[object, Callable[..., None]] = {}
 
@@ -25,8 +27,33 @@ def launch_jit(
     """Run `kernel` on its first argument's device. Unfused arithmetic keeps decoding bit-exact."""
     if INTERPRETED and first.dtype == torch.bfloat16:
         raise BackendUnavailableError("Triton's interpreter computes wrong bfloat16 results")
-    with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
-        return despite_cache(kernel[grid], first, *args, enable_fp_fusion=False, **options)
+    options["enable_fp_fusion"] = False
+    if not (architecture := gpu.architecture(first.device)):
+        options.pop("maxnreg", None)  # only NVIDIA's compiler knows it
+    elif gpu.forced_architecture():
+        options["arch"] = f"sm{architecture}"
+    try:
+        with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
+            return _fitted(kernel[grid], first, *args, **options)
+    except Exception as error:  # Triton's compilers and drivers raise all kinds
+        raise _failure(kernel, error) from error
+
+
+def _fitted(run: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Each stage of a loop's pipeline takes shared memory, so a small GPU gets fewer."""
+    try:
+        return despite_cache(run, *args, **options)
+    except triton.OutOfResources:
+        if (stages := options.get("num_stages", _DEFAULT_STAGES)) == 1:
+            raise
+    return _fitted(run, *args, **options | {"num_stages": stages - 1})
+
+
+def _failure(kernel: Any, error: Exception) -> KernelError:
+    cause: BaseException = error
+    while cause.__cause__:  # the outer ones only quote the source
+        cause = cause.__cause__
+    return KernelError(f"{kernel.__name__}: {type(cause).__name__}: {cause}")
 
 
 def launch(
@@ -68,7 +95,10 @@ def planned(
         # Triton compiles for each device and pattern of alignments.
         key = (first.get_device(), *[address and address % 16 for address in addresses])
         if (runner := runners.get(key)) and key[0] == current_gpu():
-            runner(*addresses, *sizes, *varying, *constants)
+            try:
+                runner(*addresses, *sizes, *varying, *constants)
+            except RuntimeError as error:
+                raise _failure(kernel, error) from error
             return
         typed = [
             tensor

@@ -1,18 +1,17 @@
 """From sm_90 on, a kernel's start can overlap the end of the one before it."""
 
-import functools
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from kbit.kernels import gpu
 
-@functools.cache
+
 def overlap_options(device: torch.device) -> dict[str, Any]:
     """For the launch of a kernel that calls `await_previous_kernel` before it touches memory."""
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    can = is_nvidia and torch.cuda.get_device_capability(device)[0] >= 9
+    can = gpu.architecture(device) >= 90
     return {"OVERLAP": True, "launch_pdl": True} if can else {"OVERLAP": False}
 
 

@@ -4,8 +4,6 @@ A program is one warp, so that it finds a block's scale with no barrier. It step
 blocks of one tile of one tensor.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -32,8 +30,7 @@ _FIRST_TILE, _SEED, _GRAD, _COUNT, _PARAM, _STATE = map(tl.constexpr, range(6)) 
 _HASH0, _HASH1, _BUCKETS_AT = map(tl.constexpr, (*HASH, BUCKETS_AT))
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _BLOCKS = 8  # in a tile. On an H100, 1 was 5% slower and 16 no faster.
-# The rare masked loop would take twice these registers, and halve the warps in flight.
-_OPTIONS: dict[str, Any] = {} if torch.version.hip else {"maxnreg": 64}
+_REGISTERS = 64  # the rare masked loop would take twice these, and halve the warps in flight
 
 
 @triton.jit
@@ -256,7 +253,7 @@ def _launch(rule: Rule, batch: Batch, table: bytes, tiles: int, partials: Tensor
         GIVEN_SCALES=factors is not None and len(factors) > 2,
         BLOCKS=_BLOCKS,
         num_warps=1,
-        **_OPTIONS,
+        maxnreg=_REGISTERS,
     )
 
 
