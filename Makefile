@@ -49,7 +49,10 @@ CROSS_arm-gcc := aarch64-linux-gnu-g++
 # Plain char is signed on Apple's processors, unlike on Linux.
 CROSS_arm-clang := clang++ --target=aarch64-linux-gnu -fsigned-char
 CROSS_windows-gcc := x86_64-w64-mingw32-g++
-CROSS_windows-clang := clang++ --target=x86_64-w64-mingw32
+# Clang 14 does not find Debian's MinGW libraries by itself.
+MINGW = $(dir $(shell $(CROSS_windows-gcc) -print-libgcc-file-name))
+CROSS_windows-clang = clang++ --target=x86_64-w64-mingw32 -Qunused-arguments -L$(MINGW) \
+	-isystem $(MINGW)include/c++ -isystem $(MINGW)include/c++/x86_64-w64-mingw32
 COMPILERS := gcc clang
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 # It would send gigabytes through a pipe.
@@ -58,8 +61,9 @@ CONFORMANCE := $(BIN)/python -m pytest -q -p remote_core tests/kernels --deselec
 
 # $(1) names the build, $(2) is CMake's name of the system, and $(3) has flags for the driver.
 define cross_compile
-	CXX="$(CROSS_$(1))" cmake -S . -B build/$(1) -G "Unix Makefiles" \
-		-DCMAKE_SYSTEM_NAME=$(2) -DCMAKE_BUILD_TYPE=Release
+	rm -f build/$(1)/CMakeCache.txt  # it would remember that a compiler was missing
+	CXX=$(firstword $(CROSS_$(1))) CXXFLAGS="$(wordlist 2,99,$(CROSS_$(1)))" \
+		cmake -S . -B build/$(1) -G "Unix Makefiles" -DCMAKE_SYSTEM_NAME=$(2) -DCMAKE_BUILD_TYPE=Release
 	$(MAKE) --silent -C build/$(1) core
 	$(CROSS_$(1)) -std=c++17 -O1 -pthread $(3) $(DRIVER) -o build/$(1)/driver.exe
 endef
