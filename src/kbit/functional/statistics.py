@@ -19,11 +19,12 @@ def estimate_quantiles(
     if not A.numel() or num_quantiles < 1 or not 0 <= offset <= 0.5:
         raise ValueError("quantiles need values, num_quantiles from 1 and an offset from 0 to 0.5")
     ascending = A.detach().reshape(-1).sort().values
-    levels = torch.linspace(offset, 1 - offset, num_quantiles, dtype=torch.float64, device=A.device)
+    levels = torch.linspace(offset, 1 - offset, num_quantiles, dtype=torch.float64, device="cpu")
     ranks = levels * (A.numel() - 1)
-    below, above = (ascending[index.long()].double() for index in (ranks.floor(), ranks.ceil()))
+    below, above = (ascending[at.long()].cpu().double() for at in (ranks.floor(), ranks.ceil()))
     quantiles = below.where(below == above, torch.lerp(below, above, ranks.frac()))
-    return deliver(quantiles.masked_fill(ascending[-1].isnan(), torch.nan).float(), out)
+    quantiles = quantiles.float().to(A.device)
+    return deliver(quantiles.masked_fill(ascending[-1].isnan(), torch.nan), out)
 
 
 def percentile_clipping(

@@ -113,7 +113,7 @@ def merge_lora(
             base.set_submodule(name, new)
         change = after - before
         pairs = (change, update), (update, update), (change, change), (before, before)
-        sums[name] = [float((a * b).sum(dtype=torch.float64)) for a, b in pairs]
+        sums[name] = [float((a * b).sum(-1).cpu().double().sum()) for a, b in pairs]
     _unload(wrapper, base)
     if not requantize:
         dense.dequantize(base, dtype)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from kbit.formats import e4m3
 from kbit.formats.blocks import as_blocks, ceil_div
 from kbit.formats.levels import levels_for
 from kbit.formats.packing import pack
@@ -36,7 +37,6 @@ from kbit.methods.ranges import extremes
 from kbit.ops.codec import dequantize_parts
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-_E4M3_MAX, _E4M3_TINY = 448, 2**-6
 _ROOM = 24  # for a tensor that is 16 times larger, and for a search to go three codes down
 
 
@@ -84,10 +84,11 @@ def _as_e8m0(sizes: Tensor, top: float) -> tuple[Tensor, Tensor]:
 def _as_e4m3(sizes: Tensor, top: float, aligned: bool = False) -> tuple[Tensor, Tensor]:
     """Under a power of two, and with room below, the codes can move to a larger one exactly."""
     finite = sizes.isfinite()
-    shared = sizes.where(finite, 0).max() / (top * _E4M3_MAX) if len(sizes) else sizes.new_ones(())
+    largest, least = e4m3.LARGEST, e4m3.SMALLEST_NORMAL * (_ROOM if aligned else 1)
+    shared = sizes.where(finite, 0).max() / (top * largest) if len(sizes) else sizes.new_ones(())
     shared = shared.log2().ceil().exp2() if aligned else shared
-    wanted = over(sizes / top, shared).clamp(_E4M3_TINY * (_ROOM if aligned else 1), _E4M3_MAX)
-    return wanted.to(torch.float8_e4m3fn).view(torch.uint8).where(finite, 127), shared
+    wanted = over(sizes / top, shared).clamp(least, largest)
+    return e4m3.codes_of(wanted).where(finite, 127), shared
 
 
 # Each gives the codes, with its NaN for what is not finite, and a factor for the whole tensor.

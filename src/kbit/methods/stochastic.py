@@ -52,6 +52,7 @@ def round_with_uniforms(values: Tensor, nearest: QuantizedTensor, rand: Tensor) 
 
 def _uniform(rand: Tensor, count: int) -> Tensor:
     """`rand` repeated, with a new shift each time, or its own small bias would add up."""
-    laps = torch.arange(ceil_div(count, rand.numel()), device=rand.device, dtype=torch.float64)
-    shifted = rand.reshape(1, -1).float() + (laps * _GOLDEN).frac().float()[:, None]
+    laps = torch.arange(ceil_div(count, rand.numel()), device="cpu", dtype=torch.float64)
+    shifts = (laps * _GOLDEN).frac().float().to(rand.device)
+    shifted = rand.reshape(1, -1).float() + shifts[:, None]
     return shifted.frac().view(-1)[:count]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kbit.formats import codebooks
+from kbit.formats import codebooks, e4m3
 from kbit.formats.blocks import as_blocks
 from kbit.formats.grid import Grid
 from kbit.kernels.interface import Rounding
@@ -40,9 +40,9 @@ def rounded_to_fp8(x: Tensor) -> Tensor:
     """Each row in E4M3, under the scale that puts its largest magnitude at the top."""
     wide = x.float()
     # A tensor, since a GPU divides by a number through its inverse, which moves the ties.
-    top = wide.new_full((), torch.finfo(torch.float8_e4m3fn).max)
+    top = wide.new_full((), e4m3.LARGEST)
     scales = (wide.abs().amax(-1, keepdim=True) / top).clamp_min(torch.finfo(torch.float32).tiny)
-    return ((wide / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
+    return (e4m3.nearest(wide / scales) * scales).to(x.dtype)
 
 
 def fake_quantize(x: Tensor, how: Rounding) -> Tensor:

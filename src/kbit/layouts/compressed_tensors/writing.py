@@ -77,7 +77,7 @@ def write(
         return {"weight": int8_codes(weight).clone(), "weight_scale": steps}
     if scheme.format == FP8:
         finite = weight.codes.masked_fill(weight.codes & E4M3_NAN == E4M3_NAN, 0)  # as kbit decodes
-        codes = finite.view(torch.float8_e4m3fn).view(height, width)
+        codes = finite.cpu().view(torch.float8_e4m3fn).view(height, width)
         if scheme.strategy == "block":
             scales = weight.scales.view(ceil_div(height, TILE), -1).clone()
         else:
@@ -107,7 +107,7 @@ def shared_outer(weights: Sequence[QuantizedTensor]) -> float:
 
 
 def _under(weight: QuantizedTensor, outer: float) -> Tensor:
-    scales = block_scales(weight).view(weight.shape[0], -1)
+    scales = block_scales(weight).view(weight.shape[0], -1).cpu()
     codes = (scales / outer).to(torch.float8_e4m3fn)
     inner = codes.float()
     if not (inner * outer).equal(scales):
