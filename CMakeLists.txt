@@ -70,7 +70,11 @@ elseif(KBIT_ARM)
   target_sources(core PRIVATE ${source}/neon.cpp)
   target_compile_definitions(core PRIVATE KBIT_ARM)
   # GCC's early scheduler moves all loads of a loop to its top, and then spills them.
-  set(neon "-march=armv8.2-a+dotprod;$<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>")
+  set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  check_cxx_symbol_exists(__ARM_FEATURE_DOTPROD "" KBIT_HAS_DOT_PRODUCTS)
+  if(NOT KBIT_HAS_DOT_PRODUCTS)  # Apple's default target has them, and more
+    list(APPEND neon -march=armv8.2-a+dotprod)
+  endif()
   set_source_files_properties(${source}/neon.cpp PROPERTIES COMPILE_OPTIONS "${neon}")
 endif()
 
