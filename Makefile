@@ -1,5 +1,6 @@
 # `make demo` and `make test` set up everything they need in .venv.
 PYTHON ?= python3
+LOWEST_PYTHON ?= 3.10
 BIN := .venv/bin
 CPP := $(wildcard src/kbit/kernels/cpu/csrc/*)
 STEP_KERNELS := (add_norm|gate|attend|merge|down|up|sort|grouped|route|combine|fp8_rows|rotate|.*_gradient)_kernel
@@ -10,7 +11,7 @@ DRIVER := tests/core_driver.cpp
 LM_EVAL := lm-eval sacrebleu portalocker colorama tabulate lxml more_itertools
 
 .PHONY: demo test test-thorough test-llama-cpp test-producers test-lm-eval test-peers
-.PHONY: lint format sanitize sanitize-gpu check-install test-arm test-windows
+.PHONY: lint format sanitize sanitize-gpu check-install test-arm test-windows test-gpu-builds test-lowest
 
 demo: .venv/installed
 	rm -rf build/demo
@@ -81,6 +82,22 @@ test-windows-%: .venv/installed
 	$(call cross_compile,windows-$*,Windows,-static)
 	WINEPREFIX="$(CURDIR)/build/wine" WINEDEBUG=-all \
 		$(CONFORMANCE) -k cpu- --driver "wine build/windows-$*/driver.exe build/windows-$*/_core.pyd"
+
+# Every kernel for every GPU architecture, within its shared memory. It needs no GPU.
+test-gpu-builds: .venv/installed
+	$(BIN)/python -m pytest --numprocesses 2 --maxschedchunk 1 -m '' tests/kernels/test_gpu_builds.py
+
+# The suite on the oldest Python, with each lower bound of pyproject.toml as a pin.
+test-lowest: build/lowest/installed
+	build/lowest/venv/bin/python -m pytest --numprocesses 2 --maxschedchunk 2
+
+# pip would take hours to find versions of the other packages that go with these.
+build/lowest/installed: pyproject.toml $(CPP) | .venv/installed
+	$(BIN)/pip install --quiet --upgrade --target $(@D)/uv uv
+	grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(@D)/pins.txt
+	$(@D)/uv/bin/uv venv --clear --python $(LOWEST_PYTHON) $(@D)/venv
+	$(@D)/uv/bin/uv pip install --quiet --python $(@D)/venv --constraint $(@D)/pins.txt --editable ".[dev]"
+	touch $@
 
 lint: .venv/installed
 	$(BIN)/ruff check .
