@@ -169,7 +169,7 @@ def time_optimizers(
 
 
 def time_codec(format: Format, dtype: torch.dtype, device: torch.device) -> Iterator[CodecTiming]:
-    side = _CODEC_SIDE[device.type]
+    side = _CODEC_SIDE.get(device.type, _CODEC_SIDE["cpu"])
     values = torch.randn(side, side, dtype=dtype, device=device)
     copy = functools.partial(torch.empty_like(values).copy_, values)
     quantizers: dict[str, Calls] = {}

@@ -48,5 +48,5 @@ def device_us(contestants: dict[str, Calls], rounds: int = 15) -> dict[str, floa
 
 
 def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -85,7 +85,7 @@ def bench(
     layout_for(format)
     target, codec = options.parse_device(device), codec and not (modes or native.holds(format))
     table, time, subject = _MODES[modes[0]] if modes else (_LAYERS, None, format)
-    defaults, default_dtype = table[target.type]
+    defaults, default_dtype = table.get(target.type, table["cpu"])
     chosen = [(text, defaults[0][1]) for text in shape] if shape else defaults
     cases = [(_parse_shape(text, qat), rows or counts) for text, counts in chosen]
     element = options.parse_dtype(dtype or default_dtype)

@@ -95,7 +95,14 @@ def status(name: str) -> Status:
     return _statuses[name]
 
 
+def _is_foreign(name: str) -> bool:
+    """PyTorch calls AMD's GPUs "cuda" too."""
+    return name == "cuda" and bool(torch.version.hip)
+
+
 def _import_backend(name: str) -> Backend:
+    if _is_foreign(name):
+        raise BackendUnavailableError("it needs an NVIDIA GPU")
     try:
         return cast(Backend, require(f"kbit.kernels.{name}"))
     except ImportError:
@@ -151,7 +158,7 @@ def candidates(operation: str, device: torch.device, codes: Kind) -> Iterator[tu
         names = names[names.index(_forced) :] if _forced in names else (_forced, "reference")
     for name in names:
         backend, detail = status(name)
-        if backend is None and name not in _warned:
+        if backend is None and name not in _warned and not _is_foreign(name):
             _warned.add(name)
             message = f"kbit's {name} backend is unavailable, so a slower one runs: {detail}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)

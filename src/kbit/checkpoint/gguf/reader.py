@@ -17,6 +17,7 @@ from kbit.checkpoint.gguf.tokenizer_in import special_ids
 from kbit.checkpoint.pretrained import load_pretrained
 from kbit.checkpoint.reader import Checkpoint, PackedWeight
 from kbit.formats import QuantizedTensor
+from kbit.kernels import gpu
 from kbit.layouts.gguf import FLOATS, TYPES, from_blocks
 
 
@@ -73,6 +74,8 @@ def _default_dtype(
         own = FLOATS[max(tensors, key=lambda each: each.nbytes).type]
         if own != torch.float16 or not architecture.is_gemma:  # whose activations overflow it
             return own
+    if gpu.precedes_ampere(device):
+        return torch.float32 if architecture.is_gemma else torch.float16
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 

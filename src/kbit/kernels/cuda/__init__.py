@@ -7,7 +7,7 @@ from kbit.kernels.cuda.grouped import plan_grouped
 from kbit.kernels.cuda.int8_matmul import int8_matmul
 from kbit.kernels.cuda.linear import plan_linear
 from kbit.kernels.cuda.steps import plan_step
-from kbit.kernels.interface import TUNED_KINDS, BackendUnavailableError, require_gpu
+from kbit.kernels.interface import TUNED_KINDS, require_gpu
 from kbit.kernels.steps import Project
 
 OFFERS = {
@@ -19,8 +19,6 @@ OFFERS = {
 
 def load() -> str:
     require_gpu()
-    if torch.version.hip:
-        raise BackendUnavailableError("it needs an NVIDIA GPU")
     return "NVRTC {}.{}".format(*compiler.version())
 
 
