@@ -11,12 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import assert_equal
+from support import assert_equal, run_python
 from torch import nn
 
 import kbit
 from kbit.checkpoint import atomic, files, hub, pages
 from kbit.cli import card, main, terminal
+from kbit.formats import codebooks
 from kbit.kernels.cpu import library
 from kbit.ptq.text import read_text
 
@@ -207,3 +208,10 @@ def test_a_compiler_that_does_not_fit_is_passed_over(tmp_path):
     cmake("--build", tmp_path / "build")
     cmake("--install", tmp_path / "build", "--prefix", tmp_path / "installed")
     assert os.listdir(tmp_path / "installed") == ["kbit-as-bitsandbytes.pth"]
+
+
+def test_the_dynamic_code_does_not_depend_on_fused_multiply_adds():
+    """PyTorch has none at its lowest level, nor on Windows."""
+    code = "from kbit.formats.codebooks import dynamic; print(*dynamic(), *dynamic(False))"
+    here = *codebooks.dynamic(), *codebooks.dynamic(False)
+    assert tuple(map(float, run_python("-c", code, ATEN_CPU_CAPABILITY="default").split())) == here

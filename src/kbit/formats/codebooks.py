@@ -49,6 +49,13 @@ E4M3: Codebook = tuple(_E4M3.nan_to_num(math.nan).tolist())  # one NaN for both,
 FINITE_E4M3: Codebook = tuple(_E4M3.nan_to_num(0).tolist())
 
 
+def _edges(bins: int) -> torch.Tensor:
+    """`linspace(0.1, 1)` as with fused multiply-adds. Without them, as on Windows, it differs."""
+    start = torch.tensor(0.1, dtype=torch.float32, device="cpu")
+    step, at = ((1 - start) / bins).double(), torch.arange(bins + 1, device="cpu")
+    return torch.where(at < (bins + 1) // 2, start + step * at, 1 - step * (bins - at)).float()
+
+
 @functools.cache
 def dynamic(signed: bool = True, decades: int = 7, bits: int = 8) -> Codebook:
     """The dynamic code: each decade has twice the bins of the one below, and there are 0 and 1."""
@@ -59,6 +66,6 @@ def dynamic(signed: bool = True, decades: int = 7, bits: int = 8) -> Codebook:
     magnitudes: list[float] = []
     for decade, bins in rounds:
         # float32 throughout, which is what makes the table bit-equal to the one in checkpoints.
-        edges = torch.linspace(0.1, 1, bins + 1, dtype=torch.float32, device="cpu")
+        edges = _edges(bins)
         magnitudes += ((edges[:-1] + edges[1:]) / 2 * 10.0 ** (decade + 1 - decades)).tolist()
     return tuple(sorted([0.0, 1.0, *magnitudes, *(-value for value in magnitudes if signed)]))
