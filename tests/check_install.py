@@ -125,6 +125,7 @@ def test_without_a_compiler(environment, built, model, tmp_path):
     bare = {"PATH": str(environment.bin), "CXX": "", "CMAKE_IGNORE_PATH": "/bin:/usr/bin"}
     done = environment.install(f"kbit[hf] @ {built['sdist']}", "-v", "--no-cache-dir", **bare)
     assert "No GCC or Clang" in done.stdout + done.stderr
+    assert "these are slower" in " ".join((done.stdout + done.stderr).split())
     assert "C++17 compiler" in environment.doctor()["backends"]["cpu"]["detail"]
     backend, warnings = quantize(environment, model, tmp_path)
     assert backend.startswith("reference")
