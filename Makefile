@@ -95,8 +95,9 @@ test-lowest: build/lowest/installed
 build/lowest/installed: pyproject.toml $(CPP) | .venv/installed
 	$(BIN)/pip install --quiet --upgrade --target $(@D)/uv uv
 	grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(@D)/pins.txt
-	$(@D)/uv/bin/uv venv --clear --python $(LOWEST_PYTHON) $(@D)/venv
-	$(@D)/uv/bin/uv pip install --quiet --python $(@D)/venv --constraint $(@D)/pins.txt --editable ".[dev]"
+	$(@D)/uv/bin/uv venv --clear --seed --python $(LOWEST_PYTHON) $(@D)/venv
+	$(@D)/uv/bin/uv pip install --quiet --compile-bytecode --python $(@D)/venv \
+		--constraint $(@D)/pins.txt --editable ".[dev]"
 	touch $@
 
 lint: .venv/installed

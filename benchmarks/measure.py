@@ -148,6 +148,8 @@ if ON_GPU:
         **{name: from_module("llama", name) for name in ("eager", "replayed", "qlora")},
         **{name: from_module("llama", name) for name in ("compiled", "compiled_step")},
     }
+else:
+    PARTS["instruction_sets"] = from_module("instruction_sets", "each")
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ A function that returns a `Table` gives its heading and then its rows.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -134,6 +134,23 @@ def cpu_layers() -> Table:
         (f"{BNB} likewise", found["bfloat16"], BNB),
     ):
         yield [label, *(_speed(timing, name) for timing in timings)]
+
+
+def instruction_sets() -> Table:
+    found = load("cpu", "instruction_sets")
+    yield ["", *found]
+
+    def row(label: str, part: str, cell: Callable[[Timing], str]) -> list[str]:
+        return [label, *(" / ".join(map(cell, each[part])) for each in found.values())]
+
+    def against_onednn(timing: Timing) -> str:
+        return f"{times(timing)['oneDNN'] / times(timing)['kbit']:.2f}"
+
+    yield row("Dense, ms", "nf4", lambda timing: _dense(timing, 1e3))
+    for label, part in ("NF4", "nf4"), ("LLM.int8", "int8"):
+        yield row(label, part, _speed)
+        yield row(f"{label}, against oneDNN", part, against_onednn)
+    yield row("AdamW8bit, against fused AdamW", "optimizer", _speed)
 
 
 def codec() -> Table:

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -63,3 +64,10 @@ def stack_names(model):
 def token_ids(model, rows=2, length=12):
     generator = torch.Generator().manual_seed(length)
     return torch.randint(2, 160, (rows, length), generator=generator).to(model.device)
+
+
+def skip_if_unlike_the_others(name):
+    """Older versions of transformers give GraniteMoE a class of its own for its experts."""
+    module = transformers.models.granitemoe.modeling_granitemoe
+    if name == "granitemoe" and not hasattr(module, "GraniteMoeExperts"):
+        pytest.skip("this transformers has the old experts of GraniteMoE")

@@ -70,6 +70,7 @@ def exported(model, folder, **options):
 
 
 def in_transformers(folder, dtype="auto"):
+    pytest.importorskip("transformers", "5.27")  # older ones leave weights packed, and lose experts
     config = transformers.CompressedTensorsConfig(dequantize=True)
     model, info = transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=config, dtype=dtype, output_loading_info=True

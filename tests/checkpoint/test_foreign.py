@@ -88,6 +88,7 @@ def test_a_weight_is_repacked_in_pieces(tmp_path, name, monkeypatch):
 
 @pytest.mark.parametrize("name", ["packed 5 bits", "w8a8", "fp8 tiles", "nvfp4", "mxfp4"])
 def test_the_real_reader_agrees_on_what_was_packed_here(tmp_path, name):
+    pytest.importorskip("transformers", "5.27")  # older ones leave the weights packed
     want = checkpoint(tmp_path, VARIANTS[name][0]).get_submodule(LAYER).weight
     config = transformers.CompressedTensorsConfig(dequantize=True)
     theirs = transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=config)

@@ -59,6 +59,7 @@ def test_each_architecture_comes_back_with_its_codes(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3-moe", "gemma-3"])
 def test_transformers_reads_the_weights_that_kbit_holds(name, tmp_path):
+    pytest.importorskip("transformers", "5.27")  # older ones cannot tell the version of gguf
     # transformers does not read the experts' width, and takes its default.
     model = quantized(tiny_model(name, moe_intermediate_size=768), "q4_0")
     file = saved(model, tmp_path)

@@ -119,6 +119,7 @@ def test_other_models_are_compared_by_their_outputs(run, folder, tmp_path, name,
 
 
 def test_comparing_on_ones_own_images(run, tmp_path):
+    pytest.importorskip("transformers", "5.27")  # older ones need torchvision for images
     tiny_architecture("vit")[0].save_pretrained(tmp_path / "vit")
     settings = {"image_processor_type": "ViTImageProcessor", "size": 64}
     (tmp_path / "vit" / "preprocessor_config.json").write_text(json.dumps(settings))

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from expert_support import mixture, twins
+from expert_support import mixture, skip_if_unlike_the_others, twins
 from fused_support import assert_generates_like, optimized, prompts
 
 import kbit
@@ -14,6 +14,7 @@ FUSED = ["mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "olmoe", "granitemoe",
 
 @pytest.mark.parametrize("name", FUSED)
 def test_logits_through_a_prompt_and_40_tokens(name, device):
+    skip_if_unlike_the_others(name)
     model, twin = twins(name, device=device)
     assert_generates_like(optimized(model), twin, 40)
 

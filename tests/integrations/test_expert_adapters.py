@@ -4,7 +4,14 @@ import copy
 
 import pytest
 import torch
-from expert_support import MIXTURES, mixture, stack_names, token_ids, twins
+from expert_support import (
+    MIXTURES,
+    mixture,
+    skip_if_unlike_the_others,
+    stack_names,
+    token_ids,
+    twins,
+)
 from support import assert_close, assert_equal, logits
 from torch import nn
 
@@ -45,6 +52,7 @@ def assert_trains_alike(models, length=12):
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_outputs_and_gradients(device, name):
+    skip_if_unlike_the_others(name)
     assert_trains_alike([*map(adapted, twins(name, device=device))], 40)
 
 
@@ -56,6 +64,7 @@ def test_fewer_tokens_than_experts(device, name):
 
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "gate_proj", "up_proj", "down_proj"]])
 def test_stacks_that_peft_finds_by_module_names(targets):
+    pytest.importorskip("peft", "0.22")
     models = [
         adapted(m, target_modules=targets, target_parameters=None) for m in twins("qwen2_moe")
     ]

@@ -49,6 +49,8 @@ def test_runs_in_onnxruntime(tmp_path, weights, activations, stored):
     assert {node.domain for node in graph.node} == {""}
     kinds = [tensor.data_type for tensor in graph.initializer if tensor.name.endswith("levels")]
     assert kinds == [getattr(onnx.TensorProto, stored)] * 6
+    if stored == "INT2":
+        pytest.importorskip("onnxruntime", "1.24")  # Python 3.10 has none that knows opset 25
     assert_close(run(path, x[:3]), before[:3], 1e-5)
 
 
@@ -143,6 +145,7 @@ def test_an_input_that_is_broadcast_over_the_batch_keeps_its_size(tmp_path):
 
 
 def test_two_bits_take_half_the_room_unless_opset_21_is_asked_for(tmp_path):
+    pytest.importorskip("onnxruntime", "1.24")
     model, x, sizes = nn.Linear(1024, 512), torch.randn(2, 1024), {}
     qat.prepare(model, "int2")
     qat.freeze(model)

@@ -37,10 +37,13 @@ def assert_learns_alike(make_trainer, tolerance=1e-3, head=None, around=contextl
     moves = []
     for model, is_fast in zip(pair(adapted(base)), (True, False), strict=True):
         trained = [p for p in model.parameters() if p.requires_grad]
-        before = torch.nn.utils.parameters_to_vector(trained).detach()
         spying = mock.patch.object(projection, "_project", wraps=projection._project)
         with spying as spy, around(is_fast):
-            make_trainer(model).train()
+            trainer = make_trainer(model)
+            for parameter in trained:  # older versions of TRL cast adapters to bfloat16
+                parameter.data = parameter.data.float()
+            before = torch.nn.utils.parameters_to_vector(trained).detach()
+            trainer.train()
         assert spy.called == is_fast
         moves.append(torch.nn.utils.parameters_to_vector(trained).detach() - before)
     assert moves[1].any()

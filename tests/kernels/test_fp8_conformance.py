@@ -85,6 +85,10 @@ def half(backend_device):
     return torch.bfloat16
 
 
+@pytest.mark.skipif(
+    torch.__version__ < (2, 13) and not torch.cuda.is_available(),
+    reason="an older PyTorch may lack the FP8 matmul with row-wise scales on a CPU",
+)
 @pytest.mark.parametrize("name", ["fp8_w8a8", "fp8_w8a8-fp16"])
 @pytest.mark.runs("plan_fp8_linear")
 def test_many_rows_are_multiplied_in_fp8(backend_device, half, name):

@@ -4,7 +4,14 @@ import copy
 
 import pytest
 import torch
-from expert_support import MIXTURES, dequantized, mixture, stack_names, token_ids
+from expert_support import (
+    MIXTURES,
+    dequantized,
+    mixture,
+    skip_if_unlike_the_others,
+    stack_names,
+    token_ids,
+)
 from support import assert_close, logits, relative_error
 
 import kbit
@@ -35,6 +42,7 @@ def errors_by_method(model, format, data):
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_gptq_beats_search_and_counts_the_tokens(name):
+    skip_if_unlike_the_others(name)
     model = structured(name)
     errors, report, packed = errors_by_method(model, "int3", [token_ids(model, 8, 40)])
     assert errors["gptq"] < 0.9 * errors["search"]

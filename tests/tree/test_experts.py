@@ -2,7 +2,15 @@ import copy
 
 import pytest
 import torch
-from expert_support import MIXTURES, dequantized, mixture, stack_names, token_ids, twins
+from expert_support import (
+    MIXTURES,
+    dequantized,
+    mixture,
+    skip_if_unlike_the_others,
+    stack_names,
+    token_ids,
+    twins,
+)
 from support import assert_close, assert_equal, logits, through_disk, tiny_model
 from torch import nn
 
@@ -40,6 +48,7 @@ def test_outputs_and_gradients_match_the_dequantized_model(device, name):
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_each_stack_is_one_kernel_and_is_never_decoded(name, monkeypatch):
+    skip_if_unlike_the_others(name)
     model, calls, plan = twins(name)[0], [], dispatch.plan_grouped
 
     def counting(*arguments):
@@ -58,7 +67,7 @@ def test_routers_stay_float(name):
     model = mixture(name) if name in MIXTURES else pytest.importorskip("architecture_support")
     model = model if name in MIXTURES else model.tiny_architecture(name)[0]
     report = kbit.quantize(model, method="rtn")
-    ends = ".gate", ".router", ".shared_expert_gate"
+    ends = ".gate", ".router", ".router.layer", ".shared_expert_gate"
     assert not [layer.name for layer in report.quantized if layer.name.endswith(ends)]
     assert {layer.reason for layer in report.skipped if layer.name.endswith(ends)} == {
         "it is a router"

@@ -159,7 +159,7 @@ def _warn_of_readers(model: Any, schemes: Mapping[str, Scheme | None]) -> None:
             stacklevel=2,
         )
     stacks = {own.format: name for name in _stacks(model) if (own := schemes[name])}
-    if FP8 in stacks and not model.get_submodule(stacks[FP8])._activations.dynamic_fp8:
+    if FP8 in stacks and model.get_submodule(stacks[FP8])._activations.int8 != "fp8":
         warnings.warn(f"vLLM will round the input of {stacks[FP8]} to FP8 too", stacklevel=2)
     if NVFP4 in stacks:
         warnings.warn(

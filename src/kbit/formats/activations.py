@@ -18,9 +18,5 @@ class Activations(NamedTuple):
     threshold: float = DEFAULT_THRESHOLD
     """In LLM.int8, the magnitude from which a column stays float. 0 is off."""
 
-    @property
-    def dynamic_fp8(self) -> bool:
-        return self.int8 == "fp8"
-
 
 WEIGHT_ONLY = Activations()

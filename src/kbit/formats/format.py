@@ -33,7 +33,7 @@ class Format:
     block_size: int | None
     nested: bool
     _table: Codebook = field(repr=False)
-    _is_aligned: bool = field(default=False, repr=False, compare=False)
+    _is_aligned = False  # no field, since PyTorch 2.10's compiler would pass it to `__init__`
 
     def __init__(
         self,

@@ -92,7 +92,7 @@ def _head(layer: Projection, hidden: Tensor, result_dtype: torch.dtype) -> Head:
     (spec, parts, bias), (dtype, *dtypes) = layer.matrix, layer.dtypes(hidden)
     is_fleeting, factors = is_managed_by_fsdp(layer.base), [each.factor for each in layer.adapters]
     how = getattr(layer.base, "_activations", WEIGHT_ONLY)
-    how = how if how.dynamic_fp8 else WEIGHT_ONLY
+    how = how if how.int8 == "fp8" else WEIGHT_ONLY
 
     def kept(tensor: Tensor, dtype: torch.dtype, is_merged_into: bool = False) -> Tensor:
         if tensor.requires_grad:

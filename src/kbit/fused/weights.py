@@ -59,7 +59,7 @@ def weights_of(layer: Any, dtype: torch.dtype) -> Weights:
     spec, parts, bias = matrix_of(layer)
     if spec is None and parts[0].dtype != dtype:
         raise Unfusable(f"a Linear in it is not in {dtype}")
-    in_fp8 = type(layer) is QuantLinear and layer._activations.dynamic_fp8
+    in_fp8 = type(layer) is QuantLinear and layer._activations.int8 == "fp8"
     return Weights(Matrix(spec, parts, vector(bias, dtype)), (), in_fp8)
 
 
@@ -92,7 +92,7 @@ def _stack(experts: Any, name: str, dtype: torch.dtype) -> Weights:
     bias = vector(grouping.bias_of(holder, name), dtype)
     if isinstance(stack, QuantExperts):
         matrix = Matrix(stack._matrix_spec, [*map(_plain, stack._parts())], bias)
-        return Weights(matrix, (*found,), stack._activations.dynamic_fp8)
+        return Weights(matrix, (*found,), stack._activations.int8 == "fp8")
     # On a GPU, the grouped matmul of transformers serves float ones better.
     if type(stack) is not nn.Parameter or stack.dtype != dtype or not stack.is_cpu:
         raise Unfusable("its experts are not quantized")

@@ -350,7 +350,7 @@ def plan_linear(x: Tensor, weight: QuantizedTensor, activations: Activations = W
                 x.index_select(-1, parts[-1]), parts[:-1], bias
             )
         )
-    if activations.dynamic_fp8 and x.numel():
+    if activations.int8 == "fp8" and x.numel():
         in_fp8 = _fused("plan_fp8_linear", x, weight, activations)
         return in_fp8 or _after(rounded_to_fp8, plan_linear(x, weight))
     grid = activations.grid if x.numel() else None

@@ -82,7 +82,7 @@ def load(
             transformers or diffusers, needs none.
         device: Where to put the model. By default it stays where it is, or on the CPU.
         dtype: The dtype for all that is not quantized. By default, the model's or checkpoint's.
-            Quantized GGUF has none: it gets float32, or bfloat16 if `device` is a CUDA GPU.
+            Quantized GGUF has none: it gets float32, or 16 bits if `device` is a CUDA GPU.
         revision: A branch, tag or commit of a model on the Hub.
         subfolder: The folder within `path` that has the model, such as a pipeline's `"unet"`.
 

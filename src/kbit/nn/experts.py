@@ -71,7 +71,7 @@ class QuantExperts(StoredWeightLayer):
         if ids.dim() != 2 or ids.shape[:1] != input.shape[:1]:
             sizes = f"{tuple(input.shape)} and {tuple(ids.shape)}"
             raise ValueError(f"expected an input and ids with the same rows, not shapes {sizes}")
-        flat, x = ids.reshape(-1), in_fp8(input) if self._activations.dynamic_fp8 else input
+        flat, x = ids.reshape(-1), in_fp8(input) if self._activations.int8 == "fp8" else input
         y = grouped_linear(x, flat, self._matrix_spec, self._parts(), bias, self.count)
         for down, up, factor in self._adapters if flat.numel() else ():
             y = y.add(low_rank(input, flat, down.to(y.dtype), up.to(y.dtype)), alpha=factor)

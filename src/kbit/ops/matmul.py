@@ -70,9 +70,8 @@ def linear_on_parts(
     """`linear` for layers, which hold a weight as the parts that `assemble` takes."""
     casts, observed = any_autocast(), is_observed(x, bias)
     tracked = not observed and needs_gradient(x, bias)
-    if activations.dynamic_fp8 and (
-        observed or activations.grid or (casts and autocast(x) is not x)
-    ):
+    is_fp8 = activations.int8 == "fp8"
+    if is_fp8 and (observed or activations.grid or (casts and autocast(x) is not x)):
         x, activations = in_fp8(x), activations._replace(int8=None)
     if activations.grid and (casts or observed or tracked):
         x, activations = on_grid(x, activations.grid), WEIGHT_ONLY
@@ -84,7 +83,7 @@ def linear_on_parts(
     if observed:
         y: Tensor = torch.ops.kbit.linear(x, parts, bias, *spec)
     elif tracked:
-        run = _run_in_fp8 if activations.dynamic_fp8 else _run
+        run = _run_in_fp8 if activations.int8 == "fp8" else _run
         y = _with_gradient(x, bias, spec, run, *parts)
     else:
         y = _run(x, spec, parts, bias, activations)

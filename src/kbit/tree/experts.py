@@ -41,7 +41,8 @@ def all_stacks(model: nn.Module) -> dict[str, Tensor]:
 
 def routers_in(module: nn.Module) -> Iterator[nn.Module]:
     """If it is a mixture of experts, the modules that choose and weigh those."""
-    for name, child in module.named_children() if "experts" in module._modules else ():
+    is_mixture = "experts" in module._modules or "router" in module._modules
+    for name, child in module.named_children() if is_mixture else ():
         if name in _ROUTERS or "router" in name:
             yield from child.modules()
 

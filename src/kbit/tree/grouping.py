@@ -33,8 +33,11 @@ def stack_names(holder: nn.Module) -> tuple[str, ...]:
     is_described = hasattr(holder, "_apply_gate") and "has_gate" in vars(holder)
     if not (is_llama4(holder) or is_described) or traits - _KNOWN_TRAITS:
         return ()
-    names = "gate_up_proj" if getattr(holder, "has_gate", True) else "up_proj", "down_proj"
-    return names if all(hasattr(holder, name) for name in names) else ()
+    return _names(holder) if all(hasattr(holder, name) for name in _names(holder)) else ()
+
+
+def _names(holder: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(holder, "has_gate", True) else "up_proj", "down_proj"
 
 
 def bias_of(holder: nn.Module, stack: str) -> Tensor | None:
@@ -77,7 +80,7 @@ def forward(
     holder: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Nothing here waits for a GPU, unless one of the two stacks is float."""
-    (first, second), ids = stack_names(holder), top_k_index.long()
+    (first, second), ids = _names(holder), top_k_index.long()
     x = activate(holder, _product(holder, first, hidden_states, ids))
     y = _product(holder, second, x, ids.reshape(-1, 1))
     if getattr(holder, "has_post_expert_norm", False):
