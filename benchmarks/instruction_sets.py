@@ -4,13 +4,15 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from kbit.bench import contestants
+from kbit.bench import contestants, suite
 from kbit.kernels.cpu import library
 
+_RUNS = 5
 _LIMITS = (
     "KBIT_CPU_CAPABILITY",
     "ATEN_CPU_CAPABILITY",
@@ -25,15 +27,25 @@ _SETS = {
 
 
 def each() -> dict[str, Any]:
-    """The limits are read when a process starts."""
-    found = {}
-    for name, limits in _SETS.items():
-        if limits[0] in library.available():
-            environment = os.environ | dict(zip(_LIMITS, limits, strict=False))
-            found[name] = json.loads(
-                subprocess.check_output([sys.executable, __file__], env=environment)
-            )
-    return found
+    """For each case, the run with the median speed."""
+    sets = {name: limits for name, limits in _SETS.items() if limits[0] in library.available()}
+    rounds = [{name: _within(limits) for name, limits in sets.items()} for _ in range(_RUNS)]
+
+    def medians(name: str, part: str) -> list[dict[str, Any]]:
+        cases = zip(*(found[name][part] for found in rounds), strict=True)
+        return [sorted(timings, key=_speed)[_RUNS // 2] for timings in cases]
+
+    return {name: {part: medians(name, part) for part in rounds[0][name]} for name in sets}
+
+
+def _within(limits: Sequence[str]) -> Any:
+    """They are read when a process starts."""
+    environment = os.environ | dict(zip(_LIMITS, limits, strict=False))
+    return json.loads(subprocess.check_output([sys.executable, __file__], env=environment))
+
+
+def _speed(timing: dict[str, Any]) -> float:
+    return timing["eager_us"]["dense"] / timing["eager_us"]["kbit"]
 
 
 def _onednn(weight: torch.Tensor) -> contestants.Layer:
@@ -44,10 +56,12 @@ def _onednn(weight: torch.Tensor) -> contestants.Layer:
 def _here() -> dict[str, Any]:
     import measure
 
+    makers = {name: contestants.optimizers()[name] for name in (contestants.DENSE, "kbit")}
+    steps = suite.time_optimizers(measure.SQUARE, [1], measure.DTYPE, measure.DEVICE, makers)
     return {
         "nf4": measure.layers(measure.NF4, only=[], oneDNN=_onednn),
         "int8": measure.layers(measure.INT8, only=[], oneDNN=_onednn),
-        "optimizer": measure.optimizers()[:1],
+        "optimizer": measure.plain(steps),
     }
 
 

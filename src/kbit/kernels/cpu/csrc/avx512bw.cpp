@@ -45,10 +45,45 @@ inline void pack_nibbles(uint8_t* to, const Ints (&positions)[kVecs], Ints order
   write(to, _mm256_cvtepi16_epi8(_mm256_maddubs_epi16(codes, _mm256_set1_epi16(0x0110))));
 }
 
+// Looks bytes up in a table of 256 floats, as their two halves. A permutation chooses among 64.
+class ByteDecoder {
+ public:
+  explicit ByteDecoder(const float* codebook) {
+    for (int i = 0; i < 256; i += kLanes) {
+      const Bits entries = Bits(load(codebook + i));
+      for (int half = 0; half < 2; half++)
+        write(planes_[half] + i, _mm512_cvtepi32_epi16(__m512i(entries >> 16 * half)));
+    }
+  }
+
+  void decode(const uint8_t* bytes, Vec (&values)[4]) const {
+    for (int v = 0; v < 4; v += 2) {
+      // Unpacking stays within 128 bits, which this order makes up for.
+      const __m512i codes = _mm512_cvtepu8_epi16(_mm256_permutevar8x32_epi32(
+          read<__m256i>(bytes + v * kLanes), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+      const __mmask32 odd = _mm512_test_epi16_mask(codes, _mm512_set1_epi16(64));
+      const __mmask32 upper = _mm512_test_epi16_mask(codes, _mm512_set1_epi16(128));
+      const auto among_128 = [&](const uint16_t* from) {
+        const auto part = [&](int i) { return read<__m512i>(from + 32 * i); };
+        const __m512i even = _mm512_mask2_permutex2var_epi16(part(0), codes, ~odd, part(1));
+        return _mm512_mask2_permutex2var_epi16(part(2), even, odd, part(3));
+      };
+      const auto among_256 = [&](const uint16_t* from) {
+        return _mm512_mask_blend_epi16(upper, among_128(from), among_128(from + 128));
+      };
+      const __m512i low = among_256(planes_[0]), high = among_256(planes_[1]);
+      values[v] = Vec(_mm512_unpacklo_epi16(low, high));
+      values[v + 1] = Vec(_mm512_unpackhi_epi16(low, high));
+    }
+  }
+
+ private:
+  alignas(64) uint16_t planes_[2][256];
+};
+
 }  // namespace
 }  // namespace kbit
 
-#include "byte_decoder.h"
 #include "row_product.h"
 
 #define KBIT_KERNELS avx512bw_kernels

@@ -59,42 +59,60 @@ void decode_block(float* to, const uint8_t* codes, int64_t count, const ByteDeco
 // The value of the largest magnitude, the positive one of two. A NaN is the largest.
 class Extreme {
  public:
-  // With the sign as the lowest bit, one unsigned maximum finds it.
+  // As signed integers the most positive float is the largest, and as unsigned the most negative.
   void add(Vec v) {
-    const Bits bits = Bits(v), key = (bits << 1 | bits >> 31) ^ 1;
-    keys_ = key > keys_ ? key : keys_;
+    positive_ = Ints(v) > positive_ ? Ints(v) : positive_;
+    negative_ = Bits(v) > negative_ ? Bits(v) : negative_;
   }
 
   float value() const {
-    const uint32_t key = largest_lane(keys_);
+    // With the sign as the lowest bit, one unsigned maximum chooses between them.
+    const Bits a = Bits(positive_) << 1 | 1, b = (negative_ << 1 | negative_ >> 31) ^ 1;
+    const uint32_t key = largest_lane(a > b ? a : b);
     return bit_cast<float>(key >> 1 | ~key << 31);
   }
 
  private:
-  Bits keys_ = {};
+  Ints positive_ = {};
+  Bits negative_ = {};
 };
 
 // Rounds stochastically, by the `moment_ramps` of formats/moments.py. It needs no large table.
-void encode_by_ramps(uint8_t* codes, const float* from, float inverse, const float* ramps, int zero,
-                     const uint32_t* noise) {
+template <bool kSigned>
+void encode_by_ramps(uint8_t* __restrict codes, const float* from, float inverse,
+                     const float* ramps, const uint32_t* noise) {
+  // In one loop, the long chain of dependent steps would leave the processor waiting.
+  alignas(64) float sizes[kBlock];
+  alignas(64) int32_t decades[kBlock];
+#pragma GCC unroll 4
+  for (int at = 0; at < kBlock; at += kLanes) {
+    const Ints bits = Ints(load(from + at) * inverse), one = Ints(splat(1));
+    const Ints whole = kSigned ? bits & 0x7fffffff : bits > 0 ? bits : Ints{};
+    const Vec size = Vec(whole < one ? whole : one);
+    Ints k = (size >= ramps[4]) & 4;
+    k += (size >= pick<8>(ramps + 2, k)) & 2;
+    store(sizes + at, size), write(decades + at, k - (size >= pick<8>(ramps + 1, k)));
+  }
   for (int first = 0; first < kBlock; first += kLongRun) {
     Bits found[4];
 #pragma GCC unroll 4
     for (int v = 0; v < 4; v++) {
-      const Vec x = load(from + first + v * kLanes) * inverse, whole = Vec(Bits(x) & 0x7fffffff);
-      const Vec size = whole < 1 ? whole : splat(1);
-      Ints k = (size >= ramps[4]) & 4;
-      k += (size >= pick<8>(ramps + 2, k)) & 2;
-      k -= size >= pick<8>(ramps + 1, k);
+      const int at = first + v * kLanes;
+      const Vec size = load(sizes + at), x = kSigned ? load(from + at) * inverse : size;
+      const Ints k = read<Ints>(decades + at);
       const auto line = [&](int row) {
         return size * pick<8>(ramps + 16 * row, k) + pick<8>(ramps + 16 * row + 16, k);
       };
       const Vec a = line(1), b = line(3), lower = a < b ? a : b;
       const Vec least = x > 0 ? splat(ramps[80]) : splat(0);
       const Ints place = __builtin_convertvector(lower > least ? lower : least, Ints);
-      const Ints chance = Ints(read<Bits>(noise + first + v * kLanes) >> 10);
-      const Ints code = (((x < 0 ? -place : place) + chance) >> 22) + zero;
-      found[v] = Bits(code < 0 ? 0 : code > 255 ? 255 : code);
+      const Ints chance = Ints(read<Bits>(noise + at) >> 10);
+      Ints code = (place + chance) >> 22;
+      if constexpr (kSigned) {
+        code = (((x < 0 ? -place : place) + chance) >> 22) + 127;
+        code = code < 0 ? 0 : code;
+      }
+      found[v] = Bits(code > 255 ? 255 : code);
     }
     store_low_bytes(codes + first, found);
   }
@@ -301,7 +319,8 @@ class Stepper {
     const auto scaled = [=](int i) { return load(from + i) * inverse; };
     const bool is_signed = *table(m, kValues) < 0;
     if (args_.stochastic_moments >> m & 1) {
-      encode_by_ramps(codes, from, inverse, table(m, kRamps), is_signed ? 127 : 0, block_.noise);
+      const auto by_ramps = is_signed ? encode_by_ramps<true> : encode_by_ramps<false>;
+      by_ramps(codes, from, inverse, table(m, kRamps), block_.noise);
     } else if (is_signed) {
       encode_in_buckets<17, kBlock>(codes, table(m, kBuckets), scaled);
     } else {
