@@ -43,6 +43,17 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_kernel_stays_retired():
+    """Or it would fail one test, and leave the later ones to another backend."""
+    from kbit.kernels import dispatch, failures
+
+    yield
+    if failures.causes:
+        failures.causes.clear()
+        dispatch.plans.clear()
+
+
 @pytest.fixture(params=["cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)] * HAS_GPU])
 def device(request):
     return torch.device(request.param)

@@ -2,6 +2,15 @@
 
 from typing import NamedTuple
 
+import torch
+
+from kbit.kernels import gpu
+
+
+def gpu_architecture():
+    """The one that kbit takes this machine's GPU for, or 0."""
+    return gpu.architecture(torch.device("cuda")) if torch.cuda.is_available() else 0
+
 
 class Gpu(NamedTuple):
     architecture: int

@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from gpu_support import gpu_architecture
 
 import kbit
 from kbit.kernels import cpu
@@ -47,8 +48,9 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    """Triton's interpreter has no bfloat16, and the CUDA kernels have no float32."""
+    """Triton's interpreter and a T4 have no bfloat16, and the CUDA kernels have no float32."""
     lacking = [("cuda", torch.float32), *[("triton", torch.bfloat16)] * _INTERPRETED]
+    lacking += [("cuda", torch.bfloat16)] * (0 < gpu_architecture() < 80)
 
     def can_run(item):
         params = getattr(getattr(item, "callspec", None), "params", {})

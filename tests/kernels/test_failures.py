@@ -183,6 +183,24 @@ def test_cuda_fails(monkeypatch, warned, stage):
     }
 
 
+@pytest.mark.parametrize(
+    ("status", "text", "kind"),
+    [
+        (2, "out of memory", torch.OutOfMemoryError),
+        (700, "an illegal memory access was encountered", RuntimeError),
+        (710, "device-side assert triggered", RuntimeError),
+        (901, "operation failed due to a previous error during capture", RuntimeError),
+    ],
+)
+def test_the_state_of_the_gpu_is_not_blamed_on_a_kernel(monkeypatch, warned, status, text, kind):
+    replace_triton_run(monkeypatch, raising(RuntimeError(f"Triton Error [CUDA]: {text}")))
+    with kbit.use_backend("triton"), pytest.raises(kind, match=text) as by_triton:
+        kbit.quantize_tensor(torch.randn(8, 64, device=DEVICE))
+    with pytest.raises(kind) as by_cuda:
+        driver.check(status)
+    assert (by_triton.type, by_cuda.type, failures.causes) == (kind, kind, {})
+
+
 def test_bad_input_is_not_blamed_on_a_kernel(warned):
     x, weight = torch.randn(1, 64, device=DEVICE), torch.randn(8, 64, device=DEVICE)
     with kbit.use_backend("triton"):

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from gpu_support import gpu_architecture
 from support import DTYPES, assert_close, assert_equal, exact_linear
 
 import kbit
@@ -80,7 +81,7 @@ def half(backend_device):
     """The one that has an FP8 matmul wherever there is any."""
     if backend_device.type == "cpu":
         return torch.float16
-    if torch.cuda.get_device_capability() < (8, 9):
+    if gpu_architecture() < 89:
         pytest.skip("needs FP8 tensor cores")
     return torch.bfloat16
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from gpu_support import gpu_architecture
 from kernel_support import random_weight
 from support import assert_close, assert_equal, exact_linear
 
@@ -28,7 +29,7 @@ def rand(*shape, dtype=torch.bfloat16):
 
 @pytest.fixture(autouse=True)
 def _on_sm_90():
-    if torch.cuda.get_device_capability() != (9, 0):
+    if gpu_architecture() != 90:
         pytest.skip("needs sm_90")
 
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from gpu_support import gpu_architecture
 from support import DTYPES, assert_close, assert_equal
 
 import kbit
@@ -75,7 +76,7 @@ def test_product_is_exact(backend_device, sizes):
 
 
 def lacks_kernel(backend, shape, **_):
-    return backend == "cuda" and (shape[1] % 16 or torch.cuda.get_device_capability() != (9, 0))
+    return backend == "cuda" and (shape[1] % 16 or gpu_architecture() != 90)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -52,7 +52,7 @@ class Stack:
         self.slots = Slots(len(blueprint.blocks), like.device)
         self._steps = [*self._all_steps(blueprint)]
         self._runs: list[Run] = dispatch.plan_steps(self._steps)
-        self._awaits_capture = like.is_cuda
+        self._awaits_capture = like.is_cuda and dispatch.can_capture(self._steps)
         self.is_graph = False
 
     def _all_steps(self, blueprint: Blueprint) -> Iterator[Step]:
@@ -84,7 +84,7 @@ class Stack:
         return self._buffer("normed", self.hidden.shape[1])
 
     def _capture(self) -> None:
-        if not dispatch.can_capture(self._steps):
+        if not dispatch.can_capture(self._steps):  # a kernel failed in the first run
             return
         graph, device = torch.cuda.CUDAGraph(), self.hidden.device
         side = _side_stream(torch.cuda.current_stream(device))
@@ -95,7 +95,7 @@ class Stack:
                     run()
             finally:
                 graph.capture_end()
-        if not dispatch.can_capture(self._steps):  # a kernel failed meanwhile
+        if not dispatch.can_capture(self._steps):  # or in the capture
             return
         # From here on it holds no weight, so it can be kept without keeping one alive.
         self._runs, self._steps, self.is_graph = [graph.replay], [], True

@@ -1,6 +1,7 @@
 """What a backend provides. Its arguments are already checked, contiguous and not empty."""
 
 import itertools
+import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol, get_args
@@ -108,6 +109,15 @@ class BackendUnavailableError(RuntimeError):
 
 class KernelError(RuntimeError):
     """A kernel did not compile or start. The call has changed nothing that a second one reads."""
+
+
+def failure(cause: str) -> RuntimeError:
+    """What a launcher raises. A kernel is not to blame for the state that a GPU was in."""
+    if re.search("out.of.memory", cause, re.IGNORECASE):
+        return torch.OutOfMemoryError(cause)
+    earlier = "illegal.(address|memory)|(side |ERROR_)assert|(STREAM_|is |during )captur"
+    is_earlier = re.search(earlier, cause, re.IGNORECASE)
+    return RuntimeError(cause) if is_earlier else KernelError(cause)
 
 
 def kind_of(format: Format) -> Kind:

@@ -10,7 +10,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from kbit.kernels.interface import BackendUnavailableError, KernelError
+from kbit.kernels.interface import BackendUnavailableError, KernelError, failure
 
 _DIGEST_BYTES = 32
 
@@ -19,7 +19,7 @@ def checked(result: tuple[Any, ...]) -> Any:
     """Unwrap the `(status, *values)` that each call of cuda-bindings returns."""
     status, *values = result
     if status != 0:
-        raise KernelError(f"CUDA call failed: {status.name}")
+        raise failure(f"CUDA call failed: {status.name}")
     return values[0] if len(values) == 1 else values
 
 

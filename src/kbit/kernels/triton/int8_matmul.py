@@ -11,7 +11,7 @@ from torch import Tensor
 from kbit._torch import int_mm
 from kbit.formats.blocks import ceil_div
 from kbit.kernels import gpu
-from kbit.kernels.interface import KernelError, Scaling
+from kbit.kernels.interface import Scaling, failure
 from kbit.kernels.triton.decoding import INT8_STEP
 from kbit.kernels.triton.launcher import launch
 
@@ -145,10 +145,8 @@ def _product_by_cublas(a: Tensor, b: Tensor) -> Tensor:
 
     try:
         return int_mm(padded(a, 32), padded(b, 8).T)[: len(a), : len(b)].contiguous()
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
-        raise KernelError(f"PyTorch's int8 matmul: {error}") from error
+        raise failure(f"PyTorch's int8 matmul: {error}") from error
 
 
 def _gather_outliers(

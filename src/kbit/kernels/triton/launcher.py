@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kbit._torch import current_gpu
 from kbit.kernels import gpu
-from kbit.kernels.interface import BackendUnavailableError, KernelError
+from kbit.kernels.interface import BackendUnavailableError, failure
 from kbit.kernels.memory import address_of
 from kbit.kernels.triton.cache import despite_cache
 
@@ -49,11 +49,11 @@ def _fitted(run: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return _fitted(run, *args, **options | {"num_stages": stages - 1})
 
 
-def _failure(kernel: Any, error: Exception) -> KernelError:
+def _failure(kernel: Any, error: Exception) -> RuntimeError:
     cause: BaseException = error
     while cause.__cause__:  # the outer ones only quote the source
         cause = cause.__cause__
-    return KernelError(f"{kernel.__name__}: {type(cause).__name__}: {cause}")
+    return failure(f"{kernel.__name__}: {type(cause).__name__}: {cause}")
 
 
 def launch(
