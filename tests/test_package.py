@@ -49,7 +49,7 @@ def test_the_speed_tables_are_those_of_the_saved_figures(monkeypatch):
         assert report.rewritten(page.read_text("utf-8")) == page.read_text("utf-8")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_8_bit_training_follows_the_float_run():
     printed = run_python(ROOT / "examples" / "train_in_8_bits.py", "--steps", 60)
     in_float, switchback, adamw8bit = (float(line.split()[-1]) for line in printed.splitlines())

@@ -58,7 +58,7 @@ def test_one_rank_on_nccl(tmp_path):
     run_die_and_resume(1, tmp_path, "cuda")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_example_learns_on_half_the_bytes(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     example = [HERE.parents[1] / "examples" / "fsdp_qlora.py", "--cpu", "--steps", 6]

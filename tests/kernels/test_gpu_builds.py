@@ -52,7 +52,7 @@ def _empty_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "extent"),
     [
-        *((name, "each") for name in ("sm_75", "sm_90", "gfx942")),
+        *((name, "each") for name in ("sm_75", "sm_90")),
         *(pytest.param(name, "all", marks=pytest.mark.thorough) for name in GPUS),
     ],
 )

@@ -240,11 +240,12 @@ def test_attend(random, dtype, heads, size, turning, length, window, softcap, ha
 @pytest.mark.parametrize("rows", [1, 3, 16])
 @pytest.mark.parametrize("format", ["nf4", "int8", kbit.Format("nf4", nested=True), "nf3"], ids=str)
 def test_project_with_packed_weights(random, dtype, rows, format, request):
-    if "reference" in request.node.callspec.params["backend_device"]:
+    if "reference" in (backend := request.node.callspec.params["backend_device"]):
         run(Project(random(1, 1), [], []))  # for packed weights, dispatch composes its matmul
-    x, heights = random(rows, 576), (200, 72, 33)
+    # Triton's tiles have 4 rows, and its interpreter is slow.
+    x, heights = random(rows, 576), (20, 8, 5) if backend == "triton" else (200, 72, 33)
     weights = [kbit.quantize_tensor(random(height, 576), format) for height in heights]
-    biases, outs = [None, random(72), random(33)], [random(rows, height) for height in heights]
+    biases, outs = [None, *map(random, heights[1:])], [random(rows, height) for height in heights]
     pairs = [*zip(weights, biases, strict=True)]
     run(Project(x, [Matrix(spec_of(w), parts_of(w), bias) for w, bias in pairs], outs))
     for out, (weight, bias) in zip(outs, pairs, strict=True):

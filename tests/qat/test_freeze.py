@@ -198,7 +198,7 @@ def test_a_pretrained_resnet(tmp_path):
     assert_equal(kbit.load(tmp_path)(images).logits, want)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_mnist_example():
     pytest.importorskip("mlxtend")
     script = Path(__file__).parents[2] / "examples" / "qat_mnist.py"
