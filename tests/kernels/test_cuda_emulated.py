@@ -18,6 +18,7 @@ from kbit.formats.tensor import parts_of, spec_of
 from kbit.kernels import cuda
 from kbit.kernels.cuda import many_rows
 from kbit.kernels.cuda.driver import Device
+from kbit.kernels.cuda.weight import can_read
 from kbit.kernels.interface import Grouping
 from kbit.kernels.steps import Matrix, Project
 
@@ -150,7 +151,7 @@ def test_fewer_warps_make_room_on_a_small_gpu(monkeypatch, name):
 )
 def test_a_t4_copies_through_registers(monkeypatch, format, rows, width):
     launched = emulate(monkeypatch, Device(*GPUS["sm_75"]._replace(processors=2)))
-    weight = random_weight(format, 37, 256 if width < 256 and "_k" in format.name else width)
+    weight = random_weight(format, 37, width if can_read(width, format) else 256)
     check(weight, rows, HALF)
     assert launched[0].defines["DEPTH"] == 1
     assert cuda.plan_linear(torch.empty(rows, weight.shape[1], dtype=BFLOAT), weight) is None
