@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from expert_support import mixture
 from support import tiny_model
 
 import kbit
@@ -41,6 +42,16 @@ def test_a_model_equals_itself(run, source):
     shown = " ".join(run("eval", source, source, "--tokens", 60).split())
     assert "KL from original 0 0.0000" in shown
     assert "Same top prediction 100% 100.0%" in shown
+
+
+def test_float_experts_are_read_from_disk(run, source, tmp_path):
+    tokenizer = kbit.load_tokenizer(source)
+    model = mixture(vocab_size=len(tokenizer), num_hidden_layers=1)
+    kbit.save(model, tmp_path, tokenizer=tokenizer)
+    found = json.loads(run("eval", tmp_path, tmp_path, "--json", "--tokens", 20))
+    (ids,) = evaluation.make_windows(tokenizer, read_text(), None, 20)
+    loss = model(ids[None], labels=ids[None]).loss
+    assert found["perplexity_before"] == pytest.approx(loss.exp().item(), rel=1e-4)
 
 
 def test_other_kinds_of_model_are_compared_by_their_outputs(run, source, tmp_path):

@@ -24,7 +24,7 @@ class Closeness(NamedTuple):
     """For logits, the share of predictions that stay the same."""
 
 
-@torch.inference_mode()
+@torch.no_grad()  # in inference mode, a streamed weight has no views
 def compare_outputs(
     before: Any, after: Any, batches: Sequence[Mapping[str, Tensor]], advance: Callable[[], None]
 ) -> Closeness:

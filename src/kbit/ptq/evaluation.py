@@ -67,7 +67,7 @@ def make_windows(
     return [window for window in windows if len(window) > 1]
 
 
-@torch.inference_mode()
+@torch.no_grad()  # in inference mode, a streamed weight has no views
 def compare(before: Any, after: Any, windows: list[Tensor], advance: Callable[[], None]) -> Quality:
     pieces = []
     for window in windows:
