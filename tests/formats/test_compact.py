@@ -63,7 +63,7 @@ def test_suffixes_that_do_not_apply(name):
 @every_format
 def test_every_method_fills_it(device, format):
     x = (torch.randn(600, 8) @ torch.randn(8, 256) + torch.randn(600, 256)).to(device)
-    dense, errors = nn.Sequential(nn.Linear(256, 48, bias=False)).to(device), []
+    dense, errors, in_weight = nn.Sequential(nn.Linear(256, 48, bias=False)).to(device), [], []
     nn.init.normal_(dense[0].weight, std=0.05)
     for method in "rtn", "search", "gptq":
         model, data = copy.deepcopy(dense), [x] if method == "gptq" else None
@@ -71,9 +71,11 @@ def test_every_method_fills_it(device, format):
         assert model[0].format == format
         assert_close(model(x), exact_linear(x, model[0].quantized_weight))
         errors.append(relative_error(model(x), dense(x)))
+        in_weight.append(relative_error(model[0].quantized_weight.dequantize(), dense[0].weight))
     bits = 6 if format.name == "fp8_tiles" else format.bits  # it has three after the leading one
     assert errors[2] < 0.8 * errors[1]
-    assert errors[1] <= errors[0] < 2 ** (1 - bits)
+    assert max(errors) < 2 ** (1 - bits)
+    assert in_weight[1] <= in_weight[0]  # a search knows nothing of the inputs
 
 
 @every_format

@@ -16,7 +16,7 @@ import kbit
 from kbit.formats import codebooks, grid
 from kbit.formats.levels import levels_for, levels_of
 from kbit.formats.moments import dynamic_code
-from kbit.formats.tensor import parts_of
+from kbit.formats.tensor import parts_of, spec_of
 from kbit.kernels import gpu, steps
 from kbit.kernels import triton as backend
 from kbit.kernels.interface import Grouping, Rounding, Scaling, Search
@@ -72,6 +72,13 @@ def run_attend(x, size, group, norm=None, softcap=0.0):
     run_step(steps.Attend(q, k, k, norm, norm, x[..., None, :64], size, 0.1, softcap, *places))
 
 
+def run_lora(x, weight, rank):
+    down, up = torch.ones(rank, weight.shape[1]), torch.ones(weight.shape[0], rank)
+    matrix = steps.Matrix(spec_of(weight), parts_of(weight), None)
+    run_step(steps.Merge(x, matrix, (0, 0), down, up))
+    run_step(steps.AdapterGradient(x, x, (0, 0), down, up, 1.0, down, up))
+
+
 def run_int8_matmul(x, height, is_scaled=True):
     codes, scales, outliers = backend.quantize_rows(x, None, 6.0)
     scaling = Scaling(x.dtype, scales, scales, x[0], x, outliers) if is_scaled else None
@@ -101,6 +108,8 @@ def each_kernel(dtype, nested, count, compact):
     run_step(steps.AddNorm(x, norm, x, x, norm if nested else None))
     run_step(steps.NormGradient(x, norm, x, x))
     run_step(steps.GateGradient(x, x, (1.0, 0.0), x, x, x, x))
+    run_lora(x, own if nested else weight, 8)
+    run_step(steps.CrossEntropy(x, torch.zeros(8).long(), -100, 1.0, x, torch.ones(8)))
     heads, turns = x.view(1, -1, 6, 96), torch.ones(1, len(x), 2, 48 if nested else 96)
     run_step(steps.Rotate(heads, turns, bool(nested), heads))
     run_step(steps.RoundToFp8(x, x))
@@ -126,6 +135,7 @@ def largest_tiles(dtype):
     for is_scaled in True, False:
         run_int8_matmul(x, 2048, is_scaled)
     weight = kbit.quantize_tensor(x)
+    run_lora(x, weight, steps.HIGHEST_MERGED_RANK)
     for pairs in 256, 2048:
         for backward in False, True:
             run_grouped(x[:pairs], weight, Grouping(8, pairs, backward))

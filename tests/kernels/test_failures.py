@@ -32,7 +32,7 @@ def warned(monkeypatch):
     """Starts with nothing planned or failed, and gives a function that lists kbit's warnings."""
     monkeypatch.setattr(failures, "causes", {})
     monkeypatch.setattr(dispatch, "plans", {})
-    monkeypatch.setattr(triton_launcher, "_launchers", {})
+    monkeypatch.setattr(triton_launcher, "launchers", {})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield lambda: [str(each.message) for each in caught if "kbit" in str(each.message)]
@@ -112,7 +112,7 @@ def test_a_small_gpu_gets_a_shorter_pipeline(monkeypatch, warned):
     with kbit.use_backend("triton"):
         assert_right("int8 matmul")
         assert not warned()
-        triton_launcher._launchers.clear()
+        triton_launcher.launchers.clear()
         replace_triton_run(monkeypatch, raising(triton.OutOfResources(2, 1, "shared memory")))
         assert_right("int8 matmul")
     assert "shared memory" in warned()[0]

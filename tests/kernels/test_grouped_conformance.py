@@ -20,9 +20,9 @@ def left_by(*backends):
 
 def case(device, dtype, format, count, height, width, rows):
     sizes = torch.rand(count * height, 1) + 0.5
-    weight = kbit.quantize_tensor(torch.randn(count * height, width) * sizes, format)
+    weight = kbit.quantize_tensor((torch.randn(count * height, width) * sizes).to(device), format)
     x, bias = torch.randn(rows, width), torch.randn(count, height)
-    return weight.to(device), x.to(device, dtype), bias.to(device, dtype)
+    return weight, x.to(device, dtype), bias.to(device, dtype)
 
 
 def exact(x, ids, weight, bias, count):

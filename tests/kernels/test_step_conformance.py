@@ -11,12 +11,15 @@ from kbit.kernels import dispatch
 from kbit.kernels.steps import (
     NO_WINDOW,
     Adapt,
+    AdapterGradient,
     AddNorm,
     Attend,
     Combine,
+    CrossEntropy,
     Gate,
     GateGradient,
     Matrix,
+    Merge,
     Norm,
     NormGradient,
     Project,
@@ -43,6 +46,10 @@ def run(*steps):
     for step in steps:
         for out in step.outs if isinstance(step, Project) else [step.out]:
             out.fill_(torch.nan) if not isinstance(step, Adapt) else None
+    run_in_place(*steps)
+
+
+def run_in_place(*steps):
     for planned in dispatch.plan_steps(steps):
         planned()
 
@@ -111,6 +118,63 @@ def test_gate_gradient(random, dtype, curve):
     run(GateGradient(x, up, curve, grad, grad, up_grad, out))
     for got, expected in (out, want), (grad, wide[0].grad), (up_grad, wide[1].grad):
         assert_close(got, expected)
+
+
+@left_by("cuda", "cpu")
+def test_gate_gradient_in_the_place_of_its_inputs(random, dtype):
+    (x, up), grad = random(9, 2 * 1027).chunk(2, 1), random(9, 1027)
+    wide = [each.double().requires_grad_() for each in (x, up)]
+    (want := functional.silu(wide[0]) * wide[1]).backward(grad.double())
+    run_in_place(GateGradient(x, up, (1.0, 0.0), grad, x, up, grad))
+    for got, expected in (grad, want), (x, wide[0].grad), (up, wide[1].grad):
+        assert_close(got, expected)
+
+
+ON_GPU = pytest.mark.runs("plan_step", only=["reference", "triton", "reference-gpu"])
+
+
+@ON_GPU
+@pytest.mark.parametrize(
+    ("format", "rank"),
+    [(kbit.Format("nf4", nested=True), 16), ("q4_k", 5), ("fp8_tiles", 40), ("affine3", 0)],
+    ids=str,
+)
+def test_merge(random, dtype, format, rank):
+    weight = kbit.quantize_tensor(random(150, 256), format)
+    down, up = random(rank, 256).float(), random(150, rank).float()
+    adapter = (down, up, 0.1) if rank else ()
+    matrix, out = Matrix(spec_of(weight), parts_of(weight), None), random(139, 160)
+    run_in_place(Merge(out, matrix, (11, 96), *adapter))
+    want = weight.dequantize(torch.float32).double() + 0.1 * up.double() @ down.double()
+    assert_close(out, want[11:, 96:])
+
+
+@ON_GPU
+@pytest.mark.parametrize(("rows", "rank"), [(1, 16), (150, 5), (33, 40)])
+def test_adapter_gradient(random, dtype, rows, rank):
+    x, grad = random(rows, 200)[:, :160], random(rows, 200)[:, 61:]
+    down, up = random(rank, 256).float(), random(150, rank).float()
+    sums = [torch.ones_like(each) for each in (down, up)]
+    run_in_place(AdapterGradient(x, grad, (11, 96), down, up, 0.3, *sums))
+    wide = [each.double().requires_grad_() for each in (down, up)]
+    (0.3 * x.double() @ wide[0][:, 96:].T @ wide[1][11:].T).backward(grad.double())
+    for got, each in zip(sums, wide, strict=True):
+        assert_close(got, 1 + each.grad, TOLERANCE[dtype])
+
+
+@ON_GPU
+@pytest.mark.parametrize("classes", [37, 9000])
+def test_cross_entropy(random, dtype, classes):
+    x, labels = 5 * random(5, classes), torch.tensor([3, -100, classes - 1, 0, classes])
+    x[0, 4:], labels = -torch.inf, labels.to(x.device)
+    grad, out = random(5, classes), random(5).float()
+    run(CrossEntropy(x, labels, -100, 0.5, grad, out))
+    wide = x[:4].double().requires_grad_()
+    (want := functional.cross_entropy(wide, labels[:4], reduction="none")).sum().backward()
+    assert_close(out[:4], want)
+    assert_close(grad[:4], 0.5 * wide.grad)
+    assert out[4].isnan()
+    assert grad[4].isnan().all()
 
 
 @left_by("cuda")

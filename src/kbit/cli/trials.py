@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,11 +64,13 @@ def _optimizer(random: Random) -> Iterator[Tensor]:
     yield weight
 
 
-def _outputs(*given: steps.Step) -> Iterator[Tensor]:
+def _outputs(*given: Any) -> Iterator[Tensor]:
+    written = {steps.Merge: ["x"], steps.AdapterGradient: ["down_grad", "up_grad"]}
     for step in given:
         for run in dispatch.plan_step(step):
             run()
-        yield from step.outs if isinstance(step, steps.Project) else [step.out]
+        fields = (getattr(step, name) for name in written.get(type(step), ["out"]))
+        yield from step.outs if isinstance(step, steps.Project) else fields
 
 
 def _generation(random: Random) -> Iterator[Tensor]:
@@ -93,7 +96,13 @@ def _generation(random: Random) -> Iterator[Tensor]:
 
 def _training(random: Random) -> Iterator[Tensor]:
     rows, heads = functools.partial(random, 4, _WIDTH), functools.partial(random, 1, 4, 2, 64)
+    weight, down, up = quantize_tensor(rows()), rows(), random(4, 4)
+    matrix = steps.Matrix(spec_of(weight), parts_of(weight), None)
+    sums, labels = (rows().float(), random(4, 4).float()), torch.arange(4, device=up.device)
     yield from _outputs(
+        steps.Merge(rows(), matrix, (0, 0), down, up),
+        steps.AdapterGradient(rows(), random(4, 4), (0, 0), down, up, 1.0, *sums),
+        steps.CrossEntropy(rows(), labels, 0, 1.0, rows(), random(4).float()),
         steps.Rotate(heads(), random(1, 4, 2, 64).float(), False, heads()),
         steps.NormGradient(rows(), steps.Norm(random(_WIDTH), 1e-5, 0.0), rows(), rows()),
         steps.GateGradient(rows(), rows(), (1.0, 0.0), rows(), rows(), rows(), rows()),

@@ -108,7 +108,8 @@ class Logits(Tensor):
         if (result := func(like, *args)) is like:
             return self
         if head:
-            return self.of(head.then(lambda x: func(x, *args)), self.shape, result, self._ended)
+            head = head.then(lambda x: func(x, *args), name == "float")
+            return self.of(head, self.shape, result, self._ended)
         return in_place_of(self, self._blank(self.shape, result, lambda: func(compute())))
 
     def _loss(

@@ -30,17 +30,17 @@ def unfuse(module: nn.Module) -> None:
         del module.forward
 
 
-def _knows_of_training(module: nn.Module, forward: Any) -> bool:
+def knows_of_training(module: nn.Module) -> bool:
     """The probe ran in evaluation mode, and so saw no dropout."""
-    is_asked = "training" in inspect.unwrap(forward).__code__.co_names
+    is_asked = "training" in inspect.unwrap(type(module).forward).__code__.co_names
     return is_asked or not MLP_PARTS.issuperset(module._modules)
 
 
 def _input(module: Any, probed: object, args: Any, kwargs: Any) -> Tensor | None:
     """None unless it is the usual call, and the class still has the method that was probed."""
-    if module.training and _knows_of_training(module, probed):
+    if type(module).forward is not probed or (module.training and knows_of_training(module)):
         return None
-    return args[0] if len(args) == 1 and not kwargs and type(module).forward is probed else None
+    return args[0] if len(args) == 1 and not kwargs else None
 
 
 def _norm(

@@ -5,7 +5,7 @@ backward pass, by the kernel that finds its gradient. A short step is bound by t
 in which even a cast that does nothing counts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -79,7 +79,7 @@ def project(
     call = _Call(layer, x, curve)
     if not torch.is_grad_enabled():
         return call.finish(*call.begin(x, up)[1:])
-    inputs = x, up, *[matrix for adapter in layer.adapters for matrix in adapter[:2]]
+    inputs = x, up, *call.adapters.matrices
     if up is None:
         return _project(call, None, *inputs)
     # A checkpoint's recomputation ends as soon as the block's last node has saved its tensors.
@@ -95,6 +95,18 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, factor: float = 1.0) -> No
         total.add_(torch.mm(a, b), alpha=factor)
 
 
+class Adapters:
+    """Autograd does not save their matrices, so that no hook copies or offloads them."""
+
+    def __init__(self, adapters: Iterable[Adapter]) -> None:
+        self.matrices = [matrix for adapter in adapters for matrix in adapter[:2]]
+        self._versions = [*map(version_of, self.matrices)]
+
+    def check_unchanged(self) -> None:
+        if self._versions != [*map(version_of, self.matrices)]:
+            raise RuntimeError("an adapter was modified in place before the backward pass")
+
+
 class _Call:
     """It holds no activation, so that a checkpoint can free them all."""
 
@@ -102,10 +114,7 @@ class _Call:
         self.layer, self.shape, self.curve = layer, x.shape, curve
         self.dtype, *dtypes = layer.dtypes(x)
         self.branches = [*zip(layer.adapters, layer.dropouts, dtypes, strict=True)]
-        self.versions = self._versions()
-
-    def _versions(self) -> list[int]:
-        return [version_of(matrix) for adapter in self.layer.adapters for matrix in adapter[:2]]
+        self.adapters = Adapters(layer.adapters)
 
     def begin(self, x: Tensor, up: Tensor | None) -> tuple[list[Any], Tensor, list[Any]]:
         """What the backward pass needs, and the two arguments of `finish`."""
@@ -127,8 +136,7 @@ class _Call:
 
     def backward(self, grad: Tensor, saved: Sequence[Any], needs_input: bool) -> list[Any]:
         """The gradients of `x`, of `up`, and of each adapter's two matrices."""
-        if self.versions != self._versions():
-            raise RuntimeError("an adapter was modified in place before the backward pass")
+        self.adapters.check_unchanged()
         x, up, *kept = saved
         grad, total, up_grad = rows.as_rows(grad), None, None
         if needs_input or up is not None:

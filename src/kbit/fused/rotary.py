@@ -24,10 +24,10 @@ _NAME = "apply_rotary_pos_emb"
 
 
 def fuse_rotary(attention: nn.Module) -> None:
-    vars(attention)["forward"] = functools.partial(_attend, attention)
+    vars(attention)["forward"] = functools.partial(attend, attention)
 
 
-def _attend(attention: Any, /, *args: Any, **kwargs: Any) -> Any:
+def attend(attention: Any, /, *args: Any, **kwargs: Any) -> Any:
     forward = type(attention).forward
     return (forward if is_compiling() else _rebound(forward))(attention, *args, **kwargs)
 

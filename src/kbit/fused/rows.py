@@ -39,7 +39,7 @@ def run(step: Step) -> None:
 
 
 def _result(x: Tensor, step: Callable[[Tensor], Step]) -> Tensor:
-    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    out = x.new_empty(x.shape)
     run(step(as_rows(out)))
     return out
 
@@ -66,6 +66,10 @@ def _normed(x: Tensor, norm: Norm) -> Tensor:
     return _result(x, lambda out: AddNorm(as_rows(x), norm, out))
 
 
+def normed_backward(x: Tensor, norm: Norm, grad: Tensor) -> Tensor:
+    return _result(x, lambda out: NormGradient(x, norm, grad, out))
+
+
 class _Norm(torch.autograd.Function):
     """Keeps only its input, where the module's own code keeps a float32 copy."""
 
@@ -79,7 +83,7 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         refuse_second_order()
         x, grad = (as_rows(readable(each)) for each in (*ctx.saved_tensors, grad))
-        return _result(x, lambda out: NormGradient(x, ctx.norm, grad, out)).view(ctx.shape), None
+        return normed_backward(x, ctx.norm, grad).view(ctx.shape), None
 
 
 _with_gradient: Callable[..., Tensor] = quick_apply(_Norm)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kbit.fused import modules, rotary
+from kbit.fused import checkpointing, modules, rotary
 from kbit.fused.blocks import BlockWeights, Traits
 from kbit.fused.hooks import FLAG, has_hooks, own_forward
 from kbit.fused.probing import Findings, probe
@@ -78,12 +78,12 @@ def findings_of(model: nn.Module, decoder: Decoder) -> Findings:
 
 
 def _fuse_modules(decoder: Decoder, findings: Findings) -> None:
-    for module in decoder.body.modules():
-        modules.unfuse(module)
+    _unfuse_modules(decoder.body)
     for layer, traits in zip(decoder.body.layers, findings.blocks, strict=True):
         if isinstance(traits, Traits):
             block = read_block(layer)
             rotary.fuse_rotary(layer.self_attn)
+            checkpointing.fuse_checkpoint(block, traits)
             if block.activation and traits.curve:
                 modules.fuse_mlp(block.dense, block.activation, traits.curve)
             for norm, kind in zip(block.norms, traits.norms, strict=True):
@@ -91,6 +91,12 @@ def _fuse_modules(decoder: Decoder, findings: Findings) -> None:
                     modules.fuse_norm(norm, kind)
     if not isinstance(findings.ends, str):
         modules.fuse_norm(decoder.body.norm, findings.ends.norm)
+
+
+def _unfuse_modules(model: nn.Module) -> None:
+    for module in model.modules():
+        modules.unfuse(module)
+        checkpointing.give_back(module)
 
 
 def mark(model: nn.Module) -> None:
@@ -103,7 +109,7 @@ def forget(model: nn.Module) -> None:
     _memories.pop(model, None)
     for module in model.modules():
         vars(module).pop(FLAG, None)
-        modules.unfuse(module)
+    _unfuse_modules(model)
 
 
 def read_blueprint(model: Any, decoder: Decoder, findings: Findings, rows: int) -> Blueprint:

@@ -76,7 +76,7 @@ def _first_present(holder: nn.Module, choices: tuple[Any, ...], what: str) -> li
     raise Unfusable(f"its {what} is of another kind")
 
 
-def read_block(layer: nn.Module) -> Block:
+def find_parts(layer: nn.Module) -> Block:
     attention, mlp = _first_present(layer, _HALVES, "layout")
     norms = [*_first_present(layer, _NORMS, "layout"), *map(attention._modules.get, _HEAD_NORMS)]
     linears = [_first_present(attention, names, "attention") for names in (_QKV, (("o_proj",),))]
@@ -86,14 +86,20 @@ def read_block(layer: nn.Module) -> Block:
     for names in _GATE_UP, (("down_proj",),):
         linears.append(_first_present(dense, names, "MLP") if dense else [])
     linears.append([*filter(None, [routed and dense and mlp._modules.get("shared_expert_gate")])])
+    return Block(layer, norms, tuple(linears), activation, mlp, dense, *routed)
 
+
+def read_block(layer: Any) -> Block:
+    """Its parts, if it has no others."""
+    _, norms, linears, _, mlp, dense, *routed = block = find_parts(layer)
+    attention = layer.self_attn
     known = {attention, mlp, dense, *routed, *norms, *(each for group in linears for each in group)}
     for holder in filter(None, (layer, mlp, dense)):
         _check_nothing_else(holder, known)
     _check_nothing_else(attention, known, "sinks")
-    if routed:
+    if block.experts is not None:
         _check_routed(*map(adapters.unwrapped, routed))
-    return Block(layer, norms, tuple(linears), activation, mlp, dense, *routed)
+    return block
 
 
 def _check_routed(router: nn.Module, holder: nn.Module) -> None:

@@ -1,3 +1,4 @@
 """kbit within other tools."""
 
-from kbit.integrations import huggingface, peft  # noqa: F401 (importing them lists their wrappers)
+# Importing them lists their wrappers.
+from kbit.integrations import checkpointing, huggingface, peft  # noqa: F401

@@ -15,6 +15,7 @@ from kbit.formats.tensor import TensorSpec
 from kbit.kernels.memory import address_of
 
 NO_WINDOW = 2**40
+HIGHEST_MERGED_RANK = 128  # for `Merge` and `AdapterGradient`, whose kernels keep whole ranks
 
 
 class Norm(NamedTuple):
@@ -232,7 +233,8 @@ class NormGradient(NamedTuple):
 class GateGradient(NamedTuple):
     """The gradients of a plain `Gate`'s inputs, given that of its result, and that result again.
 
-    The rows of `x` and `up` may be strided. `x_grad` may be `grad`.
+    The rows of `x` and `up` may be strided, and those of their gradients in the same way. Any
+    result may take the place of an input.
     """
 
     x: Tensor
@@ -241,6 +243,51 @@ class GateGradient(NamedTuple):
     grad: Tensor
     x_grad: Tensor
     up_grad: Tensor
+    out: Tensor
+
+
+class Merge(NamedTuple):
+    """`x` becomes a part of `weight + factor * up @ down`, from the row and column in `corner` on.
+
+    The weight is packed, and the sum is rounded once. That column and the width of `x` are
+    multiples of 32.
+    """
+
+    x: Tensor
+    matrix: Matrix
+    corner: tuple[int, int]
+    down: Tensor | None = None
+    up: Tensor | None = None
+    factor: float = 1.0
+
+
+class AdapterGradient(NamedTuple):
+    """What a part of a matmul, as in `Merge`, adds to the float32 gradients of `down` and `up`.
+
+    `x` is that part's input and `grad` the gradient of its output. Their rows may be strided.
+    """
+
+    x: Tensor
+    grad: Tensor
+    corner: tuple[int, int]
+    down: Tensor
+    up: Tensor
+    factor: float
+    down_grad: Tensor
+    up_grad: Tensor
+
+
+class CrossEntropy(NamedTuple):
+    """`out` is each row's float32 loss, and `x_grad` is `scale` times its gradient.
+
+    Both are zero for the `ignored` label, and NaN for another that is no column of `x`.
+    """
+
+    x: Tensor
+    labels: Tensor
+    ignored: int
+    scale: float
+    x_grad: Tensor | None
     out: Tensor
 
 
@@ -256,6 +303,9 @@ Step = (
     | Experts
     | Combine
     | TrainingStep
+    | Merge
+    | AdapterGradient
+    | CrossEntropy
 )
 Run = Callable[[], object]
 """A planned step. It may hold only addresses, so the step's tensors must outlive it."""

@@ -31,7 +31,19 @@ from kbit.kernels.interface import (
 )
 from kbit.kernels.memory import address_of
 from kbit.kernels.reference.int8 import outlier_product
-from kbit.kernels.steps import Experts, Matrix, Project, RoundToFp8, Run, Step, TrainingStep
+from kbit.kernels.steps import (
+    AdapterGradient,
+    CrossEntropy,
+    Experts,
+    GateGradient,
+    Matrix,
+    Merge,
+    Project,
+    RoundToFp8,
+    Run,
+    Step,
+    TrainingStep,
+)
 from kbit.kernels.update_args import RULES, Batch, Rule, code_tables, table_of, totals
 
 OFFERS = {
@@ -186,7 +198,9 @@ def _grouped_args(x: Tensor, weight: QuantizedTensor, how: Grouping) -> Callable
 
 
 def plan_step(step: Step) -> Run | None:
-    if isinstance(step, RoundToFp8):
+    if isinstance(step, RoundToFp8 | Merge | AdapterGradient | CrossEntropy):
+        return None
+    if isinstance(step, GateGradient) and not step.x_grad.is_contiguous():
         return None
     if isinstance(step, Project):
         pairs = zip(step.matrices, step.outs, strict=True)

@@ -5,16 +5,21 @@ import functools
 import torch
 from torch import Tensor
 
+from kbit.formats.tensor import assemble
+from kbit.kernels.reference.codec import plan_dequantize
 from kbit.kernels.reference.grouped import by_expert, low_rank
 from kbit.kernels.reference.rounding import rounded_to_fp8
 from kbit.kernels.steps import (
     Adapt,
+    AdapterGradient,
     AddNorm,
     Attend,
     Combine,
+    CrossEntropy,
     Experts,
     Gate,
     GateGradient,
+    Merge,
     Norm,
     NormGradient,
     Project,
@@ -97,9 +102,46 @@ def _gate_gradient(step: GateGradient) -> None:
     x, (a, b) = step.x.float(), step.curve
     share = (x * (a + b * x * x)).sigmoid()
     active = x * share
-    step.out.copy_(active * step.up)
-    step.up_grad.copy_(active * step.grad)
-    step.x_grad.copy_((share + active * (1 - share) * (a + 3 * b * x * x)) * step.up * step.grad)
+    slope = share + active * (1 - share) * (a + 3 * b * x * x)
+    found = active * step.up, active * step.grad, slope * step.up * step.grad
+    for place, values in zip((step.out, step.up_grad, step.x_grad), found, strict=True):
+        place.copy_(values)
+
+
+def _window(corner: tuple[int, int], height: int, width: int) -> tuple[slice, slice]:
+    return slice(corner[0], corner[0] + height), slice(corner[1], corner[1] + width)
+
+
+@run_step.register
+def _merge(step: Merge) -> None:
+    (spec, parts, _), (rows, columns) = step.matrix, _window(step.corner, *step.x.shape)
+    assert spec is not None
+    decode = plan_dequantize(assemble(spec, parts, torch.float32), torch.float32)
+    merged = decode(parts)[rows, columns]
+    if step.down is not None and step.up is not None:
+        merged.addmm_(step.up[rows].float(), step.down[:, columns].float(), alpha=step.factor)
+    step.x.copy_(merged)
+
+
+@run_step.register
+def _adapter_gradient(step: AdapterGradient) -> None:
+    x, grad = step.x.float(), step.grad.float()
+    rows, columns = _window(step.corner, grad.shape[1], x.shape[1])
+    with torch.autocast(x.device.type, enabled=False):
+        step.down_grad[:, columns].addmm_((grad @ step.up[rows].float()).T, x, alpha=step.factor)
+        step.up_grad[rows].addmm_(grad.T, x @ step.down[:, columns].float().T, alpha=step.factor)
+
+
+@run_step.register
+def _cross_entropy(step: CrossEntropy) -> None:
+    labels, classes = step.labels[:, None], step.x.shape[1]
+    logs, own = step.x.log_softmax(1, dtype=torch.float32), labels.clamp(0, classes - 1)
+    is_ignored = labels == step.ignored
+    share = torch.where(own == labels, 1.0, torch.nan).masked_fill_(is_ignored, 0)
+    step.out.copy_((logs.gather(1, own) * -share).masked_fill_(is_ignored, 0)[:, 0])
+    if step.x_grad is not None:
+        logs.exp_().scatter_add_(1, own, -torch.ones_like(share))
+        torch.mul(logs, share * step.scale, out=step.x_grad)
 
 
 def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from kbit._torch import current_gpu
+from kbit._torch import current_gpu, current_stream
 from kbit.kernels import gpu
 from kbit.kernels.interface import BackendUnavailableError, failure
 from kbit.kernels.memory import address_of
@@ -18,7 +18,7 @@ INTERPRETED = triton.knobs.runtime.interpret  # as it stands when kernels are de
 
 _DEFAULT_STAGES = 3
 _MAX_LAUNCHERS = 4096
-_launchers: dict[object, Callable[..., None]] = {}
+launchers: dict[object, Callable[..., None]] = {}
 
 
 def launch_jit(
@@ -67,11 +67,15 @@ def launch(
     """Run a kernel whose arguments are tensors, then numbers, then `varying`, then constants."""
     dtypes = tuple([None if tensor is None else tensor.dtype for tensor in tensors])
     key = (id(kernel), grid, dtypes, sizes, *options.items())
-    if (run := _launchers.get(key)) is None:
-        if len(_launchers) >= _MAX_LAUNCHERS:
-            _launchers.clear()
-        run = _launchers[key] = planned(kernel, grid, dtypes, *sizes, **options)
+    run = launchers.get(key) or keep(key, planned(kernel, grid, dtypes, *sizes, **options))
     run(*tensors, varying=varying)
+
+
+def keep(key: object, run: Callable[..., None]) -> Callable[..., None]:
+    if len(launchers) >= _MAX_LAUNCHERS:
+        launchers.clear()
+    launchers[key] = run
+    return run
 
 
 def planned(
@@ -87,16 +91,19 @@ def planned(
     that come after `sizes` can be given in each call, as `varying`.
     """
     constants = [options[name] for name in kernel.arg_names if name in options]
-    runners: dict[tuple[object, ...], Any] = {}
+    runners: dict[tuple[Any, ...], Any] = {}
+    x, y, z = (*grid, 1, 1)[:3]
 
     def run(first: Tensor, *others: Tensor | None, varying: Sequence[Any] = ()) -> None:
         tensors = (first, *others, *[None] * (len(dtypes) - 1 - len(others)))
-        addresses = [None if tensor is None else address_of(tensor) for tensor in tensors]
+        addresses = [None if t is None else t.data_ptr() or address_of(t) for t in tensors]
         # Triton compiles for each device and pattern of alignments.
-        key = (first.get_device(), *[address and address % 16 for address in addresses])
-        if (runner := runners.get(key)) and key[0] == current_gpu():
+        key = (device := first.get_device(), *[address and address % 16 for address in addresses])
+        if (runner := runners.get(key)) and device == current_gpu():
+            start, _, fixed = runner
             try:
-                runner(*addresses, *sizes, *varying, *constants)
+                stream = current_stream(device)
+                start(x, y, z, stream, *fixed, *addresses, *sizes, *varying, *constants)
             except RuntimeError as error:
                 raise _failure(kernel, error) from error
             return
@@ -107,7 +114,8 @@ def planned(
             for tensor, dtype in zip(tensors, dtypes, strict=True)
         ]
         compiled = launch_jit(kernel, grid, *typed, *sizes, *varying, **options)  # type: ignore[arg-type]
-        if compiled:
-            runners[key] = compiled[(*grid, 1, 1)[:3]]
+        if compiled:  # as PyTorch's compiler calls it: without the hooks of Triton's profiler
+            fixed = compiled.function, compiled.packed_metadata, None, None, None
+            runners[key] = compiled.run, compiled, fixed
 
     return run

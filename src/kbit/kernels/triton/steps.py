@@ -1,42 +1,41 @@
 """The steps of fused blocks that lie between their matmuls."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
-from kbit.kernels.steps import (
-    Adapt,
-    AddNorm,
-    Attend,
-    Combine,
-    Gate,
-    GateGradient,
-    NormGradient,
-    Rotate,
-    RoundToFp8,
-    Route,
-    Run,
-    Step,
-)
-from kbit.kernels.triton import adapters, attention, fp8_codec, routing, rows, training
+from kbit.kernels import steps
+from kbit.kernels.triton import adapters, attention, fp8_codec, merging, routing, rows, training
+
+_KERNELS: dict[type, Callable[[Any], None]] = {
+    steps.AddNorm: rows.add_norm,
+    steps.Gate: rows.gate,
+    steps.Attend: attention.attend,
+    steps.Adapt: adapters.adapt,
+    steps.RoundToFp8: lambda step: fp8_codec.fill_with_fp8(step.x, step.out),
+    steps.Route: routing.route,
+    steps.Combine: routing.combine,
+    steps.Rotate: training.rotate,
+    steps.NormGradient: training.norm_gradient,
+    steps.GateGradient: training.gate_gradient,
+    steps.CrossEntropy: training.cross_entropy,
+    steps.Merge: merging.merge,
+    steps.AdapterGradient: merging.adapter_gradient,
+}
 
 
-def plan_step(step: Step) -> Run | None:
-    if isinstance(step, AddNorm) and step.x.shape[1] <= rows.WIDEST_NORM:
-        return functools.partial(rows.add_norm, step)
-    if isinstance(step, NormGradient) and step.x.shape[1] <= rows.WIDEST_NORM:
-        return functools.partial(training.norm_gradient, step)
-    if isinstance(step, GateGradient):
-        return functools.partial(training.gate_gradient, step)
-    if isinstance(step, Rotate):
-        return functools.partial(training.rotate, step)
-    if isinstance(step, Attend) and step.head_size <= attention.LARGEST_HEAD:
-        return functools.partial(attention.attend, step)
-    if isinstance(step, Route) and len(step.x) <= routing.MOST_ROWS:
-        return functools.partial(routing.route, step)
-    if isinstance(step, RoundToFp8):
-        return functools.partial(fp8_codec.fill_with_fp8, step.x, step.out)
-    if isinstance(step, Combine):
-        return functools.partial(routing.combine, step)
-    if isinstance(step, Adapt) and step.ids is None and len(step.x) <= adapters.MOST_ROWS:
-        is_low_rank = len(step.down) <= adapters.HIGHEST_RANK
-        return functools.partial(adapters.adapt, step) if is_low_rank else None
-    return functools.partial(rows.gate, step) if isinstance(step, Gate) else None
+def _fits(step: steps.Step) -> bool:
+    if isinstance(step, (steps.AddNorm, steps.NormGradient)):
+        return step.x.shape[1] <= rows.WIDEST_NORM
+    if isinstance(step, steps.Attend):
+        return step.head_size <= attention.LARGEST_HEAD
+    if isinstance(step, steps.Route):
+        return len(step.x) <= routing.MOST_ROWS
+    if isinstance(step, steps.Adapt):
+        is_small = len(step.x) <= adapters.MOST_ROWS and len(step.down) <= adapters.HIGHEST_RANK
+        return is_small and step.ids is None
+    return type(step) in _KERNELS
+
+
+def plan_step(step: steps.Step) -> steps.Run | None:
+    return functools.partial(_KERNELS[type(step)], step) if _fits(step) else None

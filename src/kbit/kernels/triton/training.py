@@ -1,14 +1,14 @@
-"""The rotary embedding of whole sequences, and the gradients of the norm and the activation."""
+"""The rotary embedding of sequences, the loss, and the gradients of the norm and the activation."""
 
 import triton
 import triton.language as tl
 
 from kbit.formats.blocks import ceil_div
-from kbit.kernels.steps import GateGradient, NormGradient, Rotate
+from kbit.kernels.steps import CrossEntropy, GateGradient, NormGradient, Rotate
 from kbit.kernels.triton.launcher import launch
 from kbit.kernels.triton.rows import norm_fields
 
-_TILE = 1024
+_TILE, _LOGITS_AT_ONCE = 1024, 8192
 
 
 # Each new length of a sequence would otherwise risk a compilation.
@@ -110,6 +110,7 @@ def gate_gradient_kernel(
     out: tl.tensor,
     x_stride: tl.tensor,
     up_stride: tl.tensor,
+    grads_stride: tl.tensor,
     width: tl.tensor,
     linear: tl.tensor,
     cubic: tl.tensor,
@@ -127,8 +128,8 @@ def gate_gradient_kernel(
     active = gate * share
     slope = share + active * (1 - share) * (linear + 3 * bend)
     tl.store(out + at, active * other, inside)
-    tl.store(up_grad + at, active * given, inside)
-    tl.store(x_grad + at, slope * other * given, inside)
+    tl.store(up_grad + row * grads_stride + i, active * given, inside)
+    tl.store(x_grad + row * grads_stride + i, slope * other * given, inside)
 
 
 def gate_gradient(step: GateGradient) -> None:
@@ -137,6 +138,50 @@ def gate_gradient(step: GateGradient) -> None:
         gate_gradient_kernel,
         (rows * ceil_div(width, _TILE),),
         [step.x, step.up, step.grad, step.x_grad, step.up_grad, step.out],
-        *(step.x.stride(0), step.up.stride(0), width, *step.curve),
+        *(step.x.stride(0), step.up.stride(0), step.x_grad.stride(0), width, *step.curve),
         TILE=_TILE,
+    )
+
+
+@triton.jit(do_not_specialize=["ignored"])
+def cross_entropy_kernel(
+    x: tl.tensor,
+    labels: tl.tensor,
+    x_grad: tl.tensor,
+    out: tl.tensor,
+    ignored: tl.tensor,
+    scale: tl.tensor,
+    CLASSES: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    x += row * CLASSES
+    label, largest, total = tl.load(labels + row), -3e38, 0.0
+    for first in range(0, CLASSES, TILE):
+        i = first + tl.arange(0, TILE)
+        logits = tl.load(x + i, i < CLASSES, other=float("-inf")).to(tl.float32)
+        before, largest = largest, tl.maximum(largest, tl.max(logits))
+        total = total * tl.exp(before - largest) + tl.sum(tl.exp(logits - largest))
+    is_class = (label >= 0) & (label < CLASSES)
+    own = tl.load(x + label, is_class, other=float("nan")).to(tl.float32)
+    tl.store(out + row, tl.where(label == ignored, 0.0, largest - own + tl.log(total)))
+    if x_grad is not None:
+        share = tl.where(label == ignored, 0.0, tl.where(is_class, scale, float("nan")))
+        for first in range(0, CLASSES, TILE):
+            i = first + tl.arange(0, TILE)
+            chances = tl.exp(tl.load(x + i, i < CLASSES).to(tl.float32) - largest) / total
+            grad = tl.where(i == label, chances - 1, chances) * share
+            tl.store(x_grad + row * CLASSES + i, grad, i < CLASSES)
+
+
+def cross_entropy(step: CrossEntropy) -> None:
+    rows, classes = step.x.shape
+    launch(
+        cross_entropy_kernel,
+        (rows,),
+        [step.x, step.labels, step.x_grad, step.out],
+        *(step.ignored, float(step.scale)),
+        CLASSES=classes,
+        TILE=min(triton.next_power_of_2(classes), _LOGITS_AT_ONCE),
+        num_warps=8,
     )
