@@ -164,6 +164,9 @@ def test_experts_apart_from_the_rest(tmp_path):
 def test_warns_where_a_reader_would_differ_in_silence(tmp_path):
     with pytest.warns(UserWarning, match="global scale of NVFP4 experts"):
         exported(moe("qwen3_moe"), tmp_path, format="nvfp4")
+    model = moe("qwen3_moe", num_hidden_layers=2)
+    with pytest.warns(UserWarning, match="experts of all layers in one format"):
+        exported(model, tmp_path, format=INT4, overrides={"layers.1.mlp.experts": "sint8-bf16"})
     with pytest.warns(UserWarning, match="threshold=0"):
         exported(dense(), tmp_path, format="int8")
     with pytest.warns(UserWarning, match="will round the input of .*experts"):

@@ -33,6 +33,12 @@ def source(tmp_path_factory):
     return published(tmp_path_factory.mktemp("source"), model)
 
 
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    model = mixture("qwen3_moe", hidden_size=128, moe_intermediate_size=64)
+    return published(tmp_path_factory.mktemp("experts"), model)
+
+
 def weights(path):
     kbit.dequantize(model := kbit.load(path), torch.float32)
     return dict(model.float().state_dict())
@@ -89,13 +95,38 @@ def test_for_llama_cpp(run, source, tmp_path):
     assert (tmp_path / "folder" / "folder.gguf").read_bytes() == file.read_bytes()
 
 
-def test_for_transformers(run, source, tmp_path):
+def test_for_transformers(run, source, experts, tmp_path):
     result = quantized(run, source, tmp_path / "dense", "--for", "transformers")
     assert result["serve"].startswith("transformers serve")
     assert description(tmp_path / "dense")["quant_method"] == "bitsandbytes"
-    experts = published(tmp_path / "float", mixture("qwen3_moe", hidden_size=128))
     quantized(run, experts, tmp_path / "experts", "--for", "transformers")
     assert description(tmp_path / "experts")["quant_method"] == "compressed-tensors"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--bits", 6], "cannot choose theirs"),
+        (["--override", "layers.1.mlp.experts=sint8-bf16"], "all layers in one format"),
+        (["--override", "experts=float"], "float experts"),
+        (["--format", "uint4"], "with zero points"),
+        (["--format", "nvfp4"], "global scale"),
+    ],
+)
+def test_experts_that_transformers_cannot_load(run, experts, tmp_path, options, message):
+    command = "quantize", experts, "-o", tmp_path, "--no-eval", "--for", "transformers"
+    assert message in run(*command, *options, status=1)
+
+
+def test_converting_experts_that_transformers_cannot_load(run, experts, tmp_path):
+    quantized(run, experts, tmp_path / "in", "--format", "uint4-bf16", "--block-size", 32)
+    command = "convert", tmp_path / "in", "-o", tmp_path / "out", "--for", "transformers"
+    assert "with zero points" in run(*command, status=1)
+
+
+def test_transformers_is_to_serve_fp4_in_bfloat16(run, experts, tmp_path):
+    options = "--for", "transformers", "--format", "mxfp4", "--method", "rtn"
+    assert quantized(run, experts, tmp_path, *options)["serve"].endswith("--dtype bfloat16")
 
 
 @pytest.mark.parametrize(

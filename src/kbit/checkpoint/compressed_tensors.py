@@ -4,13 +4,13 @@ import contextlib
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from kbit._extras import require
-from kbit.checkpoint import vllm
+from kbit.checkpoint import transformers_limits, vllm
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.activations import WEIGHT_ONLY
 from kbit.formats.rows import split_rows
@@ -31,6 +31,15 @@ def check_plan(model: Any, formats: Mapping[str, Format]) -> None:
     `formats` has the `Format` that each named float layer or stack of experts will get.
     """
     _schemes(model, formats)
+
+
+def check_for_transformers(model: Any, formats: Mapping[str, Format]) -> None:
+    """As `check_plan`, and also unless transformers would load the right weights."""
+    schemes = _schemes(model, formats)
+    own = [schemes[name] for name in _published(model, _stacks(model))]
+    reason = transformers_limits.why_unread(own, schemes.values())
+    if reason := reason or transformers_limits.why_misread(own):
+        raise ValueError(f"without kbit, transformers {reason}; quantize all of them to int4")
 
 
 def check_model(model: Any) -> None:
@@ -86,6 +95,12 @@ def _stacks(model: nn.Module) -> dict[str, Any]:
     return experts.all_stacks(model) | packed
 
 
+def _published(model: Any, stacks: Mapping[str, Any]) -> Collection[str]:
+    """Those stacks that are published as a layer for each expert."""
+    sizes = {name: len(each) for name, each in stacks.items()}
+    return [*require("kbit.checkpoint.renaming").expert_keys(model, sizes)]
+
+
 def _schemes(model: Any, formats: Mapping[str, Format]) -> dict[str, Scheme | None]:
     """Of each linear layer and stack of experts, with None if it is float. All is checked."""
     check_model(model)
@@ -134,8 +149,7 @@ def _check_experts(
     holders = defaultdict(list)
     for name in stacks:
         holders[name.rpartition(".")[0]].append(name)
-    renaming = require("kbit.checkpoint.renaming")
-    published = renaming.expert_keys(model, {name: len(each) for name, each in stacks.items()})
+    published = _published(model, stacks)
     for holder, names in holders.items():
         vllm.check_alike({name: schemes[name] for name in names}, "runs as one mixture")
         if grouping.is_llama4(model.get_submodule(holder)):  # readers expect layers, also in float
@@ -161,10 +175,10 @@ def _warn_of_readers(model: Any, schemes: Mapping[str, Scheme | None]) -> None:
     stacks = {own.format: name for name in _stacks(model) if (own := schemes[name])}
     if FP8 in stacks and model.get_submodule(stacks[FP8])._activations.int8 != "fp8":
         warnings.warn(f"vLLM will round the input of {stacks[FP8]} to FP8 too", stacklevel=2)
-    if NVFP4 in stacks:
+    if reason := transformers_limits.why_misread([schemes[name] for name in _stacks(model)]):
         warnings.warn(
-            "transformers 5.27 leaves out the global scale of NVFP4 experts, and so gives wrong "
-            "results; run this checkpoint with vLLM or kbit",
+            f"transformers 5.27 {reason}, and so gives wrong results; run this checkpoint with "
+            "vLLM or kbit",
             stacklevel=2,
         )
 

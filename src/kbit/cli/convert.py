@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 from torch import nn
 
-from kbit.checkpoint import atomic, gguf, hub
+from kbit.checkpoint import atomic, compressed_tensors, gguf, hub
 from kbit.checkpoint.description import describe
 from kbit.checkpoint.publishing import carry_files
 from kbit.checkpoint.writer import write_checkpoint
@@ -64,6 +64,8 @@ def convert(
         if layout == runtimes.GGUF:
             gguf.save(network, target, tokenizer)
         else:
+            if layout and runtime == runtimes.TRANSFORMERS:
+                compressed_tensors.check_for_transformers(network, {})
             with atomic.replacing_folder(target, outdated=None) as staged:
                 write_checkpoint(network, staged, None if source.is_dir() else tokenizer, layout)
                 if source.is_dir():

@@ -26,6 +26,7 @@ RUNTIMES = VLLM, LLAMA_CPP, TRANSFORMERS
 GGUF = "gguf"
 _INTEGERS = re.compile(r"[us]?int[2-6]|[us]int8")
 _OF_BITSANDBYTES = "nf4", "fp4", "int8"
+_THROUGH_BFLOAT16 = "mxfp4", "nvfp4"
 
 
 class Choice(NamedTuple):
@@ -60,6 +61,13 @@ def choose(runtime: str | None, model: Any, tokenizer: Any, asked: dict[str, Any
         recipe = recipe._replace(reserved=gguf.metadata_bytes(model, tokenizer))  # which checks too
         if others := {format.name for format in plan.formats.values()} - TYPES.keys():
             raise ValueError(f"GGUF has no {min(others)}; choose from q4_k_m, {', '.join(TYPES)}")
+    elif layout and plan.sharers and runtime == TRANSFORMERS:
+        if any(experts.is_stack(model, name) for name in plan.undecided):
+            raise ValueError(
+                "transformers reads the experts of all layers in one format, so --bits and --size "
+                "cannot choose theirs; give --format"
+            )
+        compressed_tensors.check_for_transformers(model, _by_every_name(plan))
     elif layout and plan.sharers:
         compressed_tensors.check_plan(model, _by_every_name(plan))
     elif runtime:
@@ -117,10 +125,12 @@ def serving(runtime: str, model: Any, path: Path) -> str:
     name = f"./{path}" if str(path).startswith("-") else str(path)
     if runtime == LLAMA_CPP:
         return terminal.for_shell(["llama-server", "--model", name])
-    if runtime == TRANSFORMERS:
-        return terminal.for_shell(["transformers", "serve", name])
+    packed = [m for m in model.modules() if isinstance(m, StoredWeightLayer)]
+    if runtime == TRANSFORMERS:  # it decodes these to bfloat16, whatever the model's dtype
+        has_fp4 = any(layer.format.name in _THROUGH_BFLOAT16 for layer in packed)
+        dtype = ["--dtype", "bfloat16"] * (has_fp4 and model.dtype != torch.bfloat16)
+        return terminal.for_shell(["transformers", "serve", name, *dtype])
     # It runs a float32 model in 16 bits, and would round scales of the other kind.
-    packed = (m for m in model.modules() if isinstance(m, StoredWeightLayer))
     in_half = any(layer.format._parts.scales.dtype == torch.float16 for layer in packed)
     dtype = ["--dtype", "float16" if in_half else "bfloat16"] * (model.dtype == torch.float32)
     return terminal.for_shell(["vllm", "serve", name, *dtype])
