@@ -2,11 +2,13 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 import torch
 from expert_support import mixture
 from gguf_support import VOCABULARY, byte_level_tokenizer
+from safetensors.torch import load_file, save_file
 from support import assert_close, assert_equal, logits, tiny_model
 
 import kbit
@@ -186,6 +188,17 @@ def test_a_size_is_met_in_the_runtimes_formats(run, source, tmp_path, runtime):
     assert 0.85 * size < file.stat().st_size <= size
     assert len(formats(tmp_path)) > 1
     assert result["method"] == "gptq"
+
+
+@pytest.mark.parametrize("key", ["lm_head.weight", "mtp.weight"])
+@pytest.mark.filterwarnings("ignore:mtp.weight")
+def test_a_size_counts_the_tensors_that_are_copied(run, source, tmp_path, key):
+    shutil.copytree(source, copy := tmp_path / "float")
+    stored = load_file(source / "model.safetensors")
+    stored[key] = stored["model.embed_tokens.weight"].clone()
+    save_file(stored, copy / "model.safetensors")
+    quantized(run, copy, tmp_path / "out", "--for", "vllm", "--size", "560kB", "--method", "rtn")
+    assert 500e3 < (tmp_path / "out" / "model.safetensors").stat().st_size <= 560e3
 
 
 def test_a_method_that_is_given_is_kept(run, source, tmp_path):

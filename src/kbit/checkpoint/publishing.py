@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from kbit.layouts.header import dtype_name
 
 # They describe the source's weights, and would be wrong about any others.
 _DESCRIPTIONS = GPTQ_SETTINGS, "quantization_config.json", "quant_config.json", "recipe.yaml"
+_BYTES_PER_NAME = 200  # in the header of a file
 
 
 @contextlib.contextmanager
@@ -45,6 +46,13 @@ def publishing(
         files.write_shards(entries, folder)
         carry_files(source, root, folder)
         yield folder
+
+
+def spare_bytes(model: Any, source: Path, packed: Container[str]) -> int:
+    """What `publishing` will write beyond the model's tensors, once the `packed` layers are so."""
+    renaming = require("kbit.checkpoint.renaming")
+    spare = renaming.spare_tensors(model, files.read_tensors(source), packed)
+    return sum(tensor.nbytes + _BYTES_PER_NAME for tensor in spare)
 
 
 def carry_files(source: Path, root: Path, folder: Path) -> None:

@@ -175,6 +175,23 @@ def like_source(model: Any, source: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return entries
 
 
+def spare_tensors(model: Any, source: Mapping[str, Tensor], packed: Container[str]) -> list[Tensor]:
+    """What `like_source` will keep beside the model's own, once the `packed` layers are so.
+
+    Those are the tensors that it does not use, and further copies of a tied float weight.
+    """
+    state, spare, seen = model.state_dict(), [], set[object]()
+    loader = Loader(model, state, source)
+    for key, tensor in source.items():
+        name, is_rearranged = loader.place(key)
+        if name not in state:
+            spare.append(tensor)
+        elif not is_rearranged and name.removesuffix(".weight") not in packed:
+            spare += [tensor] * (memory_key(state[name]) in seen)
+            seen.add(memory_key(state[name]))
+    return spare
+
+
 def _rearranges(conversion: Any, keys: Iterable[str]) -> bool:
     """Whether the conversion splits, merges or transposes any of a model's own `keys`."""
     if isinstance(conversion, WeightRenaming):

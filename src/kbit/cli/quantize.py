@@ -13,7 +13,7 @@ from rich.progress import Progress
 from kbit._version import __version__
 from kbit.checkpoint import atomic, gguf, hub
 from kbit.checkpoint.pretrained import open_float_model
-from kbit.checkpoint.publishing import publishing
+from kbit.checkpoint.publishing import publishing, spare_bytes
 from kbit.cli import assessment, card, options, plot, runtimes, terminal
 from kbit.cli.assessment import Figures
 from kbit.cli.journal import Journal, digest, digest_of_model
@@ -131,6 +131,9 @@ def quantize(
     recipe, plan, layout = runtimes.choose(runtime, network, tokenizer, asked)
     if not plan.sharers:
         raise ValueError(f"{model} has no layer to quantize{_hint(plan)}")
+    if recipe.size and layout != runtimes.GGUF:
+        packed = {name for names in plan.sharers.values() for name in names}
+        recipe = recipe._replace(reserved=spare_bytes(network, source, packed))
     data, journal, content = None, None, as_text(material, tokenizer) if material else ""
     if material:
         data = batches_from_text(network, tokenizer, content, calibration_tokens)
