@@ -60,6 +60,7 @@ def test_the_card_has_the_recipe_and_the_quality(run, folder, tmp_path):
     (folder / "README.md").write_text("---\nlicense: mit\n---\n# Tiny\n")
     (text := tmp_path / "a ``` b.txt").write_text("Some text to compare on.")
     options = "--override", "*.down_proj=int8", "--head", "int8", "--text", text, "--json"
+    options += "--device", "cpu", "--resume", "--plot", tmp_path / "errors.svg"
     kl = json.loads(run("quantize", folder, "-o", tmp_path / "q", *options))["evaluation"]["kl"]
     card = huggingface_hub.ModelCard.load(tmp_path / "q" / "README.md")
     assert (card.data.license, card.text.split()[:2]) == ("mit", ["#", "Tiny"])
@@ -68,6 +69,7 @@ def test_the_card_has_the_recipe_and_the_quality(run, folder, tmp_path):
         in card.text
     )
     assert f"{kl:.4f}" in card.text
+    assert "--text 'a ``` b.txt' --output q\n" in card.text
     assert str(tmp_path) not in card.text
 
 

@@ -13,11 +13,7 @@ from kbit.cli.terminal import printable
 from kbit.ptq.text import decode
 
 README = "README.md"
-_NOT_OF_THE_RECIPE = (
-    "model",
-    "output",
-    "no_eval",
-)
+_NOT_OF_THE_RECIPE = "model", "output", "no_eval", "plot_file", "device", "as_json", "resume"
 
 
 def public_name(source: object) -> str:
