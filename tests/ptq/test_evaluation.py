@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gguf_support import sentencepiece_tokenizer
 from support import run_python, tiny_model
 
 import kbit
@@ -18,6 +19,14 @@ def test_measures_agree_with_transformers_and_pytorch():
     kl = torch.nn.functional.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
     wanted = [x.item() for x in (p.loss.exp(), q.loss.exp(), kl)]
     assert quality[:3] == pytest.approx(wanted, rel=1e-4)
+
+
+def test_each_window_starts_as_the_tokenizer_starts_a_text():
+    tokenizer, text = sentencepiece_tokenizer(), "Hello, world! " * 9
+    windows = evaluation.make_windows(tokenizer, text, 8)
+    assert {window[0].item() for window in windows} == {tokenizer.bos_token_id}
+    assert max(map(len, windows)) == 8
+    assert torch.cat([window[1:] for window in windows]).tolist() == tokenizer(text).input_ids[1:]
 
 
 @pytest.mark.hub

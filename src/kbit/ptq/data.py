@@ -92,9 +92,7 @@ def batches_from_text(model: Any, tokenizer: Any, text: str, most: int | None = 
 
 def marked_windows(model: Any, tokenizer: Any, ids: list[int]) -> Tensor:
     """Rows of equal length, each between the special tokens that an encoder expects."""
-    marked, bare = (tokenizer("a", add_special_tokens=add).input_ids for add in (True, False))
-    at = marked.index(bare[0])
-    head, tail = marked[:at], marked[at + len(bare) :]
+    head, tail = evaluation.marks_of(tokenizer)
     size = min(_length(model) - len(head) - len(tail), len(ids))
     return torch.tensor(
         [head + ids[i : i + size] + tail for i in range(0, len(ids) - size + 1, size)]

@@ -56,15 +56,27 @@ def first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
         size *= 2
 
 
+def marks_of(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The special tokens that it puts before and after a text."""
+    marked, bare = (tokenizer("a", add_special_tokens=add).input_ids for add in (True, False))
+    at = marked.index(bare[0])
+    return marked[:at], marked[at + len(bare) :]
+
+
 def make_windows(
     tokenizer: Any, text: str, context: int | None, most: int = MAX_TOKENS
 ) -> list[Tensor]:
-    """The text's first tokens, cut into windows that are scored independently."""
+    """The text's first tokens, cut into windows that are scored independently.
+
+    Each starts as the tokenizer starts a text: without its BOS, Gemma predicts nonsense.
+    """
     ids = first_tokens(tokenizer, text, most)
     if len(ids) < 2:
         raise ValueError("the text is too short to evaluate on: it needs at least 2 tokens")
-    windows = torch.tensor(ids).split(min(WINDOW, context or WINDOW))
-    return [window for window in windows if len(window) > 1]
+    head = marks_of(tokenizer)[0]
+    size = max(min(WINDOW, context or WINDOW) - len(head), 1)
+    windows = (head + ids[start : start + size] for start in range(0, len(ids), size))
+    return [torch.tensor(window) for window in windows if len(window) > 1]
 
 
 @torch.no_grad()  # in inference mode, a streamed weight has no views
