@@ -59,7 +59,7 @@ def first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
 def marks_of(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The special tokens that it puts before and after a text."""
     marked, bare = (tokenizer("a", add_special_tokens=add).input_ids for add in (True, False))
-    at = marked.index(bare[0])
+    at = marked.index(bare[0]) if bare else 0  # a vocabulary need not have the letter
     return marked[:at], marked[at + len(bare) :]
 
 
