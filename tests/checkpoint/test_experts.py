@@ -145,7 +145,7 @@ def test_experts_that_do_not_make_a_stack(tmp_path, fault, message):
         )
 
     as_bitsandbytes(tmp_path, "mixtral", store)
-    with pytest.raises(kbit.CheckpointError, match=message):
+    with pytest.raises(kbit.CheckpointError, match=f"^model.layers.1.*{message}"):
         kbit.load(tmp_path)
 
 

@@ -111,6 +111,8 @@ def load_pretrained(
                 ignore_mismatched_sizes=True,
                 use_kernels=False,  # they are code from the Hub
             )
+        except CheckpointError:
+            raise
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise CheckpointError(f"{folder} cannot be loaded: {error!r}") from error
     for name, (keys, convert) in unread.items():
