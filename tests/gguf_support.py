@@ -73,6 +73,15 @@ def tiny_model(name="llama", width=64, **overrides):
     return model.eval()
 
 
+def gemma_with_vision(width=16):
+    vision = {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1}
+    vision |= {"image_size": 32, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=tiny_config("gemma-3"), vision_config=vision, mm_tokens_per_image=4
+    )
+    return transformers.Gemma3ForConditionalGeneration(config).eval()
+
+
 def quantized(model, format):
     kbit.quantize(model, format, method="rtn", head=format, embeddings=format)
     return model

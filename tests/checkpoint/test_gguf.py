@@ -13,6 +13,7 @@ from gguf_support import (
     MODELS,
     VOCABULARY,
     byte_level_tokenizer,
+    gemma_with_vision,
     logits,
     metadata_in,
     quantized,
@@ -101,12 +102,7 @@ def test_experts_that_were_left_on_disk_are_written(tmp_path):
 
 
 def test_of_gemma_with_vision_the_language_model_is_written(tmp_path):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 32}
-    vision["num_attention_heads"] = 2
-    config = transformers.Gemma3Config(
-        text_config=tiny_config("gemma-3"), vision_config=vision, mm_tokens_per_image=4
-    )
-    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model = gemma_with_vision()
     with pytest.warns(UserWarning, match="without its vision encoder"):
         file = saved(model, tmp_path)
     assert_close(logits(kbit.load(file)), logits(model), 1e-5)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from expert_support import mixture
-from gguf_support import VOCABULARY, byte_level_tokenizer
+from gguf_support import VOCABULARY, byte_level_tokenizer, gemma_with_vision
 from safetensors.torch import load_file, save_file
 from support import assert_close, assert_equal, logits, tiny_model
 
@@ -199,6 +199,13 @@ def test_a_size_counts_the_tensors_that_are_copied(run, source, tmp_path, key):
     save_file(stored, copy / "model.safetensors")
     quantized(run, copy, tmp_path / "out", "--for", "vllm", "--size", "560kB", "--method", "rtn")
     assert 500e3 < (tmp_path / "out" / "model.safetensors").stat().st_size <= 560e3
+
+
+@pytest.mark.filterwarnings("ignore:.*vision encoder")
+def test_a_vision_encoder_takes_nothing_from_the_size_of_a_gguf_file(run, tmp_path):
+    folder, file = published(tmp_path / "float", gemma_with_vision(128)), tmp_path / "out.gguf"
+    result = quantized(run, folder, file, "--size", "320kB", "--method", "rtn")
+    assert result["bytes_after"] < file.stat().st_size <= 320e3
 
 
 def test_a_method_that_is_given_is_kept(run, source, tmp_path):

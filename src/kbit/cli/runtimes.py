@@ -47,8 +47,13 @@ def runtime_of(name: str | None, output: Path) -> str | None:
 
 
 def choose(runtime: str | None, model: Any, tokenizer: Any, asked: dict[str, Any]) -> Choice:
-    """Fill in the arguments of `make_recipe` that were not `asked` for, and check the result."""
+    """Fill in the arguments of `make_recipe` that were not `asked` for, and check the result.
+
+    The model loses the parts that the runtime's file has no place for.
+    """
     layout, name = None, asked["format"]
+    if runtime == LLAMA_CPP:
+        gguf.drop_vision(model)
     if runtime and (asked["bits"] or asked.get("size")):
         layout, among = (GGUF, LLAMA_CPP) if runtime == LLAMA_CPP else (METHOD, VLLM)
         asked = asked | {"among": among}

@@ -3,10 +3,11 @@
 from kbit.checkpoint.gguf.container import is_gguf, open_gguf
 from kbit.checkpoint.gguf.reader import load, read_checkpoint
 from kbit.checkpoint.gguf.tokenizer_in import read_tokenizer
-from kbit.checkpoint.gguf.writer import check_exportable, metadata_bytes, save
+from kbit.checkpoint.gguf.writer import check_exportable, drop_vision, metadata_bytes, save
 
 __all__ = [
     "check_exportable",
+    "drop_vision",
     "is_gguf",
     "load",
     "metadata_bytes",

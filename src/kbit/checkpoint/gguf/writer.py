@@ -67,6 +67,12 @@ def metadata_bytes(model: Any, tokenizer: Any) -> int:
     return size(_plan(model, tokenizer, None)[1])
 
 
+def drop_vision(model: Any) -> None:
+    """In place. A file has only the language model, so no more is quantized or counted."""
+    if layers.is_pretrained(model) and _has_vision(model):
+        model.model.vision_tower = model.model.multi_modal_projector = None
+
+
 def save(model: Any, path: Path, tokenizer: Any, pre_tokenizer: str | None = None) -> None:
     """The file decodes to exactly the model's weights. If it could not, nothing is written."""
     if (path := Path(path)).is_dir():
