@@ -169,6 +169,15 @@ def test_converting_keeps_every_weight(run, source, tmp_path):
         assert kbit.load_tokenizer(tmp_path / name)("a b") == kbit.load_tokenizer(source)("a b")
 
 
+def test_a_head_that_vllm_cannot_take_is_decoded(run, tmp_path):
+    model = tiny_model(hidden_size=256, tie_word_embeddings=False, vocab_size=VOCABULARY)
+    kbit.quantize(model, "q4_0", method="rtn", head="q6_k", embeddings="q4_0")
+    kbit.save(model, file := tmp_path / "in.gguf", tokenizer=byte_level_tokenizer())
+    run("convert", file, "-o", output := tmp_path / "out", "--for", "vllm")
+    assert description(output)["ignore"] == ["lm_head"]
+    assert_equal(weights(output), weights(file))
+
+
 @pytest.mark.parametrize(("name", "options"), [("out.gguf", []), ("out", ["--for", "vllm"])])
 def test_codes_that_do_not_fit_need_to_be_requantized(run, source, tmp_path, name, options):
     quantized(run, source, packed := tmp_path / "nf4")

@@ -3,14 +3,14 @@
 from typing import Annotated, Any
 
 import typer
-from torch import nn
 
-from kbit.checkpoint import atomic, compressed_tensors, gguf, hub
+from kbit.checkpoint import atomic, compressed_tensors, gguf, hub, vllm
 from kbit.checkpoint.description import describe
 from kbit.checkpoint.publishing import carry_files
 from kbit.checkpoint.writer import write_checkpoint
 from kbit.cli import card, options, runtimes, terminal
 from kbit.layouts.compressed_tensors.schemes import METHOD
+from kbit.layouts.compressed_tensors.writing import Unfit
 from kbit.layouts.untrusted import CheckpointError
 from kbit.model import load
 from kbit.model.quantization import follow_recipe
@@ -96,12 +96,20 @@ def _layout_for(runtime: str | None, model: Any, tokenizer: Any) -> str | None:
     method = (describe(model, model.state_dict()) or {}).get("quant_method")
     if not (runtime and method) or (runtime, method) == (runtimes.TRANSFORMERS, "bitsandbytes"):
         return None
-    _decode_embeddings(model)
+    _decode_tables(model)
     return METHOD
 
 
-def _decode_embeddings(model: nn.Module) -> None:
-    """compressed-tensors has them in float, and so a head that is tied to them."""
+def _decode_tables(model: Any) -> None:
+    """compressed-tensors has the embeddings in float, and so a head that is tied to them.
+
+    So is a head that it cannot hold: llama.cpp gives one of Q6_K to files of most types.
+    """
     weights = {layer: own for layer in model.modules() if (own := dense.packed_weight(layer))}
     tables = {memory_key(w.codes) for m, w in weights.items() if isinstance(m, QuantEmbedding)}
+    if head := weights.get(model.get_output_embeddings()):
+        try:
+            vllm.runnable_scheme(head, head.shape[-1], model.dtype)
+        except Unfit:
+            tables.add(memory_key(head.codes))
     dense.decode_layers(model, [m for m, w in weights.items() if memory_key(w.codes) in tables])
