@@ -97,6 +97,15 @@ def test_for_llama_cpp(run, source, tmp_path):
     assert (tmp_path / "folder" / "folder.gguf").read_bytes() == file.read_bytes()
 
 
+@pytest.mark.parametrize(("name", "head"), [("q4_0", "q6_k"), ("q8_0", "q8_0")])
+def test_a_gguf_type_covers_the_head_and_the_embeddings(run, tmp_path, name, head):
+    model = tiny_model(hidden_size=256, tie_word_embeddings=False, num_hidden_layers=1)
+    folder, file = published(tmp_path / "float", model), tmp_path / "out.gguf"
+    quantized(run, folder, file, "--format", name, "--method", "rtn")
+    model = kbit.load(file)
+    assert (model.model.embed_tokens.format.name, model.lm_head.format.name) == (name, head)
+
+
 def test_for_transformers(run, source, experts, tmp_path):
     result = quantized(run, source, tmp_path / "dense", "--for", "transformers")
     assert result["serve"].startswith("transformers serve")

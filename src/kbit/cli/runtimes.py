@@ -17,6 +17,7 @@ from kbit.layouts.compressed_tensors.writing import GROUP_SIZES
 from kbit.layouts.gguf import TYPES
 from kbit.nn.stored import StoredWeightLayer
 from kbit.ptq.choices import LLAMA_CPP, VLLM
+from kbit.ptq.mixes import plain_mix
 from kbit.ptq.plan import Plan, make_plan
 from kbit.ptq.recipe import Recipe, make_recipe
 from kbit.tree import experts, layers
@@ -61,7 +62,10 @@ def choose(runtime: str | None, model: Any, tokenizer: Any, asked: dict[str, Any
         layout, asked = GGUF, asked | {"format": name or "q4_k_m"}
     elif runtime == VLLM or (runtime and not _suits_bitsandbytes(model, name)):
         layout, asked = METHOD, _for_compressed_tensors(model, asked)
-    plan = make_plan(model, recipe := make_recipe(**asked))
+    recipe = make_recipe(**asked)
+    if layout == GGUF and name in TYPES and recipe.format:
+        recipe = recipe._replace(mix=plain_mix(recipe.format))
+    plan = make_plan(model, recipe)
     if layout == GGUF:
         recipe = recipe._replace(reserved=gguf.metadata_bytes(model, tokenizer))  # which checks too
         if others := {format.name for format in plan.formats.values()} - TYPES.keys():

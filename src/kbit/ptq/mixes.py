@@ -62,6 +62,11 @@ MIXES = {
 }
 
 
+def plain_mix(format: Format) -> Mix:
+    """That of a file which is named after one type."""
+    return Mix(format.name, {}, format.name if format.bits == 8 else "q6_k")
+
+
 def for_rows(format: Format, width: int) -> Format | None:
     """In a GGUF file a row is whole blocks. None if no type's are so short."""
     if format.name not in GGUF_PRESETS or width % SUPER_BLOCK == 0:
