@@ -101,7 +101,7 @@ def test_for_llama_cpp(run, source, tmp_path):
 def test_a_gguf_type_covers_the_head_and_the_embeddings(run, tmp_path, name, head):
     model = tiny_model(hidden_size=256, tie_word_embeddings=False, num_hidden_layers=1)
     folder, file = published(tmp_path / "float", model), tmp_path / "out.gguf"
-    quantized(run, folder, file, "--format", name, "--method", "rtn")
+    quantized(run, folder, file, "--format", name.upper(), "--method", "rtn")
     model = kbit.load(file)
     assert (model.model.embed_tokens.format.name, model.lm_head.format.name) == (name, head)
 

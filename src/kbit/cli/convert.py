@@ -32,7 +32,8 @@ def convert(
         bool, typer.Option("--requantize", help="Decode the weights and round them again.")
     ] = False,
     format_name: Annotated[
-        str | None, typer.Option("--format", help="With --requantize. [default: by runtime]")
+        str | None,
+        options.format_option("--format", help="With --requantize. [default: by runtime]"),
     ] = None,
     block_size: options.BlockSize = None,
     revision: options.Revision = None,

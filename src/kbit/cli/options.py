@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import functools
 import logging
 import os
 import re
@@ -14,11 +15,13 @@ from kbit._extras import require
 from kbit.checkpoint import atomic
 from kbit.layouts.header import DTYPES_BY_NAME
 
+# llama.cpp spells its types in capitals.
+format_option = functools.partial(typer.Option, callback=lambda name: name and name.lower())
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file, or a name on the Hub.")
 ]
 FORMATS = "nf4, fp4, int8, nf3, mxfp4, nvfp4, fp8, int2 to int6, ternary, binary, or a GGUF type."
-FormatName = Annotated[str, typer.Option("--format", help=FORMATS)]
+FormatName = Annotated[str, format_option("--format", help=FORMATS)]
 BlockSize = Annotated[int | None, typer.Option(help="Weights per scale. [default: by format]")]
 Nested = Annotated[bool, typer.Option("--nested", help="Store scales in 8 bits.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")]

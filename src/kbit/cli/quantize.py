@@ -38,7 +38,8 @@ def quantize(
     output: options.OutputOrFile,
     runtime: options.Runtime = None,
     format_name: Annotated[
-        str | None, typer.Option("--format", help=f"{options.FORMATS} [default: nf4, or by --for]")
+        str | None,
+        options.format_option("--format", help=f"{options.FORMATS} [default: nf4, or by --for]"),
     ] = None,
     method: Annotated[
         str, typer.Option(help="rtn, search, or the calibrated gptq (with --for) and distill.")
@@ -59,9 +60,13 @@ def quantize(
         str | None, typer.Option(help="fp8, for W8A8 with --format fp8.")
     ] = None,
     skip: Annotated[list[str] | None, typer.Option(help="A module to leave in float.")] = None,
-    head: Annotated[str | None, typer.Option(help="A format for the output head.")] = None,
-    embeddings: Annotated[str | None, typer.Option(help="A format for the embeddings.")] = None,
-    convolutions: Annotated[str | None, typer.Option(help="A format for the convolutions.")] = None,
+    head: Annotated[str | None, options.format_option(help="A format for the output head.")] = None,
+    embeddings: Annotated[
+        str | None, options.format_option(help="A format for the embeddings.")
+    ] = None,
+    convolutions: Annotated[
+        str | None, options.format_option(help="A format for the convolutions.")
+    ] = None,
     override: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN=FORMAT", help="A format, or float, for some modules."),
@@ -218,7 +223,7 @@ def _parse_overrides(given: Sequence[str]) -> dict[str, str | None]:
         if not pattern or not name:
             raise ValueError(f"--override takes PATTERN=FORMAT, not {each!r}")
         overrides.pop(pattern, None)  # the later one counts as later
-        overrides[pattern] = None if name.lower() in ("none", "float") else name
+        overrides[pattern] = None if name.lower() in ("none", "float") else name.lower()
     return overrides
 
 
