@@ -6,7 +6,7 @@ import json
 import gguf
 import peft
 import pytest
-from gguf_support import logits, metadata_in, quantized, rewritten, saved, tiny_model
+from gguf_support import TEMPLATE, logits, metadata_in, quantized, rewritten, saved, tiny_model
 from support import assert_close, relative_error
 
 import kbit
@@ -33,6 +33,19 @@ def test_inspect_lists_any_architecture(run, file, tmp_path):
     assert totals["all"]["nbytes"] == sum(t.n_bytes for t in gguf.GGUFReader(file).tensors)
     assert "blk.1.ffn_down" in run("inspect", file)
     assert "is 'phi3'" in run("generate", other, "Hi", status=1)
+
+
+@pytest.mark.parametrize(("name", "format"), [("out.gguf", "q8_0"), ("out", "nf4")])
+def test_quantize_takes_a_float_file(run, file, tmp_path, monkeypatch, name, format):
+    monkeypatch.setattr("kbit.ptq.data._LENGTH", 8)
+    source = saved(model := tiny_model(num_hidden_layers=1), tmp_path)
+    options = "-o", tmp_path / name, "--format", format, "--method", "gptq", "--no-eval"
+    assert "quantized already" in run("quantize", file, *options, status=1)
+    run("quantize", source, *options)
+    tables = {"head": format, "embeddings": format} if format == "q8_0" else {}
+    kbit.quantize(model, format, method="gptq", **tables)
+    assert_close(logits(kbit.load(tmp_path / name)), logits(model), 1e-5)
+    assert kbit.load_tokenizer(tmp_path / name).chat_template == TEMPLATE
 
 
 def test_merge_writes_gguf_or_a_folder(run, file, tmp_path):

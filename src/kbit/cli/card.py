@@ -40,7 +40,8 @@ def inherited_card(folder: Path, base: str, relation: str) -> str:
     """The card in `folder`, if any. If `base` is on the Hub, the metadata say how this relates."""
     file = folder / README
     text = decode(file.read_bytes(), file) if file.is_file() else ""
-    if Path(base).expanduser().exists():
+    chosen, base = base, base.partition(":")[0]  # a GGUF file may be chosen after a colon
+    if any(Path(each).expanduser().exists() for each in (chosen, base)):
         return text
     try:
         card = require("huggingface_hub").ModelCard(

@@ -71,7 +71,7 @@ def convert(
                 write_checkpoint(network, staged, None if source.is_dir() else tokenizer, layout)
                 if source.is_dir():
                     carry_files(source, hub.root_of(source, subfolder), staged)
-                inherited = card.inherited_card(staged, model.partition(":")[0], "quantized")
+                inherited = card.inherited_card(staged, model, "quantized")
                 command = card.command_of(context)
                 text = card.with_section(inherited, "Conversion", command, report or _LOSSLESS)
                 card.write(staged / card.README, text)

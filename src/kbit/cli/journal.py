@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kbit.checkpoint import atomic, files
+from kbit.checkpoint import atomic, files, gguf
 
 _SETTINGS = "settings.json"
 _OF_A_MODEL = ".safetensors", ".json", ".jinja", ".model", ".txt"
@@ -24,12 +24,16 @@ def digest(pieces: Iterable[bytes]) -> str:
     return total.hexdigest()[:24]
 
 
-def digest_of_model(folder: Path) -> str:
+def digest_of_model(source: Path) -> str:
+    if gguf.is_gguf(source):
+        paths = {source, *(each.file for each in gguf.open_gguf(source).tensors.values())}
+    else:
+        paths = {path for path in source.iterdir() if path.suffix in _OF_A_MODEL and path.is_file()}
+
     def pieces() -> Iterable[bytes]:
-        for path in sorted(folder.iterdir()):
-            if path.suffix in _OF_A_MODEL and path.is_file():
-                with path.open("rb") as file:
-                    yield from iter(lambda: file.read(2**20), b"")
+        for path in sorted(paths):
+            with path.open("rb") as file:
+                yield from iter(lambda: file.read(2**20), b"")
 
     return digest(pieces())
 

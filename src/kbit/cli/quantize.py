@@ -1,8 +1,9 @@
 """`kbit quantize`."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,8 +13,8 @@ from rich.progress import Progress
 
 from kbit._version import __version__
 from kbit.checkpoint import atomic, gguf, hub
-from kbit.checkpoint.pretrained import open_float_model
 from kbit.checkpoint.publishing import publishing, spare_bytes
+from kbit.checkpoint.writer import write_checkpoint
 from kbit.cli import assessment, card, options, plot, runtimes, terminal
 from kbit.cli.assessment import Figures
 from kbit.cli.journal import Journal, digest, digest_of_model
@@ -112,7 +113,7 @@ def quantize(
 
     # All that can be refused is, before the long work.
     source = hub.locate(model, revision, subfolder, whole=True)
-    network, tokenizer = open_float_model(source), hub.read_tokenizer(source)
+    network, tokenizer = streaming.open_float(source), hub.read_tokenizer(source)
     windows, sample, why_not = [], None, "--no-eval" if no_eval else None
     is_causal = not evaluation.why_not_language_model(network, True)
     if inputs and is_causal:
@@ -136,7 +137,7 @@ def quantize(
     recipe, plan, layout = runtimes.choose(runtime, network, tokenizer, asked)
     if not plan.sharers:
         raise ValueError(f"{model} has no layer to quantize{_hint(plan)}")
-    if recipe.size and layout != runtimes.GGUF:
+    if recipe.size and layout != runtimes.GGUF and source.is_dir():
         packed = {name for names in plan.sharers.values() for name in names}
         recipe = recipe._replace(reserved=spare_bytes(network, source, packed))
     data, journal, content = None, None, as_text(material, tokenizer) if material else ""
@@ -156,8 +157,7 @@ def quantize(
         if layout == runtimes.GGUF:
             gguf.save(network, folder, tokenizer)
         else:
-            root = hub.root_of(source, subfolder)
-            with publishing(network, source, root, folder, layout) as staged:
+            with _staged(network, tokenizer, source, subfolder, folder, layout) as staged:
                 inherited = card.inherited_card(staged, model, "quantized")
                 card.write(staged / card.README, _card(inherited, command, report, None))
         bars.advance(task)
@@ -193,6 +193,25 @@ def quantize(
         _show(report, figures)
         terminal.show(f"\nNot evaluated: {why_not}" if why_not else "")
         terminal.show(f"Saved to {output}" + (f"\nServe it with: {serve}" if serve else ""))
+
+
+@contextlib.contextmanager
+def _staged(
+    model: Any,
+    tokenizer: Any,
+    source: Path,
+    subfolder: str | None,
+    target: Path,
+    layout: str | None,
+) -> Iterator[Path]:
+    """A folder is copied with the new weights. A GGUF file has nothing to copy."""
+    if source.is_dir():
+        with publishing(model, source, hub.root_of(source, subfolder), target, layout) as staged:
+            yield staged
+    else:
+        with atomic.replacing_folder(target, outdated=None) as staged:
+            write_checkpoint(model, staged, tokenizer, layout)
+            yield staged
 
 
 def _with_progress(

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from kbit.checkpoint import gguf
 from kbit.checkpoint.pages import MappedFiles, trim_heap
-from kbit.checkpoint.pretrained import load_pretrained
+from kbit.checkpoint.pretrained import load_pretrained, open_float_model
 from kbit.checkpoint.reader import read_checkpoint
+from kbit.layouts.gguf import FLOATS
+from kbit.layouts.untrusted import CheckpointError
 from kbit.model.quantization import Progress, follow_recipe
 from kbit.nn.base import PackedLayer
 from kbit.nn.lazy_weight import LazyWeight, decoded
@@ -23,10 +25,19 @@ from kbit.tree import experts, layers
 from kbit.tree.running import streamed_copy
 
 
+def open_float(path: Path) -> Any:
+    """That of a folder stays on disk, and that of a GGUF file is read."""
+    if not gguf.is_gguf(path):
+        return open_float_model(path)
+    if any(each.type not in FLOATS for each in gguf.open_gguf(path).tensors.values()):
+        raise CheckpointError(f"{path} is quantized already; start from the float model")
+    return open_mapped(path)
+
+
 def quantize_and_release(
     model: Any, recipe: Recipe, data: Iterable[Any] | None, job: Job, progress: Progress
 ) -> Report:
-    """`quantize` for a model from `open_float_model`, whose float weights nobody else holds."""
+    """`quantize` for a model from `open_float`, whose float weights nobody else holds."""
     weights = {name: m.weight for name, m in model.named_modules() if layers.is_replaceable(m)}
     weights |= experts.all_stacks(model)
     job = releasing(job)
