@@ -6,7 +6,17 @@ import json
 import gguf
 import peft
 import pytest
-from gguf_support import TEMPLATE, logits, metadata_in, quantized, rewritten, saved, tiny_model
+import tokenizers
+from gguf_support import (
+    TEMPLATE,
+    byte_level_tokenizer,
+    logits,
+    metadata_in,
+    quantized,
+    rewritten,
+    saved,
+    tiny_model,
+)
 from support import assert_close, relative_error
 
 import kbit
@@ -46,6 +56,17 @@ def test_quantize_takes_a_float_file(run, file, tmp_path, monkeypatch, name, for
     kbit.quantize(model, format, method="gptq", **tables)
     assert_close(logits(kbit.load(tmp_path / name)), logits(model), 1e-5)
     assert kbit.load_tokenizer(tmp_path / name).chat_template == TEMPLATE
+
+
+@pytest.mark.parametrize("command", [["convert"], ["quantize", "--method", "rtn", "--no-eval"]])
+def test_a_pre_tokenizer_that_kbit_does_not_know_can_be_named(run, tmp_path, command):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Punctuation()
+    kbit.save(tiny_model(num_hidden_layers=1), tmp_path / "float", tokenizer=tokenizer)
+    command = *command, tmp_path / "float", "-o", tmp_path / "out.gguf"
+    assert "--pre-tokenizer" in run(*command, status=1)
+    run(*command, "--pre-tokenizer", "falcon")
+    assert metadata_in(tmp_path / "out.gguf")["tokenizer.ggml.pre"] == "falcon"
 
 
 def test_merge_writes_gguf_or_a_folder(run, file, tmp_path):

@@ -36,6 +36,7 @@ def convert(
         options.format_option("--format", help="With --requantize. [default: by runtime]"),
     ] = None,
     block_size: options.BlockSize = None,
+    pre_tokenizer: options.PreTokenizer = None,
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     as_json: options.Json = False,
@@ -44,7 +45,7 @@ def convert(
     if not requantize and (format_name or block_size):
         raise ValueError("--format and --block-size round the weights again; add --requantize")
     runtime = runtimes.runtime_of(runtime, output)
-    target = options.new_output(output, runtime == LLAMA_CPP)
+    target = options.new_output(output, runtime == LLAMA_CPP, pre_tokenizer)
     options.quiet_transformers()
     source = hub.locate(model, revision, subfolder, whole=True)
     network, tokenizer, report = load(source), hub.read_tokenizer(source), None
@@ -57,13 +58,13 @@ def convert(
             "bits": None,
         }
         asked |= {"method": "search", "threshold": None, "skip": []}
-        recipe, _, layout = runtimes.choose(runtime, network, tokenizer, asked)
+        recipe, _, layout = runtimes.choose(runtime, network, tokenizer, pre_tokenizer, asked)
         report = follow_recipe(network, recipe, None, Job(), None)
     else:
-        layout = _layout_for(runtime, network, tokenizer)
+        layout = _layout_for(runtime, network, tokenizer, pre_tokenizer)
     try:
         if layout == runtimes.GGUF:
-            gguf.save(network, target, tokenizer)
+            gguf.save(network, target, tokenizer, pre_tokenizer)
         else:
             if layout and runtime == runtimes.TRANSFORMERS:
                 compressed_tensors.check_for_transformers(network, {})
@@ -90,9 +91,11 @@ def convert(
             terminal.show(f"Serve it with: {command_line}")
 
 
-def _layout_for(runtime: str | None, model: Any, tokenizer: Any) -> str | None:
+def _layout_for(
+    runtime: str | None, model: Any, tokenizer: Any, pre_tokenizer: str | None
+) -> str | None:
     if runtime == LLAMA_CPP:
-        gguf.check_exportable(model, tokenizer)
+        gguf.check_exportable(model, tokenizer, pre_tokenizer)
         return runtimes.GGUF
     method = (describe(model, model.state_dict()) or {}).get("quant_method")
     if not (runtime and method) or (runtime, method) == (runtimes.TRANSFORMERS, "bitsandbytes"):

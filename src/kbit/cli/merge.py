@@ -32,6 +32,7 @@ def merge(
     original: Annotated[
         str | None, typer.Option(help="The float model that was quantized, to add the update to.")
     ] = None,
+    pre_tokenizer: options.PreTokenizer = None,
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     device: options.DeviceName = "cpu",
@@ -41,7 +42,7 @@ def merge(
     if len(sources) > 2:
         raise ValueError(f"expected a model and an adapter, not {len(sources)} names")
     target, as_gguf = options.parse_device(device), output.suffix.lower() == ".gguf"
-    destination = options.new_output(output, as_gguf)
+    destination = options.new_output(output, as_gguf, pre_tokenizer)
     options.quiet_transformers()
     peft, adapter = require("peft"), hub.locate(sources[-1])
     for name in _SETTINGS, _WEIGHTS:  # without its safetensors, peft would unpickle a file
@@ -62,7 +63,7 @@ def merge(
     try:
         base = load(source, device=target)
         if as_gguf:
-            gguf.check_exportable(base, tokenizer)
+            gguf.check_exportable(base, tokenizer, pre_tokenizer)
         adapted = peft.PeftModel.from_pretrained(base, adapter, torch_device=str(target))
         _check_all_used(adapted, adapter)
         merged, report = merge_lora(adapted, requantize=requantize, original=original)
@@ -74,7 +75,7 @@ def merge(
     command += ["--original", card.public_name(original)] if original else []
     command += ["--output", destination.resolve().name]
     if as_gguf:
-        gguf.save(merged, destination, tokenizer)
+        gguf.save(merged, destination, tokenizer, pre_tokenizer)
     else:
         with atomic.replacing_folder(destination, outdated=None) as staged, files.as_os_error():
             save_pretrained(merged, merged.state_dict(), staged, max_shard_size=files.SHARD_BYTES)

@@ -32,6 +32,9 @@ Runtime = Annotated[
     str | None,
     typer.Option("--for", metavar="RUNTIME", help="vllm, llama.cpp or transformers: what runs it."),
 ]
+PreTokenizer = Annotated[
+    str | None, typer.Option(help="For GGUF, llama.cpp's name for it. [default: recognised]")
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
 Subfolder = Annotated[str | None, typer.Option(help="The folder within MODEL that has it.")]
 DeviceName = Annotated[
@@ -70,8 +73,10 @@ def new_folder(output: Path) -> Path:
     return folder
 
 
-def new_output(output: Path, is_gguf: bool) -> Path:
+def new_output(output: Path, is_gguf: bool, pre_tokenizer: str | None) -> Path:
     """GGUF is one file. In a folder, it gets the folder's name."""
+    if pre_tokenizer is not None and not is_gguf:
+        raise ValueError("--pre-tokenizer is only for GGUF")
     if is_gguf and output.suffix.lower() == ".gguf":
         if (file := output.expanduser()).exists():
             raise FileExistsError(f"{output} exists already")

@@ -78,6 +78,7 @@ def quantize(
     plot_file: Annotated[
         Path | None, typer.Option("--plot", help="Draw each layer's error.")
     ] = None,
+    pre_tokenizer: options.PreTokenizer = None,
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     device: options.DeviceName = None,
@@ -96,7 +97,7 @@ def quantize(
     # A runtime may have a format of its own for these options, once the model is known.
     recipe = make_recipe(**dict(asked, block_size=None) if runtime and not format_name else asked)
     target = options.parse_device(device)
-    folder = options.new_output(output, runtime == LLAMA_CPP)
+    folder = options.new_output(output, runtime == LLAMA_CPP, pre_tokenizer)
     if text and inputs:
         raise ValueError("give --text or --inputs, not both")
     if (given := text or inputs) and no_eval:
@@ -134,7 +135,7 @@ def quantize(
     if calibrates and not (is_causal or material):
         asked["method"] = method  # it cannot write its own text
     context.params["method"] = asked["method"]
-    recipe, plan, layout = runtimes.choose(runtime, network, tokenizer, asked)
+    recipe, plan, layout = runtimes.choose(runtime, network, tokenizer, pre_tokenizer, asked)
     if not plan.sharers:
         raise ValueError(f"{model} has no layer to quantize{_hint(plan)}")
     if recipe.size and layout != runtimes.GGUF and source.is_dir():
@@ -155,7 +156,7 @@ def quantize(
         report = _with_progress(network, recipe, data, target, journal, bars)
         task, command = bars.add_task("Saving", total=1), card.command_of(context)
         if layout == runtimes.GGUF:
-            gguf.save(network, folder, tokenizer)
+            gguf.save(network, folder, tokenizer, pre_tokenizer)
         else:
             with _staged(network, tokenizer, source, subfolder, folder, layout) as staged:
                 inherited = card.inherited_card(staged, model, "quantized")

@@ -47,7 +47,13 @@ def runtime_of(name: str | None, output: Path) -> str | None:
     return LLAMA_CPP
 
 
-def choose(runtime: str | None, model: Any, tokenizer: Any, asked: dict[str, Any]) -> Choice:
+def choose(
+    runtime: str | None,
+    model: Any,
+    tokenizer: Any,
+    pre_tokenizer: str | None,
+    asked: dict[str, Any],
+) -> Choice:
     """Fill in the arguments of `make_recipe` that were not `asked` for, and check the result.
 
     The model loses the parts that the runtime's file has no place for.
@@ -67,7 +73,8 @@ def choose(runtime: str | None, model: Any, tokenizer: Any, asked: dict[str, Any
         recipe = recipe._replace(mix=plain_mix(recipe.format))
     plan = make_plan(model, recipe)
     if layout == GGUF:
-        recipe = recipe._replace(reserved=gguf.metadata_bytes(model, tokenizer))  # which checks too
+        reserved = gguf.metadata_bytes(model, tokenizer, pre_tokenizer)  # which checks too
+        recipe = recipe._replace(reserved=reserved)
         if others := {format.name for format in plan.formats.values()} - TYPES.keys():
             raise ValueError(f"GGUF has no {min(others)}; choose from q4_k_m, {', '.join(TYPES)}")
     elif layout and plan.sharers and runtime == TRANSFORMERS:

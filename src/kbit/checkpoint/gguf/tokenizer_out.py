@@ -84,7 +84,7 @@ def _pre_tokenizer(description: dict[str, Any], tokenizer: Any) -> str:
         stages = {stage: description[stage] for stage in ("normalizer", "pre_tokenizer")}
         raise ValueError(
             f"its tokenizer splits text in a way that kbit cannot name to llama.cpp ({stages}); "
-            "if llama.cpp has a name for it, pass that as pre_tokenizer"
+            "if llama.cpp has a name for it, pass that as pre_tokenizer or --pre-tokenizer"
         )
     # Saved again by transformers, the file loses the step too. The merges still show it.
     merges = ["".join(pair) for pair in description["model"]["merges"]]

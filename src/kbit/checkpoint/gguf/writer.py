@@ -55,7 +55,7 @@ def check_exportable(model: Any, tokenizer: Any, pre_tokenizer: str | None = Non
     _plan(model, tokenizer, pre_tokenizer)
 
 
-def metadata_bytes(model: Any, tokenizer: Any) -> int:
+def metadata_bytes(model: Any, tokenizer: Any, pre_tokenizer: str | None = None) -> int:
     """At most what `save` writes of settings and tokenizer."""
 
     def size(value: Any) -> int:
@@ -64,7 +64,7 @@ def metadata_bytes(model: Any, tokenizer: Any) -> int:
             return 32 + sum(map(size, items))
         return 8 + len(value.encode()) if isinstance(value, str) else 4
 
-    return size(_plan(model, tokenizer, None)[1])
+    return size(_plan(model, tokenizer, pre_tokenizer)[1])
 
 
 def drop_vision(model: Any) -> None:
