@@ -108,6 +108,13 @@ def test_of_gemma_with_vision_the_language_model_is_written(tmp_path):
     assert_close(logits(kbit.load(file)), logits(model), 1e-5)
 
 
+def test_gemma_without_sliding_layers_has_no_window(tmp_path):
+    model = tiny_model("gemma-3", num_hidden_layers=2, layer_types=["full_attention"] * 2)
+    file = saved(model, tmp_path)
+    assert not any("window" in key for key in metadata_in(file))
+    assert_close(logits(kbit.load(file)), logits(model), 1e-5)
+
+
 def test_a_sliding_window_that_llama_cpp_lacks_limits_the_context(tmp_path):
     with pytest.warns(UserWarning, match="window's 64 tokens"):
         file = saved(tiny_model("mistral", sliding_window=64), tmp_path)
@@ -224,6 +231,9 @@ def test_what_is_not_supported_is_refused_by_name(file, tmp_path, metadata, tens
         ("llama", {"vocab_size": 300}, "embedding has 300 rows"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
         ("qwen2", {"rope_parameters": MODELS["llama-3"][1]["rope_parameters"]}, "'llama3'"),
+        ("qwen2", {"head_dim": 32}, "heads are 128 wide"),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": None}}, "factor = None"),
+        ("gemma-3", {"num_hidden_layers": 2}, "no layer with full attention"),
         ("qwen3", {"attention_bias": True}, "attention_bias is True"),
         ("qwen3-moe", {"norm_topk_prob": False}, "norm_topk_prob is False"),
         ("qwen3-moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),

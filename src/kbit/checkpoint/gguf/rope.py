@@ -27,7 +27,8 @@ def rope_metadata(rope: dict[str, Any], may_have_factors: bool) -> dict[str, Any
         raise ValueError(f"its RoPE scaling is {kind!r}")
     for name, value in rope.items():
         is_kept = name in ("rope_type", "type", "rope_theta", *_PARAMETERS[kind])
-        if not is_kept and value not in (None, _DEFAULTS.get(name)):
+        is_usual = value is not None if is_kept else value in (None, _DEFAULTS.get(name))
+        if not is_usual:
             raise ValueError(f"its RoPE has {name} = {value!r}")
     metadata: dict[str, Any] = {"rope.freq_base": float(rope["rope_theta"])}
     if kind in ("linear", "yarn"):

@@ -176,6 +176,9 @@ def metadata_of(config: Any, architecture: Architecture) -> dict[str, Any]:
     for name, needed in architecture.fixed.items():
         if (own := getattr(config, name)) != needed and (own or needed):
             raise ValueError(f"its {name} is {own!r}, and llama.cpp takes it to be {needed!r}")
+    width = config.num_attention_heads * head_size(config)
+    if architecture.name == "qwen2" and width != config.hidden_size:
+        raise ValueError(f"its heads are {width} wide, and llama.cpp takes that to be hidden_size")
     metadata = {key: getattr(config, name) for key, name in _sizes(architecture).items()}
     metadata |= dict.fromkeys(_HEAD_SIZES, head_size(config))
     metadata |= {"vocab_size": config.vocab_size, _KEY_HEADS: config.num_key_value_heads}
@@ -209,15 +212,18 @@ def _gemma_metadata(config: Any) -> dict[str, Any]:
         raise ValueError(
             f"its query_pre_attn_scalar is {own}, and llama.cpp takes it to be {needed}"
         )
-    period = [*kinds, "full_attention"].index("full_attention") + 1
+    if "full_attention" not in kinds:
+        raise ValueError("it has no layer with full attention, and llama.cpp needs one")
+    period = kinds.index("full_attention") + 1
     if kinds != _layer_types(count, period):
         raise ValueError("its layers with full attention are not evenly spaced")
     local = rope.rope_metadata(ropes["sliding_attention"], False)
     if len(local) > 1:
         raise ValueError("its sliding-window layers have RoPE scaling")
     metadata = rope.rope_metadata(ropes["full_attention"], False)
-    metadata |= {_WINDOW: config.sliding_window, _LOCAL_THETA: local["rope.freq_base"]}
-    if kinds != _layer_types(count, _GEMMA_PERIOD):
+    if period > 1:  # llama.cpp aborts if there is a window, and no layer has it
+        metadata |= {_WINDOW: config.sliding_window, _LOCAL_THETA: local["rope.freq_base"]}
+    if period not in (1, _GEMMA_PERIOD):
         metadata[_PERIOD] = period
     if config.final_logit_softcapping:
         metadata[_CAP] = float(config.final_logit_softcapping)
