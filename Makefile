@@ -3,7 +3,7 @@ PYTHON ?= python3
 LOWEST_PYTHON ?= 3.10
 BIN := .venv/bin
 CPP := $(wildcard src/kbit/kernels/cpu/csrc/*)
-STEP_KERNELS := (add_norm|gate|attend|merge|down|up|sort|grouped|route|combine|fp8_rows|rotate|.*_gradient)_kernel
+STEP_KERNELS := (add_norm|gate|attend|merge|down|up|sort|grouped|route|combine|fp8_rows|rotate|reorder|merge_lora|narrow|outer|cross_entropy|.*_gradient)_kernel
 CUDA := $(wildcard src/kbit/kernels/cuda/*.cu src/kbit/kernels/cuda/*.cuh)
 
 DRIVER := tests/core_driver.cpp

@@ -317,10 +317,3 @@ T __shfl_sync(u32, T value, u32 source, u32 width = 32) {
   memcpy(&value, emulator::words_of(emulator::lane() / width * width + source % width), 4);
   return value;
 }
-
-u32 __reduce_max_sync(u32, u32 value) {
-  const emulator::Operand own = value;
-  emulator::show(&own, 1);
-  for (int lane = 0; lane < 32; lane++) value = max(value, *emulator::words_of(lane));
-  return value;
-}

@@ -32,7 +32,8 @@ def test_any_head_is_taken_in_chunks(head, device):
     with torch.profiler.profile(record_shapes=True) as profile:
         fast(**given).loss.backward()
     shapes = [each.input_shapes[0] for each in profile.events() if each.name == "aten::tanh"]
-    assert max(math.prod(shape) for shape in shapes if shape[-1] == 160) == 256 * 160
+    rows = 512 if device.type == "cuda" else 256
+    assert max(math.prod(shape) for shape in shapes if shape[-1] == 160) == rows * 160
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

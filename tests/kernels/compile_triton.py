@@ -113,6 +113,7 @@ def each_kernel(dtype, nested, count, compact):
     heads, turns = x.view(1, -1, 6, 96), torch.ones(1, len(x), 2, 48 if nested else 96)
     run_step(steps.Rotate(heads, turns, bool(nested), heads))
     run_step(steps.RoundToFp8(x, x))
+    run_step(steps.Reorder(x, torch.arange(576).int(), x))
     fp8_codec.fill_with_fp8(values, values.view(torch.uint8), torch.ones(8))
     run_step(steps.Gate(x, x, (1.0, 0.0), x, *[7.0, 1.0] * nested))
     run_step(steps.Adapt(x, values.float(), values.T.float(), 2.0, x))

@@ -4,6 +4,7 @@ import collections
 import importlib
 import json
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -80,9 +81,10 @@ def test_triton_does_not_compile(monkeypatch, warned):
 def test_triton_does_not_launch_a_kernel_that_ran_before(monkeypatch, warned):
     def run(real, *args, **options):
         real(*args, **options)
-        return {(*options["grid"], 1, 1)[:3]: raising(RuntimeError("too many resources"))}
+        return mock.Mock(run=raising(RuntimeError("too many resources")))
 
     replace_triton_run(monkeypatch, run)
+    monkeypatch.setattr(triton_launcher, "current_stream", lambda device: 0)
     monkeypatch.setattr(
         triton_launcher, "current_gpu", lambda: torch.ones(1).to(DEVICE).get_device()
     )

@@ -79,13 +79,12 @@ def check_layer(weight, rows, dtype):
 @pytest.fixture
 def half(backend_device):
     """The one that has an FP8 matmul wherever there is any."""
-    if backend_device.type == "cpu":
-        return torch.float16
-    if gpu_architecture() < 89:
-        pytest.skip("needs FP8 tensor cores")
-    return torch.bfloat16
+    return torch.float16 if backend_device.type == "cpu" else torch.bfloat16
 
 
+@pytest.mark.skipif(
+    torch.cuda.is_available() and gpu_architecture() < 89, reason="needs FP8 tensor cores"
+)
 @pytest.mark.skipif(
     torch.__version__ < (2, 13) and not torch.cuda.is_available(),
     reason="an older PyTorch may lack the FP8 matmul with row-wise scales on a CPU",

@@ -136,7 +136,8 @@ def test_optimizer_step_on_more_than_two_to_the_31_elements():
     tail = torch.nn.Parameter(whole.detach()[-8192:].clone())
     whole.grad = torch.randn_like(whole)
     tail.grad = whole.grad[-8192:].clone()
-    optimizer = kbit.optim.AdamW8bit([whole, tail], lr=0.1)
+    # So fast an average is rounded to the nearest code, and not by noise that depends on its place.
+    optimizer = kbit.optim.AdamW8bit([whole, tail], lr=0.1, betas=(0.8, 0.9))
     for _ in range(2):
         optimizer.step()
     assert_equal(whole[-8192:], tail)

@@ -23,6 +23,7 @@ from kbit.kernels.steps import (
     Norm,
     NormGradient,
     Project,
+    Reorder,
     Rotate,
     Route,
     Routing,
@@ -160,6 +161,13 @@ def test_adapter_gradient(random, dtype, rows, rank):
     (0.3 * x.double() @ wide[0][:, 96:].T @ wide[1][11:].T).backward(grad.double())
     for got, each in zip(sums, wide, strict=True):
         assert_close(got, 1 + each.grad, TOLERANCE[dtype])
+
+
+@ON_GPU
+def test_reorder(random, dtype):
+    x, out = random(2, 3, 1030)
+    run(Reorder(x, columns := torch.randperm(1030).int().to(x.device), out))
+    assert_equal(out, x[:, columns])
 
 
 @ON_GPU

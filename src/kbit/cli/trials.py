@@ -67,8 +67,7 @@ def _optimizer(random: Random) -> Iterator[Tensor]:
 def _outputs(*given: Any) -> Iterator[Tensor]:
     written = {steps.Merge: ["x"], steps.AdapterGradient: ["down_grad", "up_grad"]}
     for step in given:
-        for run in dispatch.plan_step(step):
-            run()
+        dispatch.run_step(step)
         fields = (getattr(step, name) for name in written.get(type(step), ["out"]))
         yield from step.outs if isinstance(step, steps.Project) else fields
 
@@ -89,6 +88,7 @@ def _generation(random: Random) -> Iterator[Tensor]:
         steps.Gate(row(), row(), (1.0, 0.0), row()),
         steps.Adapt(row(), random(8, _WIDTH), random(_WIDTH, 8), 0.1, row()),
         steps.RoundToFp8(row(), row()),
+        steps.Reorder(row(), torch.arange(_WIDTH).flip(0).int().to(weight.device), row()),
         steps.Route(row(), random(4, _WIDTH) / 16, None, None, steps.Routing(2), ids, shares),
         steps.Combine(random(2, _WIDTH), shares, None, None, row()),
     )

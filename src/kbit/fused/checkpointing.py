@@ -108,7 +108,7 @@ def _can_merge(layer: Projection, x: Tensor, dtype: torch.dtype) -> bool:
         return False
     is_usual = len(layer.adapters) <= 1 and not any(layer.dropouts) and _has_kernel(spec)
     is_here = all(
-        len(a.down) <= HIGHEST_MERGED_RANK and a.down.device == x.device for a in layer.adapters
+        a.down.shape[0] <= HIGHEST_MERGED_RANK and a.down.device == x.device for a in layer.adapters
     )
     is_alike = torch.is_autocast_enabled(x.device.type) or dtype == x.dtype == layer.dtypes(x)[0]
     return is_usual and is_here and is_alike and parts[0].device == x.device

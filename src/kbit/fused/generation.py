@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import inspect
 from typing import Any
 
@@ -20,6 +21,7 @@ from kbit.fused.state import findings_of, read_blueprint
 from kbit.fused.structure import Decoder, Unfusable, find_decoder
 from kbit.ops.modes import is_observed
 
+_RUN = 128
 _CACHE_NAMES = "cache", "past_key_values"
 _KNOWN_ARGUMENTS = {*_CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 # These bear on the prompt alone.
@@ -135,6 +137,21 @@ def _quicker(processor: Any) -> Any:
     return process
 
 
+def _argmax(scores: Tensor) -> Tensor:
+    """Below 2^17 columns, PyTorch leaves a row to a single one of a GPU's processors."""
+    if not (scores.is_cuda and 2**16 < scores.shape[1] < 2**17 and scores.shape[1] % _RUN == 0):
+        return scores.argmax(-1)
+    tops, within = scores.reshape(len(scores), -1, _RUN).max(2)
+    run = tops.argmax(1, keepdim=True)
+    return within.gather(1, run).add_(run, alpha=_RUN)[:, 0]
+
+
+@functools.cache
+def _stream_beside(main: torch.cuda.Stream) -> torch.cuda.Stream:
+    """With its priority, it is none of those on which a stack is captured."""
+    return torch.cuda.Stream(main.device, priority=-1)
+
+
 class _Loop:
     def __init__(
         self, ids: Tensor, process: Any, criteria: Any, config: Any, streamer: Any
@@ -151,24 +168,28 @@ class _Loop:
     def run(
         self, model: Any, blueprint: Blueprint, decoding: Decoding, logits: Tensor, most: int
     ) -> None:
-        device = self.ids.device
+        main = torch.cuda.current_stream(self.ids.device) if self.ids.is_cuda else None
+        aside = None if main is None else _stream_beside(main)
         with decoding.running(model, blueprint):
             while True:
                 tokens, ahead = self._choose(logits), None
-                if device.type == "cuda":
-                    # The GPU starts on the next token before it is known whether one is wanted.
-                    news = [each.to("cpu", non_blocking=True) for each in (tokens, self._done)]
-                    arrival = torch.cuda.current_stream(device).record_event()
+                if main is not None and aside is not None:
+                    # The GPU starts on the next token while it finds out whether one is wanted.
+                    aside.wait_stream(main)
                     ahead = decoding.logits(tokens) if decoding.kept < most else None
-                    arrival.synchronize()
-                else:
-                    news = [tokens.cpu(), self._done]
-                if self._streamer is not None:
-                    self._streamer.put(news[0])
-                if news[1].all():
+                with contextlib.nullcontext() if aside is None else torch.cuda.stream(aside):
+                    self.ids = torch.cat([self.ids, tokens[:, None]], 1)
+                    self._done |= self._criteria(self.ids, self.scores)
+                    news = None if self._streamer is None else tokens.cpu()
+                    is_over = self._done.cpu().all()
+                if news is not None:
+                    self._streamer.put(news)
+                if is_over:
                     break
                 logits = decoding.logits(tokens) if ahead is None else ahead
                 decoding.kept += 1
+        if main is not None:
+            self.ids.record_stream(main)
         if self._streamer is not None:
             self._streamer.end()
 
@@ -182,9 +203,5 @@ class _Loop:
             with CAPTURING if scores.is_cuda else contextlib.nullcontext():
                 tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0]
         else:
-            tokens = scores.argmax(-1)
-        if self._pad is not None:
-            tokens = torch.where(self._done, self._pad, tokens)
-        self.ids = torch.cat([self.ids, tokens[:, None]], 1)
-        self._done = self._done | self._criteria(self.ids, self.scores)
-        return tokens
+            tokens = _argmax(scores)
+        return tokens if self._pad is None else torch.where(self._done, self._pad, tokens)

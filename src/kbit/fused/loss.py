@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kbit.fused.rows import refuse_second_order, run
+from kbit.fused.rows import refuse_second_order
+from kbit.kernels.dispatch import run_step
 from kbit.kernels.steps import CrossEntropy
 
 _ROWS = 256  # about the fewest for which a GPU's matmul is not bound by reading the weight
@@ -65,7 +66,7 @@ class _Summed(torch.autograd.Function):
             with torch.enable_grad(), _own_saving():
                 logits = function(*leaves).contiguous()
             slope = torch.empty_like(logits) if wanted else None
-            run(CrossEntropy(logits, labels[chunk], ignored, ctx.scale, slope, losses[chunk]))
+            run_step(CrossEntropy(logits, labels[chunk], ignored, ctx.scale, slope, losses[chunk]))
             grads = (
                 torch.autograd.grad(logits, [leaves[i] for i in wanted], slope) if wanted else ()
             )

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kbit.fused import rows
 from kbit.fused.projection import Projection
+from kbit.kernels.dispatch import run_step
 from kbit.kernels.steps import AdapterGradient, Merge
 from kbit.ops.modes import cast
 
@@ -42,7 +42,7 @@ class Product:
         whole = like.new_empty(sum(self.heights), self._pieces[0].width)
         for (layer, corner, *_), part in zip(self._pieces, self._split(whole, 0), strict=True):
             adapter = layer.adapters[0] if layer.adapters else (None, None, 1.0)
-            rows.run(Merge(part, layer.matrix, corner, *adapter))
+            run_step(Merge(part, layer.matrix, corner, *adapter))
         return whole
 
     def _bias(self, like: Tensor) -> Tensor | None:
@@ -65,4 +65,4 @@ class Product:
         for (layer, corner, *_), part in zip(self._pieces, self._split(grad, 1), strict=True):
             for down, up, factor in layer.adapters:
                 own = sums[id(down)], sums[id(up)]
-                rows.run(AdapterGradient(x, part, corner, down, up, factor, *own))
+                run_step(AdapterGradient(x, part, corner, down, up, factor, *own))

@@ -19,7 +19,8 @@ from kbit.fused.merged import Piece, Product
 from kbit.fused.projection import Adapters, Projection
 from kbit.fused.rotary import attend
 from kbit.fused.structure import Unfusable
-from kbit.kernels.steps import GateGradient, Norm
+from kbit.kernels.dispatch import run_step
+from kbit.kernels.steps import AddNorm, GateGradient, Norm
 from kbit.ops.modes import cast, readable
 
 _SLICE_VALUES, _MOST_SLICES, _SLICE_STEP = 2**24, 4, 256
@@ -130,6 +131,13 @@ class _Block:
             branch = rows.normed(cast(branch, x.dtype), norm)
         return torch.add(x, branch, alpha=self._parts.residual_factor)
 
+    def _middle(self, x: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
+        """The hidden states after attention, and the MLP's input. `branch` may become the first."""
+        if self._parts.norms[1] or self._parts.residual_factor != 1 or x.dtype != branch.dtype:
+            return (total := self._added(x, branch, 1)), self._normed(total, 2)
+        run_step(AddNorm(branch, self._parts.norms[2], normed := torch.empty_like(x), x))
+        return branch, normed
+
     def _branch_gradient(self, grad: Tensor, branch: Tensor | None, place: int) -> Tensor:
         """The inverse of `_added`, which needs the branch only if a norm follows that."""
         if (factor := self._parts.residual_factor) != 1:
@@ -184,9 +192,9 @@ class _Block:
     def forward(self, given: Tensor) -> Tensor:
         x = rows.as_rows(given)
         mixed = self._attended(x, self._qkv.times(self._normed(x, 0)))
-        x = self._added(x, self._out.times(mixed), 1)
+        x, normed = self._middle(x, self._out.times(mixed))
         del mixed
-        return self._added(x, self._fed(self._normed(x, 2)), 3).view(self._shape).detach()
+        return self._added(x, self._fed(normed), 3).view(self._shape).detach()
 
     def backward(self, x: Tensor, grad: Tensor, needs_input: bool) -> list[Tensor | None]:
         self._adapters.check_unchanged()
@@ -194,13 +202,10 @@ class _Block:
         qkv = self._qkv.times(self._normed(x, 0)).requires_grad_()
         with self.modes.restored():
             mixed = self._attended(x, qkv)
-        middle = self._added(x, result := self._out.times(mixed), 1)
-        branch = result if norms[1] else None
-        del result
-        grad = self._mlp_gradient(middle, grad, sums)
-        del middle
-
-        out_grad = self._branch_gradient(grad, branch, 1)
+        branch = self._out.times(mixed)
+        grad = self._mlp_gradient(*self._middle(x, branch), grad, sums)
+        out_grad = self._branch_gradient(grad, branch if norms[1] else None, 1)
+        del branch
         self._out.learn(mixed, out_grad, sums)
         (qkv_grad,) = torch.autograd.grad(mixed, qkv, out_grad @ self._out.weight(out_grad))
         qkv_grad = readable(qkv_grad)
@@ -216,15 +221,17 @@ class _Block:
         flats = like.new_zeros(sum(sizes), dtype=torch.float32).split_with_sizes(sizes)
         return {id(m): flat.view(m.shape) for m, flat in zip(self.trained, flats, strict=True)}
 
-    def _mlp_gradient(self, x: Tensor, grad: Tensor, sums: dict[int, Tensor]) -> Tensor:
-        normed, total = self._normed(x, 2), None
+    def _mlp_gradient(
+        self, x: Tensor, normed: Tensor, grad: Tensor, sums: dict[int, Tensor]
+    ) -> Tensor:
+        total = None
         fed = self._fed(normed) if self._parts.norms[3] else None
         fed_grad = self._branch_gradient(grad, fed, 3)
         for first, second in self._mlp:
             active = fed_grad @ second.weight(normed)  # its gradient, until the step below
             both = first.times(normed, weight := first.weight(normed))
             gate, up = both.chunk(2, 1)
-            rows.run(GateGradient(gate, up, self._parts.curve, active, gate, up, active))
+            run_step(GateGradient(gate, up, self._parts.curve, active, gate, up, active))
             second.learn(active, fed_grad, sums)
             first.learn(normed, both, sums)
             total = both @ weight if total is None else total.addmm_(both, weight)

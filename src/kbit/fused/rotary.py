@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 from kbit._torch import quick_apply, version_of
 from kbit.fused import rows
 from kbit.fused.surrogate import noise
+from kbit.kernels import dispatch
 from kbit.kernels.reference.steps import run_step
 from kbit.kernels.steps import Rotate
 from kbit.ops.modes import is_lazy, is_observed, needs_gradient, readable
@@ -84,7 +85,7 @@ def _agrees(original: Any, head_size: int, size: int) -> bool:
 def _turned(x: Tensor, turns: Tensor, backward: bool) -> Tensor:
     """Heads come before tokens in the shape, and after them in the result's memory."""
     x = (x if x.stride(3) == 1 and not is_lazy(x) else readable(x)).transpose(1, 2)
-    rows.run(Rotate(x, turns, backward, out := x.new_empty(x.shape)))
+    dispatch.run_step(Rotate(x, turns, backward, out := x.new_empty(x.shape)))
     return out.transpose(1, 2).detach()  # or autograd would forbid changing it in place
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kbit._torch import in_forward_mode, quick_apply
-from kbit.kernels import dispatch
+from kbit.kernels.dispatch import run_step
 from kbit.kernels.interface import KERNEL_TYPES
 from kbit.kernels.steps import AddNorm, Gate, GateGradient, Norm, NormGradient, Step
 from kbit.ops.modes import is_observed, needs_gradient, readable
@@ -33,14 +33,9 @@ def refuse_second_order() -> None:
         raise RuntimeError("create_graph=True needs kbit.optimize(model, enabled=False)")
 
 
-def run(step: Step) -> None:
-    for planned in dispatch.plan_step(step):
-        planned()
-
-
 def _result(x: Tensor, step: Callable[[Tensor], Step]) -> Tensor:
-    out = x.new_empty(x.shape)
-    run(step(as_rows(out)))
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    run_step(step(as_rows(out)))
     return out
 
 
@@ -52,7 +47,7 @@ def gated(x: Tensor, up: Tensor, curve: Curve) -> Tensor:
 def gated_backward(x: Tensor, up: Tensor, curve: Curve, grad: Tensor) -> tuple[Tensor, ...]:
     """The result again, and the two gradients. The first takes the place of `grad`."""
     up_grad, out = torch.empty_like(grad), torch.empty_like(grad)
-    run(GateGradient(as_rows(x), as_rows(up), curve, grad, grad, up_grad, out))
+    run_step(GateGradient(as_rows(x), as_rows(up), curve, grad, grad, up_grad, out))
     return out, grad, up_grad
 
 

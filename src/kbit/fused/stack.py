@@ -1,17 +1,19 @@
 """All of a decoder's blocks for one new token: one call into C++, or one CUDA graph."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from kbit.formats.tensor import TensorSpec
 from kbit.fused.blocks import BlockWeights, Buffers, Traits, Workspace, block_steps
 from kbit.fused.weights import Weights
 from kbit.kernels import dispatch
-from kbit.kernels.steps import Adapt, AddNorm, Norm, Project, RoundToFp8, Run, Slots, Step
+from kbit.kernels.steps import Adapt, AddNorm, Attend, Norm, Project, RoundToFp8, Run, Slots, Step
 
 CAPTURING = threading.Lock()
 """While a thread captures a graph, PyTorch lets no other draw random numbers on the GPU."""
@@ -29,16 +31,25 @@ class Blueprint(NamedTuple):
 
 def _key(value: Any) -> Hashable:
     """A graph knows tensors by their addresses alone, and so sees any change of their values."""
-    if isinstance(value, Tensor):
-        return value.data_ptr(), value.shape, value.dtype
-    is_plain = isinstance(value, Traits) or not isinstance(value, tuple | list)
-    return value if is_plain else tuple(map(_key, value))
+    if isinstance(value, (tuple, list)):
+        return value if isinstance(value, (Traits, TensorSpec)) else tuple(map(_key, value))
+    return (value.data_ptr(), value.shape, value.dtype) if isinstance(value, Tensor) else value
 
 
 def key_of(blueprint: Blueprint) -> Hashable:
     device = blueprint.norm.weight.device
     place = torch.cuda.current_stream(device) if device.type == "cuda" else device
     return _key(blueprint), place, dispatch.forced()
+
+
+def _with_hints(steps: list[Step]) -> list[Step]:
+    """Attention over a short cache leaves the memory idle for longer than one weight takes."""
+    places = [at for at, step in enumerate(steps) if isinstance(step, Project)]
+    for at, later in itertools.pairwise(places):
+        own, following = cast(list[Project], [steps[at], steps[later]])
+        if isinstance(steps[at - 1], Attend):
+            steps[at] = own._replace(following=following.matrices[0].parts[0])
+    return steps
 
 
 class Stack:
@@ -50,7 +61,7 @@ class Stack:
         self._buffer = Buffers(self.hidden)
         self.rotaries = [like.new_zeros(rows, 2, size) for size in blueprint.rotary_sizes]
         self.slots = Slots(len(blueprint.blocks), like.device)
-        self._steps = [*self._all_steps(blueprint)]
+        self._steps = _with_hints([*self._all_steps(blueprint)])
         self._runs: list[Run] = dispatch.plan_steps(self._steps)
         self._awaits_capture = like.is_cuda and dispatch.can_capture(self._steps)
         self.is_graph = False

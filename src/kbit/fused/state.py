@@ -122,7 +122,8 @@ def read_blueprint(model: Any, decoder: Decoder, findings: Findings, rows: int) 
     if not _LAYER_TYPES.issuperset(getattr(body.config, "layer_types", None) or ()):
         raise Unfusable("its attention is of another kind")
     called = {*body.embed_tokens.modules(), *model.lm_head.modules()}  # these run as they are
-    for module in model.modules():
+    everything = [*model.modules()]
+    for module in everything:
         if module not in called and (has_hooks(module) or not own_forward(module)):
             raise Unfusable(f"a {type(module).__name__} in it has hooks")
     like = getattr(body.embed_tokens, "weight", body.norm.weight)
@@ -143,7 +144,9 @@ def read_blueprint(model: Any, decoder: Decoder, findings: Findings, rows: int) 
     norms = [norm.weight, *(each.weight for block in blocks for each in block.norms if each)]
     if {(type(w), w.dtype, w.is_contiguous()) for w in norms} != {(nn.Parameter, like.dtype, True)}:
         raise Unfusable("its norms have another dtype than its embeddings, or are sharded")
-    if {parameter.device for parameter in body.parameters()} != {like.device}:
+    head = {*model.lm_head.modules()}
+    held = (p for module in everything if module not in head for p in module._parameters.values())
+    if {parameter.device for parameter in held if parameter is not None} != {like.device}:
         raise Unfusable("it is on several devices")
     return Blueprint(blocks, norm, rows, (), is_on())
 

@@ -39,7 +39,7 @@ from kbit.kernels.interface import (
     require_gpu,
 )
 from kbit.kernels.reference.grouped import by_expert
-from kbit.kernels.steps import Attend, Experts, Project, Run, Step
+from kbit.kernels.steps import Attend, Experts, Project, Reorder, Run, Step
 from kbit.kernels.update_args import Batch, Rule
 
 BACKENDS = ("cuda", "triton", "cpu", "reference")
@@ -346,9 +346,7 @@ def plan_linear(x: Tensor, weight: QuantizedTensor, activations: Activations = W
     if weight.columns is not None:  # the input is put in the stored order
         stored = plan_linear(x, in_stored_order(weight), activations)
         return stored._replace(
-            kernel=lambda x, parts, bias: stored.kernel(
-                x.index_select(-1, parts[-1]), parts[:-1], bias
-            )
+            kernel=lambda x, parts, bias: stored.kernel(_gathered(x, parts[-1]), parts[:-1], bias)
         )
     if activations.int8 == "fp8" and x.numel():
         in_fp8 = _fused("plan_fp8_linear", x, weight, activations)
@@ -364,6 +362,15 @@ def plan_linear(x: Tensor, weight: QuantizedTensor, activations: Activations = W
         return plan
     how = Rounding(grid, x.numel())
     return _after(lambda x: fake_quantize(x, how), plan)
+
+
+def _gathered(x: Tensor, columns: Tensor) -> Tensor:
+    """PyTorch's own GPU kernel takes half as long as a matmul with few rows."""
+    if not (x.is_cuda and x.numel() and x.dtype in KERNEL_TYPES):
+        return x.index_select(-1, columns)
+    out, width = torch.empty_like(x), x.shape[-1]
+    run_step(Reorder(x.view(-1, width), columns, out.view(-1, width)))
+    return out
 
 
 def _after(round: Callable[[Tensor], Tensor], plan: Plan) -> Plan:
@@ -440,7 +447,7 @@ def _reordered(stored: GroupedPlan, backward: bool) -> GroupedPlan:
             stored.kernel(x, ids, others, bias, result := torch.empty_like(out))
             out.index_copy_(1, columns.long(), result)
         else:
-            stored.kernel(x.index_select(1, columns), ids, others, bias, out)
+            stored.kernel(_gathered(x, columns), ids, others, bias, out)
 
     return stored._replace(kernel=kernel)
 
@@ -474,6 +481,18 @@ def _in_turn(runs: Sequence[Run]) -> Run:
     return lambda: [run() for run in runs]
 
 
+def run_step(step: Step) -> None:
+    """Once, and so with less Python than a plan takes."""
+    for site, backend in _serving("plan_step", step.x.device, type(step)):
+        try:
+            if run := backend.plan_step(step):
+                run()
+                return
+        except KernelError as error:
+            _retire(site, error)
+    _in_turn(plan_step(step))()
+
+
 def plan_step(step: Step) -> list[Run]:
     if found := _first(_serving("plan_step", step.x.device, type(step)), step):
         return [_guarded(*found, lambda: _in_turn(plan_step(step)))]
@@ -485,7 +504,7 @@ def plan_step(step: Step) -> list[Run]:
         pairs = zip(step.matrices, step.outs, strict=True)
         alone = (step._replace(matrices=[matrix], outs=[out]) for matrix, out in pairs)
         return [run for each in alone for run in plan_step(each)]
-    x, ((spec, parts, bias),), (out,), in_int8 = step
+    x, ((spec, parts, bias),), (out,), in_int8, _ = step
     assert spec is not None
     how = Activations(int8="group") if in_int8 else WEIGHT_ONLY
     kernel = plan_linear(x, assemble(spec, parts, x.dtype), how).kernel

@@ -83,18 +83,30 @@ class AddNorm(NamedTuple):
 
 
 class Project(NamedTuple):
-    """`out = x @ weight.T + bias` for each matrix. `in_int8` is as `kbit.int8_activations`."""
+    """`out = x @ weight.T + bias` for each matrix. `in_int8` is as `kbit.int8_activations`.
+
+    `following` is a hint: a weight that is read next, whose start may be drawn into the cache.
+    """
 
     x: Tensor
     matrices: Sequence[Matrix]
     outs: Sequence[Tensor]
     in_int8: bool = False
+    following: Tensor | None = None
 
 
 class RoundToFp8(NamedTuple):
     """`out` is `x` in E4M3, with a scale for each row."""
 
     x: Tensor
+    out: Tensor
+
+
+class Reorder(NamedTuple):
+    """`out = x[:, columns]`, with int32 indices."""
+
+    x: Tensor
+    columns: Tensor
     out: Tensor
 
 
@@ -296,6 +308,7 @@ Step = (
     AddNorm
     | Project
     | RoundToFp8
+    | Reorder
     | Adapt
     | Gate
     | Attend

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kbit._extras import require
 from kbit.formats import Format
@@ -23,6 +24,8 @@ from kbit.tree.running import streamed_copy, working_copy
 RUN_UP = 8  # tokens that are dropped. A first token has huge activations, so it has to vary.
 _AT_ONCE = 48
 _LONGEST_QUESTION = 40
+# Not cuDNN's, which builds a kernel for each new length.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _MARK = "\ue000"  # of private use, so that no template has it
 
 
@@ -70,7 +73,8 @@ def self_written(model: Any, names: Iterable[str], count: int, length: int, job:
         if at:
             given = rows[:, :at] if cache is None else rows[:, at - 1 : at]
             kept: dict[str, Any] = {} if cache is None else {keyword: cache}
-            output = writer(given.to(job.where), use_cache=True, **kept)
+            with sdpa_kernel(_ATTENTION):
+                output = writer(given.to(job.where), use_cache=True, **kept)
             cache = getattr(output, keyword, None)
             drawn = sample_tokens(output.logits[:, -1], generator).tolist()
         else:

@@ -39,6 +39,7 @@ from kbit.kernels.steps import (
     Matrix,
     Merge,
     Project,
+    Reorder,
     RoundToFp8,
     Run,
     Step,
@@ -198,7 +199,7 @@ def _grouped_args(x: Tensor, weight: QuantizedTensor, how: Grouping) -> Callable
 
 
 def plan_step(step: Step) -> Run | None:
-    if isinstance(step, RoundToFp8 | Merge | AdapterGradient | CrossEntropy):
+    if isinstance(step, RoundToFp8 | Reorder | Merge | AdapterGradient | CrossEntropy):
         return None
     if isinstance(step, GateGradient) and not step.x_grad.is_contiguous():
         return None

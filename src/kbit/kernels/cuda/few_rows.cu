@@ -4,7 +4,8 @@
 // Each warp streams its share through a private ring in shared memory, so the main loop has no
 // barrier. Codes become 16-bit floats, by a table or by arithmetic, and are the A operand of
 // mma.m16n8k16; the rows of x are its 8 columns. Scales multiply the fp32 sums, so they are never
-// rounded. An offset multiplies the sum of x over its group.
+// rounded. An offset multiplies the sum of x over its group. Where groups are too short for that to
+// be cheap, both go into the 16-bit weights instead, as before a dense matmul.
 //
 // Compile-time parameters, beside those of the headers:
 //   WIDTH    columns of the weight. As a constant it turns most addresses into immediates.
@@ -12,6 +13,7 @@
 //   BATCHES  8-row batches of x per thread block
 //   WARPS    warps per thread block
 //   DEPTH    slots in each warp's ring; 1 before sm_80
+//   FOLDED   1 if scales and offsets go into the weights, as they must with groups of 16
 //   WEIGHTS  weights of one width and format, which share out the thread blocks in their order
 //   EARLY    if not 0, the previous kernel does not write the weight. Then a thread block sets up
 //            while that still runs, and draws this many bytes of its codes into L2
@@ -175,8 +177,9 @@ __device__ inline u32 decode(const u32 (&word)[2], int index) {
 
 #endif
 
-// Decodes this block's scales and offsets, one per group, with zeros past the end of a row.
-__device__ inline void stage_scales(const Args& args, int first_row, float* staged) {
+// Decodes this block's scales and offsets, one per group, with zeros past the end of a row. If they
+// are to be folded, the two make a pair of 16-bit floats.
+__device__ inline void stage_scales(const Args& args, int first_row, float factor, float* staged) {
   using Stored = StoredScales<kRun>;
   constexpr int kRows = kTileRows / WARPS;
   constexpr int kColumns = kChunks * kGroups / kRun, kAllSteps = (kColumns + 31) / 32;
@@ -209,8 +212,10 @@ __device__ inline void stage_scales(const Args& args, int first_row, float* stag
           const float scale = stored[r][s].scale(args, nested_offset, i);
           if (run >= kColumns) continue;
           const int at = (warp + r * WARPS) * kScaleStride + run + i * kGroupStep;
-          staged[at] = run < runs ? scale : 0;
-          if (OFFSETS) staged[kOffsetsAt + at] = run < runs ? stored[r][s].offset(i) : 0;
+          const float offset = OFFSETS ? stored[r][s].offset(i) : 0;
+          const float value = FOLDED ? __uint_as_float(round_pair(scale * factor, offset)) : scale;
+          staged[at] = run < runs ? value : 0;
+          if (OFFSETS && !FOLDED) staged[kOffsetsAt + at] = run < runs ? offset : 0;
         }
       }
     }
@@ -231,19 +236,24 @@ __device__ inline void load_x(const u16* from, int rows, int chunk, uint4 (&x)[B
   }
 }
 
-// A step has columns from all over its piece. So a group of 16 takes both of the piece's steps,
-// with zeros for x in the lanes that hold the other 16.
-constexpr int kMmas = GROUP == 16 ? 2 : GROUP / 16;
+// Columns that are decoded and multiplied together: a group, or a piece that has two.
+constexpr int kStretch = GROUP < 32 ? 32 : GROUP, kMmas = kStretch / 16;
+static_assert(FOLDED || GROUP >= 32);
 
-// Adds the product of `a` and a batch of x, over one group of a chunk.
+// Adds the product of `a` and a batch of x, over one stretch of a chunk.
 __device__ inline void multiply(float (&sum)[4], const u32 (&a)[kMmas][4], const uint4 (&x)[4],
-                                int group) {
-  const bool is_mine = GROUP > 16 || threadIdx.x % 4 / 2 == group % 2;
+                                int stretch) {
 #pragma unroll
   for (int step = 0; step < kMmas; step++) {
-    const uint4 v = is_mine ? x[group * GROUP / 32 + step / 2] : uint4{};
+    const uint4 v = x[stretch * kStretch / 32 + step / 2];
     mma(sum, a[step], step % 2 ? v.z : v.x, step % 2 ? v.w : v.y);
   }
+}
+
+__device__ inline u32 folded(u32 levels, float staged) {
+  const u32 both = __float_as_uint(staged);
+  return fma_pairs(levels, __byte_perm(both, 0, 0x1010),
+                   OFFSETS ? __byte_perm(both, 0, 0x3232) : 0);
 }
 
 // A product with ones puts the sums of x in the very lanes that need them, for all tiles.
@@ -274,7 +284,7 @@ __device__ inline void add_offsets(const float* offsets, int chunk, const uint4 
 __device__ inline void prefetch_codes(const u8* start, int bytes) {
 #if ARCH >= 90
   constexpr int kPiece = 4096;
-  const int at = threadIdx.x * kPiece, size = min(min(bytes, EARLY) - at, kPiece) & ~15;
+  const int at = threadIdx.x * kPiece, size = min(bytes - at, kPiece) & ~15;
   if (kCopyBytes == 16 && size > 0) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + at), "r"(size));
   }
@@ -286,10 +296,13 @@ struct AllArgs {
 #if GROUPED
   const i64* ids;
   i64 count, ids_per_row;
+#elif EARLY
+  const u8* following;  // what a later kernel reads
+  i64 share;            // bytes of that for each thread block to draw into L2
 #endif
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
     few_rows(const __grid_constant__ AllArgs all) {
   int which = 0, block = blockIdx.x;
 #pragma unroll
@@ -351,9 +364,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const float entry = load_entry(args);
 #pragma unroll
   for (int slot = 0; slot < DEPTH; slot++) fetch(slot, warp, slot);
-  if (!BY_ROW) stage_scales(args, first_row, scales);
-  if (EARLY) prefetch_codes(codes, (last_row + 1) * kRowBytes);
-  fill_table<kThreads>(args, entry);
+  const float factor = FOLDED && !BF16 ? codebook_size(args, entry) : 1;
+  if (!BY_ROW) stage_scales(args, first_row, factor, scales);
+#if EARLY
+  prefetch_codes(codes, min((last_row + 1) * kRowBytes, EARLY));
+  prefetch_codes(all.following + blockIdx.x * all.share, all.share);
+#endif
+  fill_table<kThreads>(args, entry, 1 / factor);
   __syncthreads();
   if (EARLY) await_previous_kernel();
 
@@ -374,28 +391,32 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       slot = slot + 1 == DEPTH ? 0 : slot + 1;
 
 #pragma unroll
-      for (int group = 0; group < kGroups; group++) {
-        const int first_piece = group * GROUP / 32;
+      for (int stretch = 0; stretch < kChunk / kStretch; stretch++) {
+        const int first_piece = stretch * kStretch / 32;
+        const int group = GROUP < 32 ? 2 * stretch + member / 2 : stretch;
+        const float* scale =
+            scales + (16 * tile + quad) * kScaleStride + chunk * kChunkStep + group * kGroupStep;
+        const float row_scale[2] = {BY_ROW ? 1 : scale[0], BY_ROW ? 1 : scale[8 * kScaleStride]};
         u32 a[kMmas][4];
 #pragma unroll
         for (int step = 0; step < kMmas; step++) {
           const auto& piece = words[first_piece + step / 2];
 #pragma unroll
-          for (int i = 0; i < 4; i++) a[step][i] = decode(piece[i % 2], step % 2 * 2 + i / 2);
+          for (int i = 0; i < 4; i++) {
+            const u32 levels = decode(piece[i % 2], step % 2 * 2 + i / 2);
+            a[step][i] = FOLDED ? folded(levels, row_scale[i % 2]) : levels;
+          }
         }
-        const float* scale =
-            scales + (16 * tile + quad) * kScaleStride + chunk * kChunkStep + group * kGroupStep;
-        const float row_scale[2] = {BY_ROW ? 1 : scale[0], BY_ROW ? 1 : scale[8 * kScaleStride]};
 #pragma unroll
         for (int b = 0; b < BATCHES; b++) {
           float sum[4] = {};
-          multiply(sum, a, x[b], group);
+          multiply(FOLDED ? total[tile][b] : sum, a, x[b], stretch);
 #pragma unroll
-          for (int i = 0; i < 4; i++) total[tile][b][i] += sum[i] * row_scale[i / 2];
+          for (int i = 0; i < 4 * !FOLDED; i++) total[tile][b][i] += sum[i] * row_scale[i / 2];
         }
       }
     }
-    if (OFFSETS) add_offsets(scales + kOffsetsAt, chunk, x, total);
+    if (OFFSETS && !FOLDED) add_offsets(scales + kOffsetsAt, chunk, x, total);
   }
 
   // Add up the warps' totals, a batch at a time, in the same shared memory.

@@ -15,19 +15,26 @@ from kbit.kernels.cuda.launcher import Kernel
 _MAX_ROWS = 128
 _MAX_TILES = 7  # with 4 batches, more sums than this spill from registers
 _EARLY_BYTES = 2**16
+_RESIDENT = 1
+_FOLD_FROM = 8
 # Warps and depth, by batches: the best of a sweep on an H100, for widths from 576 to 28672.
 _RINGS = {1: (16, 2), 2: (8, 3), 3: (8, 4), 4: (8, 4)}
 _DEPTHS = {8: 2, 2: 3, 1: 4}  # for slots of other sizes than the sweep's
 
 
+def _is_folded(group: int, batches: int, has_offsets: bool) -> bool:
+    """Folding takes 32 operations for each 128 columns, and each sum that is scaled takes 4."""
+    return group < 32 or 128 // group * batches * (1 + has_offsets) >= _FOLD_FROM
+
+
 def _shared_bytes(
-    tiles: int, warps: int, depth: int, width: int, format: Format, longest: int
+    tiles: int, warps: int, depth: int, width: int, format: Format, group: int, is_folded: bool
 ) -> int:
     """The table, the rings, and the scales and offsets; or else the final sums."""
     rings = warps * depth * 256 * (4 if format.bits == 3 else format.bits)
-    scale_stride = ceil_div(width, 128) * (128 // weight.group_size(width, format, longest)) + 1
+    scale_stride = ceil_div(width, 128) * (128 // group) + 1
     scales = 0 if weight.by_row(width, format) else 16 * tiles * scale_stride * 4
-    scales *= 1 + weight.has_offsets(format)
+    scales *= 1 + (weight.has_offsets(format) and not is_folded)
     return max(weight.table_bytes(format) + rings + scales, warps * 8 * (16 * tiles + 4) * 4)
 
 
@@ -48,11 +55,13 @@ def choose(
     best, depth = _RINGS[batches]
     depth = _DEPTHS.get(format.bits, depth) if device.architecture >= 80 else 1
     longest = 128 if batches == 1 else 64  # long groups stage fewer scales, but take registers
+    group, is_by_row = weight.group_size(width, format, longest), weight.by_row(width, format)
+    is_folded = not is_by_row and _is_folded(group, batches, weight.has_offsets(format))
     work = ceil_div(height, 16) * slices * times
     # Fewer warps make room for the scales of a wide weight, where shared memory is small.
     for warps, most in itertools.product((best, best // 2, 4), range(_MAX_TILES, 0, -1)):
         tiles = ceil_div(work, device.processors * ceil_div(work, device.processors * most))
-        shared_bytes = _shared_bytes(tiles, warps, depth, width, format, longest)
+        shared_bytes = _shared_bytes(tiles, warps, depth, width, format, group, is_folded)
         if shared_bytes <= device.shared_limit:
             own = {
                 "WIDTH": width,
@@ -60,8 +69,10 @@ def choose(
                 "BATCHES": batches,
                 "WARPS": warps,
                 "DEPTH": depth,
+                "FOLDED": int(is_folded),
                 "WEIGHTS": 1,
                 "EARLY": 0,
+                "RESIDENT": _RESIDENT,
                 "GROUPED": 0,
             }
             grid = ceil_div(height, 16 * tiles), ceil_div(rows, 8 * batches)

@@ -98,17 +98,6 @@ struct Scales {
   }
 };
 
-// The power of two that, taken out of the codebook and put into the scales, gives those the size of
-// the weights. They then fit in fp16 whenever the weights do.
-__device__ inline float codebook_size(const Args& args, float entry) {
-  if (BY_ROW || !TABLE) return 1;
-  u32 exponent = __float_as_uint(entry) & 0x7f800000;
-  for (int i = threadIdx.x % 32; BITS == 8 && i < 256; i += 32)
-    exponent = max(exponent, __float_as_uint(args.codebook[i]) & 0x7f800000);
-  exponent = __reduce_max_sync(~0u, exponent);
-  return exponent == 0 || exponent >= 0x7f000000 ? 1 : __uint_as_float(exponent);
-}
-
 template <int kCount>
 struct alignas(4 * kCount) Words {
   u32 word[kCount];

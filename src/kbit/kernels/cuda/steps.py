@@ -1,6 +1,9 @@
 """The matmuls of a fused block that share an input, as one launch of few_rows.cu."""
 
 import functools
+import struct
+
+from torch import Tensor
 
 from kbit.formats.tensor import assemble
 from kbit.kernels.cuda import few_rows
@@ -11,6 +14,7 @@ from kbit.kernels.cuda.weight import linear_args
 from kbit.kernels.memory import address_of
 from kbit.kernels.steps import Project, Run, Step
 
+_FOLLOWING_BYTES = 2**23
 _MOST_ROWS = 16  # beyond these, many_rows.cu gains more than a shared launch does
 
 
@@ -31,4 +35,12 @@ def plan_step(step: Step) -> Run | None:
     case = len(x), (sum(heights), x.shape[1]), formats.pop(), x.dtype, properties(device)
     if formats or (kernel := few_rows.choose(*case)) is None:
         return None
-    return functools.partial(launcher(few_rows.for_step(kernel, heights), device), args)
+    kernel = few_rows.for_step(kernel, heights)
+    return functools.partial(launcher(kernel, device), args + _hint(step.following, kernel.grid[0]))
+
+
+def _hint(following: Tensor | None, blocks: int) -> bytes:
+    if following is None or address_of(following) % 16:
+        return bytes(16)
+    share = min(following.nbytes, _FOLLOWING_BYTES) // (128 * blocks) * 128
+    return struct.pack("Qq", address_of(following), share)

@@ -52,6 +52,19 @@ __device__ inline float load_entry(const Args& args) {
   return TABLE && BITS < 8 ? args.codebook[threadIdx.x % (1 << BITS)] - kCentre : 0;
 }
 
+// The power of two that, taken out of the codebook and put into the scales, gives those the size of
+// the weights. They then fit in fp16 whenever the weights do.
+__device__ inline float codebook_size(const Args& args, float entry) {
+  if (BY_ROW || !TABLE) return 1;
+  u32 exponent = __float_as_uint(entry) & 0x7f800000;
+  for (int i = threadIdx.x % 32; BITS == 8 && i < 256; i += 32)
+    exponent = max(exponent, __float_as_uint(args.codebook[i]) & 0x7f800000);
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2)
+    exponent = max(exponent, __shfl_sync(~0u, exponent, threadIdx.x % 32 ^ distance));
+  return exponent == 0 || exponent >= 0x7f000000 ? 1 : __uint_as_float(exponent);
+}
+
 template <int kThreads>
 __device__ inline void fill_table(const Args& args, float entry, float factor = 1) {
   entry *= factor;

@@ -23,6 +23,7 @@ from kbit.kernels.steps import (
     Norm,
     NormGradient,
     Project,
+    Reorder,
     Rotate,
     RoundToFp8,
     Route,
@@ -72,6 +73,11 @@ def _project(step: Project) -> None:
 @run_step.register
 def _round_to_fp8(step: RoundToFp8) -> None:
     step.out.copy_(rounded_to_fp8(step.x))
+
+
+@run_step.register
+def _reorder(step: Reorder) -> None:
+    torch.index_select(step.x.detach(), 1, step.columns, out=step.out)
 
 
 @run_step.register

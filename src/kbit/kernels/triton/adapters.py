@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kbit.formats.blocks import ceil_div
 from kbit.kernels.steps import Adapt
-from kbit.kernels.triton.launcher import launch
+from kbit.kernels.triton.launcher import launch, tile_for
 from kbit.kernels.triton.overlap import await_previous_kernel, overlap_options
 
 MOST_ROWS, HIGHEST_RANK = 16, 512
@@ -68,7 +68,7 @@ def narrow_product(x: Tensor, weight: Tensor) -> Tensor:
 def adapt(step: Adapt) -> None:
     rows, (height, rank), inner = len(step.x), step.up.shape, narrow_product(step.x, step.down)
     options: dict[str, Any] = {**overlap_options(step.x.device), "num_warps": 8}
-    tile = triton.next_power_of_2(rank)
+    tile = tile_for(rank)
     options |= {"RANK": rank, "TILE_N": _TILE // tile, "TILE_R": tile}
     grid = ceil_div(height, _TILE // tile), rows
     launch(up_kernel, grid, [step.out, step.up, inner], height, float(step.factor), **options)

@@ -13,12 +13,13 @@ import triton.language as tl
 
 from kbit.formats.blocks import ceil_div
 from kbit.kernels.steps import Attend
-from kbit.kernels.triton.launcher import launch
-from kbit.kernels.triton.overlap import await_previous_kernel, overlap_options
+from kbit.kernels.triton.launcher import launch, tile_for
+from kbit.kernels.triton.overlap import await_previous_kernel, overlap_options, prefetch
 from kbit.kernels.triton.rows import norm_fields
 
 LARGEST_HEAD = 256
 _MOST_SPLITS = 32
+_TOKENS, _EARLY, _STAGES, _WARPS = 64, 1, 2, 4
 
 
 @triton.jit
@@ -86,14 +87,17 @@ def attend_kernel(
     TILE_G: tl.constexpr,
     TILE_D: tl.constexpr,
     TILE_T: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    await_previous_kernel(OVERLAP)
     pair, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     row, head = pair // KV_HEADS, pair % KV_HEADS
     g, d = tl.arange(0, TILE_G), tl.arange(0, TILE_D)[None, :]
 
     # `Slots.table` says what these are. Tokens are counted from the cache's first slot.
+    # A matmul lies between this kernel and any that writes the table, so it need not wait yet.
+    if not EARLY:
+        await_previous_kernel(OVERLAP)
     first, start = tl.load(layer + 3), pair * tl.load(layer + 2) * SIZE
     keys = tl.multiple_of(tl.load(layer).to(q.dtype), 16) + start
     values = tl.multiple_of(tl.load(layer + 1).to(q.dtype), 16) + start
@@ -103,6 +107,14 @@ def attend_kernel(
     share = tl.cdiv(length - oldest, splits * TILE_T) * TILE_T
     begin = (oldest + split * share).to(tl.int32)
     end = tl.minimum(begin + share, length).to(tl.int32)
+    if EARLY:
+        if begin < end:
+            lines = tl.minimum(
+                begin * SIZE + tl.arange(0, TILE_T * TILE_D // 64) * 64, end * SIZE - 1
+            )
+            prefetch(keys + lines, OVERLAP)
+            prefetch(values + lines, OVERLAP)
+        await_previous_kernel(OVERLAP)
 
     at = q + row * q_stride + (head * GROUP + g[:, None]) * SIZE
     real = g[:, None] < GROUP
@@ -173,7 +185,7 @@ def attend(step: Attend) -> None:
         torch.cuda.get_device_properties(q.device).multi_processor_count if q.is_cuda else 6
     )
     splits = min(ceil_div(2 * processors, rows * kv_heads), _MOST_SPLITS)
-    tile, overlap = max(triton.next_power_of_2(size), 16), overlap_options(q.device)
+    tile, overlap = max(tile_for(size), 16), overlap_options(q.device)
     partials = q.new_empty(rows, heads, splits, tile + 4, dtype=torch.float32)
     weights = [norm.weight if norm else None for norm in (step.q_norm, step.k_norm)]
     launch(
@@ -187,10 +199,12 @@ def attend(step: Attend) -> None:
         SIZE=size,
         TURNING=0 if step.rotary is None else step.rotary.shape[2],
         SOFTCAP=float(step.softcap),
-        TILE_G=max(triton.next_power_of_2(heads // kv_heads), 16),
+        TILE_G=max(tile_for(heads // kv_heads), 16),
         TILE_D=tile,
-        TILE_T=max(min(64, 2**14 // (tile * q.itemsize)), 16),
-        num_stages=2,
+        TILE_T=max(min(_TOKENS, 2**14 // (tile * q.itemsize)), 16),
+        EARLY=_EARLY,
+        num_stages=_STAGES,
+        num_warps=_WARPS,
         **overlap,
     )
     options: dict[str, Any] = {**overlap, "SIZE": size, "TILE_D": tile, "TILE_S": _MOST_SPLITS}

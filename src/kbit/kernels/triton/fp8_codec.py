@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kbit.kernels.triton.codec import magnitude_bits, over_absmax
-from kbit.kernels.triton.launcher import launch
+from kbit.kernels.triton.launcher import launch, tile_for
 from kbit.kernels.triton.overlap import await_previous_kernel, overlap_options
 
 _TOP = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
@@ -61,7 +61,7 @@ def fp8_rows_kernel(
 def fill_with_fp8(x: Tensor, out: Tensor, scales: Tensor | None = None) -> None:
     """`out` gets the rounded values; or if it is uint8 their codes, which go with `scales`."""
     width = x.shape[-1]
-    tile = min(4096, max(128, triton.next_power_of_2(width)))
+    tile = min(4096, max(128, tile_for(width)))
     options = {"WIDTH": width, "TILE": tile, "num_warps": 8, **overlap_options(x.device)}
     launch(fp8_rows_kernel, (x.numel() // width,), (x, out, scales), **options)
 

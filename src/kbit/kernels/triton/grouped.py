@@ -16,7 +16,7 @@ from kbit.formats.blocks import ceil_div
 from kbit.kernels import gpu
 from kbit.kernels.interface import GroupedKernel, Grouping
 from kbit.kernels.triton.decoding import decoding_of, has_runs, load_tile, part_dtypes, spreader
-from kbit.kernels.triton.launcher import planned
+from kbit.kernels.triton.launcher import planned, tile_for
 
 _SORTED_AT_ONCE = 2048
 
@@ -134,7 +134,7 @@ def grouped_kernel(
 
 def choose_tiles(how: Grouping, x: Tensor) -> dict[str, int] | None:
     """A tile has room for the average expert's pairs, since each decodes the weight anew."""
-    rows = min(max(triton.next_power_of_2(ceil_div(how.pairs, how.experts)), 16), 128)
+    rows = min(max(tile_for(ceil_div(how.pairs, how.experts)), 16), 128)
     if gpu.precedes_ampere(x.device) and x.dtype == torch.float16 and rows > 32:
         return None  # a matmul for each expert has the tensor cores
     if x.dtype == torch.float32 or gpu.precedes_ampere(x.device):  # without them
@@ -167,7 +167,7 @@ def plan_grouped(x: Tensor, weight: QuantizedTensor, how: Grouping) -> GroupedKe
         HEIGHT=height,
         WIDTH=width,
         COUNT=count,
-        GROUPS=triton.next_power_of_2(count + 1),
+        GROUPS=tile_for(count + 1),
         REPEAT=pairs // len(x),
         BACKWARD=backward,
         **tiles,

@@ -71,6 +71,11 @@ def launch(
     run(*tensors, varying=varying)
 
 
+def tile_for(size: int) -> int:
+    """The least power of two that holds it. Triton's own function takes microseconds."""
+    return 1 << (size - 1).bit_length()
+
+
 def keep(key: object, run: Callable[..., None]) -> Callable[..., None]:
     if len(launchers) >= _MAX_LAUNCHERS:
         launchers.clear()

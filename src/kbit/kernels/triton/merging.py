@@ -11,9 +11,9 @@ from kbit.formats.blocks import ceil_div
 from kbit.formats.tensor import assemble
 from kbit.kernels.steps import AdapterGradient, Merge
 from kbit.kernels.triton.decoding import decoding_of, load_runs, part_dtypes, spreader
-from kbit.kernels.triton.launcher import keep, launchers, planned
+from kbit.kernels.triton.launcher import keep, launchers, planned, tile_for
 
-_MERGE = {"ROWS": 32, "COLUMNS": 128, "STEPS": 4, "num_warps": 4, "num_stages": 1}
+_MERGE = {"ROWS": 16, "COLUMNS": 128, "STEPS": 4, "num_warps": 1, "num_stages": 1}
 _NARROW = {"ROWS": 32, "COLUMNS": 128, "num_warps": 4, "num_stages": 4}
 _OUTER = {"ROWS": 128, "COLUMNS": 64, "num_warps": 4, "num_stages": 4}
 
@@ -31,7 +31,7 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TYPE: tl.constexpr) -> tl
 
 
 def _ranks(rank: int) -> dict[str, int]:
-    return {"RANK": rank, "RANKS": max(triton.next_power_of_2(rank), 16)}
+    return {"RANK": rank, "RANKS": max(tile_for(rank), 16)}
 
 
 @triton.jit
@@ -71,8 +71,8 @@ def merge_lora_kernel(
     for step in range(STEPS):
         row = ((tl.program_id(1) * STEPS + step) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         own = first_row + tl.minimum(row, height - 1)
-        run = (own * (WIDTH // 8) + within[None, :])[:, :, None]
-        values = load_runs(parts, run, run // (HOW.block // 8), None, HOW, 8, FOR_DOT=False)
+        run = tl.reshape(own * (WIDTH // 8) + within[None, :], (ROWS * COLUMNS // 8, 1))
+        values = load_runs(parts, run, run // (HOW.block // 8), None, HOW, 8, FOR_DOT=True)
         values = tl.reshape(values, (ROWS, COLUMNS))
         if down is not None:
             left = tl.load(up + own * RANK + rank[None, :], rank[None, :] < RANK, other=0)
@@ -82,7 +82,7 @@ def merge_lora_kernel(
 
 def merge(step: Merge) -> None:
     x, (spec, parts, _), corner, down, up, factor = step
-    key = spec, x.shape, x.dtype, corner, factor, None if down is None else (len(down), down.dtype)
+    key = spec, x.shape, x.dtype, corner, factor, None if down is None else (down.shape, down.dtype)
     (launchers.get(key) or keep(key, _plan_merge(step)))(x, down, up, parts)
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from kbit.formats.blocks import ceil_div
 from kbit.kernels.steps import Combine, Route
 from kbit.kernels.triton.adapters import narrow_product
-from kbit.kernels.triton.launcher import launch
+from kbit.kernels.triton.launcher import launch, tile_for
 from kbit.kernels.triton.overlap import await_previous_kernel, overlap_options
 
 MOST_ROWS = 128  # each reads the router's weight anew
@@ -86,9 +86,9 @@ def route(step: Route) -> None:
         NORMALIZED=how.normalized,
         GROUPS=how.groups,
         KEPT=how.kept_groups,
-        TILE=triton.next_power_of_2(count),
-        TILE_G=triton.next_power_of_2(how.groups),
-        TILE_K=triton.next_power_of_2(how.top_k),
+        TILE=tile_for(count),
+        TILE_G=tile_for(how.groups),
+        TILE_K=tile_for(how.top_k),
         num_warps=1,
         **overlap_options(step.x.device),
     )

@@ -1,4 +1,4 @@
-"""RMSNorm with the residual sum before it, and the gated activation."""
+"""RMSNorm with the residual sum before it, the gated activation, and a change of column order."""
 
 import math
 
@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from kbit.formats.blocks import ceil_div
-from kbit.kernels.steps import AddNorm, Gate, Norm
-from kbit.kernels.triton.launcher import launch
+from kbit.kernels.steps import AddNorm, Gate, Norm, Reorder
+from kbit.kernels.triton.launcher import launch, tile_for
 from kbit.kernels.triton.overlap import await_previous_kernel, overlap_options
 
 WIDEST_NORM = 2**16  # a program keeps a whole row in registers
@@ -60,7 +60,7 @@ def add_norm_kernel(
 
 def add_norm(step: AddNorm) -> None:
     (rows, width), second = step.x.shape, step.delta_norm
-    tile = triton.next_power_of_2(width)
+    tile = tile_for(width)
     launch(
         add_norm_kernel,
         (rows,),
@@ -72,6 +72,30 @@ def add_norm(step: AddNorm) -> None:
         TILE=tile,
         num_warps=min(max(tile // 512, 1), 16),
         **overlap_options(step.x.device),
+    )
+
+
+@triton.jit
+def reorder_kernel(
+    x: tl.tensor,
+    columns: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_previous_kernel(OVERLAP)
+    start, i = tl.program_id(0).to(tl.int64) * WIDTH, tl.program_id(1) * TILE + tl.arange(0, TILE)
+    source = tl.load(columns + i, i < WIDTH, other=-1)
+    values = tl.load(x + start + source, (source >= 0) & (source < WIDTH), other=float("nan"))
+    tl.store(out + start + i, values, i < WIDTH)
+
+
+def reorder(step: Reorder) -> None:
+    rows, width = step.x.shape
+    grid = rows, ceil_div(width, _GATE_TILE)
+    launch(
+        reorder_kernel, grid, step, WIDTH=width, TILE=_GATE_TILE, **overlap_options(step.x.device)
     )
 
 

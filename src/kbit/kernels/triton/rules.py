@@ -16,6 +16,13 @@ def _root(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _over(x: tl.tensor, positive: tl.tensor) -> tl.tensor:
+    """A division spends twice the instructions, on divisors near the ends of the range."""
+    inverse_root = tl.rsqrt(tl.maximum(positive, 2.0**-126, tl.PropagateNan.ALL))
+    return x * (inverse_root * inverse_root)
+
+
+@triton.jit
 def apply_rule(
     c: tl.tensor,
     g: tl.tensor,
@@ -39,10 +46,10 @@ def apply_rule(
     elif RULE == "adam":
         m0, m1 = _average(c, 0, m0, g), _average(c, 1, m1, g * g)
         m2 = tl.maximum(m2, m1, tl.PropagateNan.ALL) if MOMENTS == 3 else m1
-        direction = m0 * mix0 / (_root(m2) * mix1 + eps)
+        direction = _over(m0 * mix0, _root(m2) * mix1 + eps)
     elif RULE == "ademamix":
         m0, m1, m2 = _average(c, 0, m0, g), _average(c, 1, m1, g), _average(c, 2, m2, g * g)
-        direction = (m0 * mix0 + m1 * mix2) / (_root(m2) * mix1 + eps)
+        direction = _over(m0 * mix0 + m1 * mix2, _root(m2) * mix1 + eps)
     elif RULE == "rmsprop":
         m0 = _average(c, 0, m0, g * g)
         direction = g / (_root(m0) + eps)

@@ -10,6 +10,7 @@ from kbit.kernels.triton import adapters, attention, fp8_codec, merging, routing
 _KERNELS: dict[type, Callable[[Any], None]] = {
     steps.AddNorm: rows.add_norm,
     steps.Gate: rows.gate,
+    steps.Reorder: rows.reorder,
     steps.Attend: attention.attend,
     steps.Adapt: adapters.adapt,
     steps.RoundToFp8: lambda step: fp8_codec.fill_with_fp8(step.x, step.out),

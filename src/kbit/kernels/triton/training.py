@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kbit.formats.blocks import ceil_div
 from kbit.kernels.steps import CrossEntropy, GateGradient, NormGradient, Rotate
-from kbit.kernels.triton.launcher import launch
+from kbit.kernels.triton.launcher import launch, tile_for
 from kbit.kernels.triton.rows import norm_fields
 
 _TILE, _LOGITS_AT_ONCE = 1024, 8192
@@ -49,13 +49,13 @@ def rotate_kernel(
 
 def rotate(step: Rotate) -> None:
     (batch, tokens, heads, size), half = step.x.shape, step.turns.shape[3] // 2
-    half_tile = triton.next_power_of_2(half)
-    head_tile = min(triton.next_power_of_2(heads), ceil_div(_TILE, half_tile))
+    half_tile = tile_for(half)
+    head_tile = min(tile_for(heads), ceil_div(_TILE, half_tile))
     launch(
         rotate_kernel,
         (batch * tokens, ceil_div(heads, head_tile)),
         [step.x, step.turns, step.out],
-        *(tokens, len(step.turns) * tokens, *step.x.stride()[:3]),
+        *(tokens, step.turns.shape[0] * tokens, *step.x.stride()[:3]),
         HEADS=heads,
         SIZE=size,
         HALF=half,
@@ -88,7 +88,7 @@ def norm_gradient_kernel(
 
 def norm_gradient(step: NormGradient) -> None:
     rows, width = step.x.shape
-    tile = triton.next_power_of_2(width)
+    tile = tile_for(width)
     launch(
         norm_gradient_kernel,
         (rows,),
@@ -182,6 +182,6 @@ def cross_entropy(step: CrossEntropy) -> None:
         [step.x, step.labels, step.x_grad, step.out],
         *(step.ignored, float(step.scale)),
         CLASSES=classes,
-        TILE=min(triton.next_power_of_2(classes), _LOGITS_AT_ONCE),
+        TILE=min(tile_for(classes), _LOGITS_AT_ONCE),
         num_warps=8,
     )

@@ -96,17 +96,24 @@ def _encode(
 def _stochastic_codes(
     x: tl.tensor, ramps: tl.tensor, noise: tl.tensor, SIGNED: tl.constexpr
 ) -> tl.tensor:
-    """By `moment_ramps`, whose rows each lie in one line of the cache."""
-    size = tl.minimum(tl.abs(x), 1.0)
-    k = tl.where(size >= tl.load(ramps + 4), 4, 0)
-    k += tl.where(size >= tl.load(ramps + 2 + k), 2, 0)
-    k += tl.where(size >= tl.load(ramps + 1 + k), 1, 0)
-    across = size * tl.load(ramps + 16 + k) + tl.load(ramps + 32 + k)
-    through = size * tl.load(ramps + 48 + k) + tl.load(ramps + 64 + k)
+    """By `moment_ramps`."""
+    size = tl.minimum(tl.abs(x) if SIGNED else x, 1.0)
+    k = tl.where(size >= tl.load(ramps + 4), 6, 2)
+    k += tl.where(size >= _look_up(ramps, k), 1, -1)
+    k -= (size < _look_up(ramps, k)).to(tl.int32)
+    across = size * _look_up(ramps + 16, k) + _look_up(ramps + 32, k)
+    through = size * _look_up(ramps + 48, k) + _look_up(ramps + 64, k)
     least = tl.where(x > 0, tl.load(ramps + 80), 0.0)
     place = tl.maximum(tl.minimum(across, through), least).to(tl.int32)
-    total = tl.where(x < 0, -place, place) + (noise >> 10).to(tl.int32)
-    return tl.minimum(tl.maximum((total >> 22) + 127 * SIGNED, 0), 255)
+    if SIGNED:
+        place = tl.maximum(tl.where(x < 0, -place, place) + (127 << 22), 0)
+    return tl.minimum(place + (noise >> 10).to(tl.int32) >> 22, 255)
+
+
+@triton.jit
+def _look_up(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Among 8, by a shuffle. A load would take two more instructions for its address."""
+    return tl.gather(tl.load(table + tl.arange(0, 8)), index, 0)
 
 
 @triton.jit
@@ -137,6 +144,7 @@ def _step_block(
     factors: tl.tensor,
     partials: tl.tensor,
     tensors: tl.tensor,
+    l2: tl.tensor,
     block: tl.tensor,
     mask: tl.tensor,
     RULE: tl.constexpr,
@@ -147,7 +155,7 @@ def _step_block(
     STOCHASTIC: tl.constexpr,
     GIVEN_SCALES: tl.constexpr,
 ) -> None:
-    lr, gradient_scale, l2, decay = c[0], c[1], c[2], c[3]
+    lr, gradient_scale, decay = c[0], c[1], c[3]
     if factors is not None:
         gradient_scale *= tl.load(factors)
         lr *= tl.load(factors + tensors)
@@ -155,7 +163,8 @@ def _step_block(
     p, grad = tl.load(param, mask), tl.load(_pointers(row[_GRAD], block, GRAD, mask), mask)
     old = _load_moments(state, tables, block, mask, MOMENTS)
     p, grad = p.to(tl.float32), grad.to(tl.float32)
-    direction, m0, m1, m2 = apply_rule(c, grad * gradient_scale + p * l2, *old, RULE, MOMENTS)
+    given = grad * gradient_scale if l2 is None else grad * gradient_scale + p * l2
+    direction, m0, m1, m2 = apply_rule(c, given, *old, RULE, MOMENTS)
     direction += p * decay
     moments = _masked(m0, mask), _masked(m1, mask), _masked(m2, mask)
     if partials is not None:
@@ -177,10 +186,10 @@ def _step_block(
             if tables is None:
                 tl.store(_pointers(state[i], block, tl.float32, mask), moments[i], mask)
             else:
-                given = tl.load(factors + (2 + i) * tensors) if GIVEN_SCALES else None
+                fixed = tl.load(factors + (2 + i) * tensors) if GIVEN_SCALES else None
                 own = noise if STOCHASTIC >> (i + 1) & 1 else None
                 table = tables + _CODE_TABLE * i
-                codes, scale = _encode(moments[i], given, table, own, SIGNS >> i & 1)
+                codes, scale = _encode(moments[i], fixed, table, own, SIGNS >> i & 1)
                 tl.store(_pointers(state[i], block, tl.uint8, mask), codes, mask)
                 tl.store(state[MOMENTS + i].to(tl.pointer_type(tl.float32)) + block, scale)
 
@@ -200,6 +209,7 @@ def update_kernel(
     GRAD: tl.constexpr,
     STOCHASTIC: tl.constexpr,
     GIVEN_SCALES: tl.constexpr,
+    HAS_L2: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = _STATE + MOMENTS * (1 if tables is None else 2)
@@ -223,7 +233,7 @@ def update_kernel(
         addresses |= row[column]
     # Only whole, aligned blocks can use wide loads and stores.
     whole = tl.where(addresses & 15 == 0, left // _BLOCK, 0)
-    args = c, row, tables, factors, partials, tensors
+    args = c, row, tables, factors, partials, tensors, c[2] if HAS_L2 else None
     for i in range(whole):
         _step_block(
             *args, first + i, None, RULE, MOMENTS, SIGNS, PARAM, GRAD, STOCHASTIC, GIVEN_SCALES
@@ -251,6 +261,7 @@ def _launch(rule: Rule, batch: Batch, table: bytes, tiles: int, partials: Tensor
         # A bit for the parameter, and then one for each moment.
         STOCHASTIC=batch.stochastic | batch.stochastic_moments(rule) << 1,
         GIVEN_SCALES=factors is not None and len(factors) > 2,
+        HAS_L2=bool(rule.l2),
         BLOCKS=_BLOCKS,
         num_warps=1,
         maxnreg=_REGISTERS,
