@@ -184,7 +184,7 @@ def spare_tensors(model: Any, source: Mapping[str, Tensor], packed: Container[st
     loader = Loader(model, state, source)
     for key, tensor in source.items():
         name, is_rearranged = loader.place(key)
-        if name not in state:
+        if name is None or name not in state:
             spare.append(tensor)
         elif not is_rearranged and name.removesuffix(".weight") not in packed:
             spare += [tensor] * (memory_key(state[name]) in seen)
