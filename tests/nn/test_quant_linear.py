@@ -55,6 +55,12 @@ def test_writing_to_the_weight_is_refused(write):
         write(QuantLinear(64, 32).weight)
 
 
+def test_a_view_of_the_weight_can_be_taken_in_inference_mode():
+    weight = (layer := kbit.nn.QuantLinear.from_linear(torch.nn.Linear(64, 8))).weight
+    with torch.inference_mode():
+        assert torch.equal(weight[1], layer.quantized_weight.dequantize()[1])
+
+
 def test_freezing_the_weight_is_no_write():
     layer = QuantLinear(64, 32)
     layer.weight.requires_grad = False

@@ -7,6 +7,8 @@ import torch
 import transformers
 from support import assert_equal, save_tiny_model, tiny_model
 
+import kbit
+from kbit.model.quantization import _tokenizer_of
 from kbit.ptq.job import Job
 from kbit.ptq.sampling import self_written
 
@@ -19,8 +21,9 @@ def written(tmp_path, template):
     tokenizer.save_pretrained(tmp_path)
     tiny_model(vocab_size=len(tokenizer), max_position_embeddings=256).save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    job = Job(torch.device("cpu"), tokenizer=lambda: _tokenizer_of(model))
     with torch.no_grad():
-        return tokenizer.batch_decode(self_written(model, [], 6, 120, Job(torch.device("cpu"))))
+        return tokenizer.batch_decode(self_written(model, [], 6, 120, job))
 
 
 def test_a_chat_model_writes_conversations_too(tmp_path):
@@ -30,6 +33,12 @@ def test_a_chat_model_writes_conversations_too(tmp_path):
         turns = text.split("<end>")[:-1]
         assert [turn[:3] for turn in turns] == (["<u>", "<a>"] * 60)[: len(turns)]
         assert re.match(r"<u>.{0,40}<end><a>", text, re.DOTALL)
+
+
+def test_the_template_of_a_gguf_file_is_found(tmp_path):
+    gguf = pytest.importorskip("gguf_support")
+    file = gguf.saved(gguf.quantized(gguf.tiny_model(), "q8_0"), tmp_path)
+    assert _tokenizer_of(kbit.load(file)).chat_template == gguf.TEMPLATE
 
 
 @pytest.mark.parametrize("template", [None, "{{ raise_exception('picky') }}"])

@@ -1,12 +1,15 @@
 """Quantize a model in place."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.types import Device
 
+from kbit._extras import require
+from kbit.checkpoint.hub import read_tokenizer
 from kbit.formats import Format
 from kbit.methods import END_TO_END
 from kbit.nn.lazy_weight import decoded
@@ -105,6 +108,15 @@ def quantize(
     return follow_recipe(model, recipe, calibration, job, progress)
 
 
+def _tokenizer_of(model: Any) -> Any:
+    if (source := Path(model.name_or_path)).is_file():
+        return read_tokenizer(source)
+    tokenizers = require("transformers").AutoTokenizer
+    return tokenizers.from_pretrained(
+        model.name_or_path, local_files_only=True, trust_remote_code=False
+    )
+
+
 def follow_recipe(
     model: nn.Module,
     recipe: Recipe,
@@ -131,6 +143,7 @@ def follow_recipe(
         if recipe.needs_data and sharers:
             check_calibratable(model, plan, recipe, job)
             job = job.placed(weight_of(model, next(iter(sharers))))
+            job = job._replace(tokenizer=lambda: _tokenizer_of(model))
             data = calibration_batches(model, calibration, sharers, recipe, job)
             if plan.choices:
                 formats = formats | allocate_bits(model, plan, recipe, data, job, advance)

@@ -82,7 +82,8 @@ class LazyWeight(Tensor):
             base, *rest = args
             like = func(base._like, *rest, **kwargs)
             if isinstance(like, Tensor):
-                return LazyWeight(lambda: func(base._decode(), *rest, **kwargs), like, base.device)
+                with torch.inference_mode(base.is_inference()):  # a view shares its base's kind
+                    return cls(lambda: func(base._decode(), *rest, **kwargs), like, base.device)
         if is_mutating(func) and isinstance(kwargs.get("out", args[0]), LazyWeight):
             raise RuntimeError(READ_ONLY)
         args, kwargs = tree_map_only(LazyWeight, lambda lazy: lazy._decode(), (args, kwargs))

@@ -17,6 +17,8 @@ class Job(NamedTuple):
     remember: Callable[[str, Callable[[], Any]], Any] = lambda _, work: work()
     """Does a piece of work, or recalls it by its name. A result is tensors in plain containers."""
     release: Release | None = None
+    tokenizer: Callable[[], Any] = lambda: None
+    """Gives the one that came with the model, if there is any."""
 
     def placed(self, weight: Tensor) -> "Job":
         return self._replace(device=self.device or weight.device)

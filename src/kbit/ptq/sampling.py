@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kbit._extras import require
 from kbit.formats import Format
 from kbit.formats.blocks import ceil_div
 from kbit.methods.rtn import round_to_nearest
@@ -60,7 +59,7 @@ class _Chat:
 def self_written(model: Any, names: Iterable[str], count: int, length: int, job: Job) -> Tensor:
     """So many sequences, always the same. Every other one of a chat model is a conversation."""
     writer, generator = _small_copy(model, names, job), torch.Generator(job.where).manual_seed(0)
-    config, template = model.config.get_text_config(), _template_of(model, length // 3)
+    config, template = model.config.get_text_config(), _template_of(model, job, length // 3)
     known = [getattr(config, name, None) for name in ("bos_token_id", "eos_token_id")]
     start = next((t for t in known if isinstance(t, int) and t < config.vocab_size), 0)
     keyword, steps = evaluation.cache_keyword(model) or "past_key_values", length + RUN_UP
@@ -96,13 +95,11 @@ def _small_copy(model: Any, names: Iterable[str], job: Job) -> Any:
     return working_copy(twin, job.where)
 
 
-def _template_of(model: Any, longest: int) -> _Template | None:
+def _template_of(model: Any, job: Job, longest: int) -> _Template | None:
     """From the tokenizer that came with the model. A long system prompt is cut short."""
     roles = "user", "assistant", "user"
     with contextlib.suppress(Exception):  # there may be no tokenizer, no template, or a picky one
-        tokenizer = require("transformers").AutoTokenizer.from_pretrained(
-            model.name_or_path, local_files_only=True, trust_remote_code=False
-        )
+        tokenizer = job.tokenizer()
         messages = [{"role": role, "content": _MARK} for role in roles]
         # Some templates have the date, and a run must give the same on any day.
         fixed = {"date_string": "1 Jan 2025", "strftime_now": lambda _: "1 Jan 2025"}
