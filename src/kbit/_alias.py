@@ -88,9 +88,10 @@ def is_active() -> bool:
 
 
 def as_bitsandbytes() -> None:
-    """From now on, `import bitsandbytes` gives kbit, whether or not that package is installed.
+    """Make `import bitsandbytes` give kbit, whether or not that package is installed.
 
-    Call it before importing the libraries that are to use kbit. To reach subprocesses too, set
+    Programs written for bitsandbytes then run unchanged. Call it before importing the libraries
+    that are to use kbit, such as transformers and peft. To reach subprocesses too, set
     `KBIT_AS_BITSANDBYTES=1` instead.
 
     Raises:

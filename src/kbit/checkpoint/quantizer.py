@@ -44,9 +44,22 @@ def _from_json(fields: dict[str, Any] | None) -> Format | None:
 
 @register_quantization_config("kbit")
 class KbitConfig(QuantizationConfigMixin):
-    """For `from_pretrained(name, quantization_config=...)`, with `kbit.quantize`'s arguments.
+    """Quantize a transformers model while `from_pretrained` loads it.
 
-    Each weight is quantized as it is read, so the float model is never in memory.
+    Each weight is quantized as it is read, so the floating-point model is never in memory. The
+    arguments are those of `kbit.quantize`, without calibration and mixed precision.
+
+    Raises:
+        ValueError: An option is invalid, or `method` is not `"rtn"` or `"search"`.
+
+    Examples:
+        ```python
+        import kbit, transformers
+
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            "HuggingFaceTB/SmolLM2-135M", quantization_config=kbit.KbitConfig("nf4", nested=True)
+        )
+        ```
     """
 
     def __init__(

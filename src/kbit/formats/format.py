@@ -14,19 +14,38 @@ from kbit.formats.scales import DOUBLE_QUANTIZED, E4M3, E4M3_ALIGNED, FLOAT32, T
 
 @dataclass(frozen=True, init=False)
 class Format:
-    """How a tensor is stored: `value = codebook[code] * scale[block]`.
+    """How a quantized tensor is stored: `value = codebook[code] * scale[block]`.
+
+    Each value is stored as a code of a few bits, and each block (or group) of consecutive values
+    shares a scale. Some formats add a zero point or an offset for each block. Wherever a format is
+    expected, its name stands for its defaults.
 
     Args:
-        name: `"nf4"`, `"fp4"` or `"int8"`, as in bitsandbytes; `"int2"` to `"int4"`, `"ternary"`,
-            `"binary"` or another of kbit's own, which `"-fp16"` or `"-bf16"` gives 16-bit scales;
-            a type of GGUF, such as `"q4_k"`; or for tensors but not layers, `"dynamic8"`.
-        block_size: Consecutive values that share a scale: any number in kbit's own formats, and
-            else a power of two from 32 to 4096. int8 has one scale per row, and None here.
-        nested: Double quantization: store each scale in 8 bits. MXFP4 and NVFP4 always do.
+        name: `"nf4"` (4-bit NormalFloat), `"fp4"` or `"int8"`, as in bitsandbytes; `"int2"` to
+            `"int6"`, `"ternary"`, `"binary"`, `"fp8"` or another of kbit's own, to which the suffix
+            `"-fp16"` or `"-bf16"` gives 16-bit scales; `"mxfp4"` or `"nvfp4"`; a GGUF type, such as
+            `"q4_k"`; or, for tensors but not layers, `"dynamic8"`.
+        block_size: The group size: how many values share a scale. It is any number in kbit's own
+            formats; a power of two from 32 to 4096 in NF4, FP4, `"dynamic8"` and with `nested`; and
+            fixed in MXFP4, NVFP4 and GGUF types. `"int8"` has per-channel scales, one for each row,
+            and takes None.
+        nested: Double quantization: store the scales themselves in 8 bits. MXFP4 and NVFP4 always
+            do.
         codebook: With the name `"custom"`, from 2 to 256 values of your own.
 
-    >>> Format("nf4").bits_per_weight
-    4.5
+    Raises:
+        ValueError: The name is unknown, or the format does not support these options.
+
+    Examples:
+        >>> from kbit import Format
+        >>> Format("nf4").bits_per_weight
+        4.5
+        >>> Format("int4-bf16", block_size=128).bits_per_weight  # W4A16, group size 128
+        4.125
+
+    References:
+        Dettmers et al., "QLoRA: Efficient Finetuning of Quantized LLMs", 2023, for NF4 and double
+        quantization.
     """
 
     name: str
@@ -54,10 +73,10 @@ class Format:
         sizes = preset.block_sizes
         is_two_level = isinstance(preset.scales, TwoLevelScales)
         if preset.block_size is None and (block_size is not None or nested):
-            raise ValueError(f"{name} has one plain scale per row: no block size, and no nesting")
+            raise ValueError(f"{name} has per-channel scales: no block size, and no nesting")
         is_plain = preset.scales is FLOAT32 and not (preset.offset.numbers or preset.ordered)
         if nested and not is_two_level and (not is_plain or preset.codes.table is None):
-            raise ValueError(f"{name} has no nested scales")
+            raise ValueError(f"{name} does not support double quantization (nested scales)")
         if block_size is not None:
             _check_block_size(name, block_size, sizes or (BLOCK_SIZES if nested else None))
         object.__setattr__(self, "name", name)
@@ -79,17 +98,17 @@ class Format:
 
     @property
     def bits(self) -> int:
-        """Width of one code."""
+        """The bit width of one code, without scales."""
         return self._parts.codes.bits
 
     @property
     def codebook(self) -> Codebook | None:
-        """The value of each code, before scaling. Signed bytes have none."""
+        """The value of each code before scaling, or None if codes are signed 8-bit integers."""
         return self._parts.codes.table
 
     @property
     def bits_per_weight(self) -> float:
-        """Storage for one value of a large tensor, scales included."""
+        """The average bits for one value of a large tensor, scales and zero points included."""
         stored = self._parts.scales, self._parts.offset.numbers
         block_bits = sum(each.bits_per_block for each in stored if each)
         return self.bits + (block_bits / self.block_size if self.block_size else 0)

@@ -83,15 +83,31 @@ def block_length(tensor: "QuantizedTensor") -> int:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
-    """A tensor as packed codes and block scales. `kbit.quantize_tensor` makes one.
+    """A tensor stored as packed codes and block scales. `kbit.quantize_tensor` makes one.
 
-    In row-major order, value `i` is `codebook[code i] * scale[i // block_size]`. With nested
-    scales, scale `j` is `scale_codebook[scales[j]] * outer_scales[j // 256] + scale_offset`.
-    In int8 it is `code i * scale[row] / 127`, with the byte read as signed. With zero points,
-    `zeros[i // block_size]` is subtracted before scaling, and with offsets it is added after it.
-    Scales and zeros may be packed integers, times `outer_scales` and `outer_zeros`. With `columns`,
-    all this gives a matrix whose column `j` is the tensor's column `columns[j]`.
-    All parts are flat and contiguous, and the constructor checks that they fit together.
+    In row-major order, value `i` is `codebook[code i] * scale[i // block_size]`. In int8 it is
+    `code i * scale[row] / 127`, with the byte read as signed. All parts are flat and contiguous,
+    and those that the format does not use are None.
+
+    Attributes:
+        format: How the values are stored.
+        shape: The shape of the tensor that was quantized.
+        dtype: Its dtype, which `dequantize` returns by default.
+        codes: The packed codes, as bytes.
+        scales: The scale of each block, or codes for those scales.
+        codebook: The value of each code before scaling.
+        outer_scales: The scales of quantized `scales`. With double quantization, scale `j` is
+            `scale_codebook[scales[j]] * outer_scales[j // 256] + scale_offset`. In GGUF's K-quants,
+            `scales` holds packed integers that these multiply.
+        scale_codebook: With double quantization, the value of each code in `scales`.
+        scale_offset: With double quantization, what is added to every scale.
+        zeros: For each block, a zero point that is subtracted before scaling, or an offset that is
+            added after it.
+        outer_zeros: The scales of quantized `zeros`.
+        columns: With GPTQ's activation order, stored column `j` is the tensor's `columns[j]`.
+
+    Raises:
+        ValueError: A part is missing, or does not fit the format and the shape.
     """
 
     format: Format
@@ -135,18 +151,27 @@ class QuantizedTensor:
 
     @property
     def device(self) -> torch.device:
+        """The device that all parts are on."""
         return self.codes.device
 
     @property
     def nbytes(self) -> int:
-        """Bytes held: codes, scales and tables."""
+        """The bytes that it takes: codes, scales and codebooks."""
         return sum(part.nbytes for part in parts_of(self))
 
     def numel(self) -> int:
+        """Return the number of values, as `Tensor.numel` does."""
         return math.prod(self.shape)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The dense values, computed in float32 and rounded once to `dtype`."""
+        """Decode the values. They are computed in float32, and rounded once.
+
+        Args:
+            dtype: The dtype of the result. By default, the one that was quantized.
+
+        Returns:
+            An ordinary tensor of the original shape.
+        """
         # By way of PyTorch's registry, so that formats need not import kernels.
         dense: Tensor = torch.ops.kbit.dequantize(
             parts_of(self), *spec_of(self), dtype or self.dtype
@@ -154,7 +179,18 @@ class QuantizedTensor:
         return dense
 
     def to(self, device: Device, *, copy: bool = False) -> "QuantizedTensor":
-        """The same tensor on `device`."""
+        """Move the tensor to a device.
+
+        Args:
+            device: Where to put it.
+            copy: Copy the parts even if they are there already.
+
+        Returns:
+            A quantized tensor with the same values.
+
+        Raises:
+            TypeError: `device` is a dtype. Use `dequantize` for that.
+        """
         if isinstance(device, torch.dtype):
             raise TypeError("a QuantizedTensor cannot be cast; use dequantize(dtype)")
         moved = [part.to(device, copy=copy) for part in parts_of(self)]

@@ -27,14 +27,18 @@ from kbit.tree.running import temporarily
 
 @dataclass(frozen=True)
 class MergeReport:
-    """How the installed layers' weights changed, measured against the adapters' update."""
+    """How much of the adapters' update `kbit.merge_lora` kept. Print it for a summary.
+
+    Attributes:
+        survived: The share of the update that is in the merged weights: 1 for all, 0 for none. It
+            is the component of the weights' change along the update.
+        noise: The norm of the rest of that change, as a share of the weights' norm.
+        layers: `survived` for each layer, by name.
+    """
 
     survived: float
-    """The change's component along the update: 1 if all of it is there, 0 if none."""
     noise: float
-    """The norm of the rest of the change, as a share of the weights' norm."""
     layers: Mapping[str, float]
-    """`survived` for each layer."""
 
     def __str__(self) -> str:
         return (
@@ -50,18 +54,43 @@ def merge_lora(
     requantize: bool = False,
     original: nn.Module | str | os.PathLike[str] | None = None,
 ) -> tuple[Any, MergeReport]:
-    """Fold a peft model's active LoRA or DoRA adapters into its base model, and return that.
+    """Merge a peft model's active LoRA or DoRA adapters into its base model, as after QLoRA.
 
-    An update is mostly far below a quantization step, so rounding the sum to the nearest codes
-    would undo it. By default the whole model becomes float, which is exact.
+    An adapter's update is mostly far smaller than a quantization step, so round-to-nearest would
+    undo it. By default the whole model is therefore dequantized, which keeps the update exactly.
 
     Args:
-        model: A `PeftModel`, which is used up; or a model that adapters were put straight into.
-        requantize: Keep each layer in its format. The sum is rounded stochastically, which keeps
-            the update on average but adds noise. With `original`, or if the update is far above a
-            step, it is quantized afresh.
-        original: The float model that was quantized, its folder or its name on the Hub. The update
-            is then added to its weights, and not to the decoded ones.
+        model: A `PeftModel`, which cannot be used afterwards, or a model that adapters were
+            injected into.
+        requantize: Keep each layer in its quantized format. The sum is rounded stochastically,
+            which keeps the update on average but adds noise. With `original`, or if the update is
+            far larger than a step, it is quantized afresh instead.
+        original: The floating-point model that was quantized, its folder or its name on the Hub.
+            The update is then added to its weights, and not to the dequantized ones.
+
+    Returns:
+        The base model without adapters, and a report of how much of the update it kept.
+
+    Raises:
+        TypeError: The model has no adapters, a quantized layer has one of another kind, or a layer
+            is bitsandbytes' own or still in quantization-aware training.
+        ValueError: An adapter is merged already, disabled or not finite; a layer is offloaded; or
+            `original` does not match the model.
+
+    Examples:
+        ```python
+        import kbit, peft
+
+        model = kbit.load("HuggingFaceTB/SmolLM2-135M")
+        kbit.quantize(model, "nf4", method="rtn")
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+        ...  # train
+        model, report = kbit.merge_lora(model, requantize=True)
+        ```
+
+    References:
+        - Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", 2022.
+        - Liu et al., "DoRA: Weight-Decomposed Low-Rank Adaptation", 2024.
     """
     check_model(model)
     wrapper: Any = model

@@ -19,17 +19,22 @@ _TWO_BIT_OPSET = 25
 def export_onnx(
     model: nn.Module, args: Tensor | tuple[Any, ...], path: str | os.PathLike[str], **options: Any
 ) -> None:
-    """Write a frozen or quantized model, in evaluation mode and in standard operators.
+    """Export a model from `kbit.quantize` or `kbit.qat.freeze` to ONNX, in evaluation mode.
 
-    Weights are stored in 2, 4 or 8 bits. The opset is 21, or 25 if that is needed for int2;
-    `opset_version=21` stores those as int4. The model is not changed.
+    The file has standard operators in the QDQ form (`QuantizeLinear` and `DequantizeLinear`), with
+    weights in 2, 4 or 8 bits. The opset is 21, or 25 if that is needed for int2; `opset_version=21`
+    stores those as int4. The model is not changed.
 
     Args:
         model: A module whose quantized layers are `QuantLinear`, `QuantConv*` or `QuantEmbedding`.
-        args: Example inputs.
-        path: The file to write. Weights beyond the format's limit of 2 GB go in a file beside it.
-        options: For `torch.onnx.export`, such as `input_names`. Without `dynamic_shapes`, each
+        args: An example input, or a tuple of them.
+        path: The file to write. Weights beyond ONNX's limit of 2 GB go in a file beside it.
+        **options: For `torch.onnx.export`, such as `input_names`. Without `dynamic_shapes`, each
             input's first dimension is dynamic if the model allows it.
+
+    Raises:
+        ValueError: `opset_version` is not from 21 to 25.
+        ImportError: kbit's `onnx` extra is not installed.
     """
     check_model(model)
     require("onnxscript")

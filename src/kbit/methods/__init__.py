@@ -59,23 +59,32 @@ def quantize_tensor(
 ) -> QuantizedTensor:
     """Quantize a floating-point tensor of any shape, on its own device.
 
-    A NaN or an infinity makes its whole block non-finite. Nested scales cannot confine one to a
-    block, so they refuse it.
+    A NaN or an infinity makes its whole block non-finite.
 
     Args:
         tensor: The values. They are not changed.
         format: A `Format` or its name.
-        block_size: Overrides the format's block size.
-        nested: Overrides whether the format's scales are nested.
-        method: `"rtn"` takes the nearest codes, under scales that cover each block's range; on a
-            grid of four levels or fewer, they follow its mean magnitude. `"search"` tries many
-            scales for each block, and is never worse.
+        block_size: The group size, in place of the format's own.
+        nested: Whether to use double quantization, in place of the format's own setting.
+        method: `"rtn"` is round-to-nearest, with scales that cover each block's range (absmax);
+            with four levels or fewer, they follow its mean magnitude. `"search"` tries many scales
+            for each block, which is slower and never worse.
 
-    >>> quantize_tensor(torch.tensor([-2.0, 0.0, 2.0]), "nf4").dequantize()
-    tensor([-2.,  0.,  2.])
+    Returns:
+        The codes and scales. Its `dequantize` method gives the rounded values.
+
+    Raises:
+        ValueError: The format or method is unknown, or the method needs calibration data. With
+            double quantization, also for a NaN or an infinity, which would spoil other blocks.
+        TypeError: `tensor` is not a dense floating-point tensor.
+
+    Examples:
+        >>> import kbit, torch
+        >>> kbit.quantize_tensor(torch.tensor([-2.0, 0.0, 0.9, 2.0]), "nf4").dequantize()
+        tensor([-2.0000,  0.0000,  0.8814,  2.0000])
     """
     format = as_format(format, block_size, nested)
     check_method(method)
     if method in CALIBRATED:
-        raise ValueError(f"{method} needs a layer's inputs; use kbit.quantize on a model")
+        raise ValueError(f"{method} needs calibration data; use kbit.quantize on a model")
     return DATA_FREE[method](tensor, format)

@@ -21,16 +21,19 @@ _MODE = "a default device or another mode of PyTorch is in force"
 
 @dataclass(frozen=True)
 class OptimizeReport:
-    """What `kbit.optimize` fused, and what it left as it was."""
+    """What `kbit.optimize` fused, and what it left as it was. Print it for a summary.
+
+    Attributes:
+        fused: The names of the decoder blocks that run as fused kernels.
+        left: The names of the other blocks, each with the reason.
+        obstacle: Why `generate` uses the ordinary loop of transformers, or None if it uses kbit's.
+        loss_obstacle: Why the loss holds all logits at once, or None if it is computed in chunks.
+    """
 
     fused: tuple[str, ...]
-    """The names of the blocks."""
     left: Mapping[str, str]
-    """The names of the other blocks, each with the reason."""
     obstacle: str | None
-    """Why `generate` stays with the loop of transformers, or None if it takes the fast one."""
     loss_obstacle: str | None = None
-    """Why the loss holds all logits at once, or None if it is computed in chunks."""
 
     def __str__(self) -> str:
         lines = [f"Fused {len(self.fused)} of {len(self.fused) + len(self.left)} blocks"]
@@ -45,27 +48,41 @@ class OptimizeReport:
 def optimize(model: nn.Module, enabled: bool = True) -> OptimizeReport:
     """Make a transformers language model generate faster, and fine-tune in less time and memory.
 
-    Each decoder block is recognised by its structure, and is fused only if a trial shows that the
-    fused block computes the same. `generate` then runs all blocks for a token as one CUDA graph, or
-    on a CPU in one call. Training gets fused LoRA layers, norms, activations and rotary embeddings,
-    and a loss that never holds all logits.
+    Each decoder block is recognised by its structure, and its kernels are fused only if a trial
+    shows that the result is the same. `generate` then runs all blocks for a token as one CUDA
+    graph, or on a CPU in one call. Training gets fused LoRA layers, norms, activations and rotary
+    embeddings, and a chunked cross-entropy loss that never holds all logits.
 
-    It works in place. No weight is copied or changed, and the model may be moved or given adapters
-    afterwards. Whatever the fast path does not cover takes the ordinary one.
+    It works in place, and does not use `torch.compile`. No weight is copied or changed, and the
+    model may be moved or given adapters afterwards. Whatever is not supported runs as before.
 
     Args:
-        model: A quantized or float model, or a peft model around one.
-        enabled: False undoes it.
+        model: A quantized or floating-point model, or a peft model around one.
+        enabled: False undoes the optimization.
 
     Returns:
         What was fused, and the reason for all that was not.
+
+    Raises:
+        TypeError: `model` is not a module, or `enabled` is not a bool.
+        RuntimeError: FSDP has sharded the model already.
+
+    Examples:
+        ```python
+        import kbit, torch
+
+        model = kbit.load("HuggingFaceTB/SmolLM2-135M")
+        kbit.quantize(model, "nf4", method="rtn")
+        print(kbit.optimize(model))
+        model.generate(torch.tensor([[504, 6376]]), max_new_tokens=16)
+        ```
     """
     check_model(model)
     if not isinstance(enabled, bool):
         raise TypeError(f"enabled must be True or False, not {enabled!r}")
     inner: Any = next(filter(is_pretrained, model.modules()), None)
     if inner is None:
-        return OptimizeReport((), {}, *["it is no model of transformers"] * 2)
+        return OptimizeReport((), {}, *["it is not a transformers model"] * 2)
     state.forget(inner)
     if not enabled:
         return OptimizeReport((), {}, *["it is not optimized"] * 2)
@@ -91,7 +108,7 @@ def optimize(model: nn.Module, enabled: bool = True) -> OptimizeReport:
 
 def _fuse_loss(model: Any) -> str | None:
     if not model.can_generate():
-        return "it is no language model"
+        return "it is not a language model"
     head.wrap_forward(type(model))
     if not hasattr(model.forward, FLAG):
         return "its forward method has been replaced; call kbit.optimize before that"

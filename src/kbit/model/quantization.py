@@ -56,43 +56,75 @@ def quantize(
     compute_device: Device = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Replace the model's linear layers and stacked experts by packed ones, in place and in turn.
+    """Quantize a model's weights in place: post-training quantization (PTQ).
 
-    Embeddings, convolutions and the output head of a transformers model stay float unless they are
-    given a format. Layers that share a weight share its codes. The report lists what was left.
+    Linear layers and the experts of a mixture of experts (MoE) are replaced by quantized layers,
+    one at a time. Embeddings, convolutions and the output head of a transformers model stay in
+    floating point unless they are given a format. Tied weights stay tied.
+
+    Most formats are weight-only, as in W4A16: activations stay in floating point. `"int8"`
+    (LLM.int8) and `activations="fp8"` quantize them too (W8A8).
 
     Args:
         model: Any module that contains `nn.Linear` or GPT-2's `Conv1D` layers.
-        format: A `Format` or its name. The default is NF4. A mix of GGUF's types, such as
-            `"q4_k_m"`, also covers the head and the embeddings.
-        block_size: Overrides the format's block size.
-        nested: Overrides whether the format's scales are nested.
-        method: `"rtn"` or `"search"`, as in `quantize_tensor`; or a calibrated one: `"gptq"`, or
-            the slower and more accurate `"distill"`.
-        bits: In the place of a format, an average size per weight, scales included. Each layer
-            gets its own format, by how much its errors matter on the calibration data.
-        calibration: For calibrated methods, `bits` and `size`. Each batch is an input, a mapping
-            of keyword arguments, or a sequence with the input first. A causal language model needs
-            none: it samples its own text.
-        threshold: For int8, the magnitude from which an input column is multiplied in floating
-            point. The default is 6, and 0 turns that off.
-        skip: Modules to leave alone, with all inside them. A pattern matches any run of a name's
-            dotted components and may have wildcards: `"mlp"`, `"layers.0"`, `"*_proj"`.
-        head: A format for the output head. If it is tied to an embedding, that shares the codes.
+        format: How the weights are stored: a `Format` or its name, by default `"nf4"`. A GGUF mix
+            such as `"q4_k_m"` also covers the head and the embeddings.
+        block_size: The group size, in place of the format's own.
+        nested: Whether to use double quantization, in place of the format's own setting.
+        method: How the stored values are chosen. `"rtn"` and `"search"` need no data; see
+            `quantize_tensor`. `"gptq"` rounds a column at a time and spreads its error over the
+            rest, using the Hessian of the calibration inputs. `"distill"` runs GPTQ for the whole
+            model's output and then trains the scales; it is the most accurate and the slowest.
+        bits: Mixed precision, in place of `format`: the most bits per weight on average, scales
+            included. Layers whose errors matter more on the calibration data get more bits.
+        calibration: Batches of data for `"gptq"`, `"distill"`, `bits` and `size`. Each is an input,
+            a mapping of keyword arguments, or a sequence with the input first. A causal language
+            model needs none, because it can generate its own text.
+        threshold: For int8, the outlier threshold of `kbit.nn.QuantLinear`. The default is 6.
+        skip: Patterns for modules to leave in floating point, with all inside them. A pattern
+            matches consecutive parts of a dotted name and may have wildcards: `"mlp"`,
+            `"layers.0"`, `"*_proj"`.
+        head: A format for the output head, and for an embedding that is tied to it.
         embeddings: A format for the embeddings, and for a head that is tied to one.
-        convolutions: A format for the convolutions. `"int8"` has a scale per output channel.
-        overrides: From patterns, as in `skip`, to a format, or to None for float. Later entries
-            win. One that names a head, an embedding or a convolution itself has it quantized.
-        activations: `"fp8"`, with the format `"fp8"`, for W8A8: weights get a scale per output
-            channel, and each layer rounds its input to E4M3 with a scale per token.
+        convolutions: A format for the convolutions. `"int8"` has per-channel scales.
+        overrides: Maps patterns, as in `skip`, to a format, or to None for floating point. Later
+            entries win. A pattern reaches a head, an embedding or a convolution only if it names
+            that layer itself.
+        activations: `"fp8"`, with the format `"fp8"`, for W8A8: weights get per-channel scales, and
+            each layer rounds its input to E4M3 with per-token scales.
         size: Like `bits`, but the most bytes that the saved weights may take. The head and the
-            embeddings get a format too.
-        among: What `bits` or `size` chooses from: `"llama.cpp"` or `"vllm"` for the formats that
-            it runs, or a list of formats.
-        calibration_tokens: How many tokens a language model samples. The default is 9,216, and
-            for `"distill"` 36,864.
-        compute_device: Where to do the work. Each result goes back to where its weight was.
-        progress: Called after each layer with its name, the number done and the total.
+            embeddings get a format too, unless `among` is `"vllm"`.
+        among: The formats that `bits` or `size` chooses from: a list, or `"llama.cpp"` or `"vllm"`
+            for those that the runtime supports.
+        calibration_tokens: How many tokens a language model generates as its own calibration data.
+            The default is 9,216, and for `"distill"` 36,864.
+        compute_device: Where to do the work, such as `"cuda"` for a model that is on the CPU. Each
+            result goes back to where its weight was.
+        progress: Called after each layer with its name, the steps done and their total.
+
+    Returns:
+        A report of the layers that were quantized, those that were skipped and why, and the model's
+            size before and after. Print it for a summary.
+
+    Raises:
+        ValueError: A format or method is unknown, options contradict each other, a pattern matches
+            nothing, or calibration data are missing or would not be used.
+        TypeError: `model` is not a module, or is a single linear layer. For that, use
+            `kbit.nn.QuantLinear.from_linear`.
+        RuntimeError: FSDP has sharded the model already.
+
+    Examples:
+        >>> import kbit
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+        >>> report = kbit.quantize(model, "int4", block_size=32, overrides={"2": "int8"})
+        >>> [(layer.name, layer.format.name) for layer in report.quantized]
+        [('0', 'int4'), ('2', 'int8')]
+
+    References:
+        - Frantar et al., "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained
+          Transformers", 2023.
+        - Tseng et al., "Model-Preserving Adaptive Rounding" (YAQA), 2025, for `"distill"`.
     """
     usual = format, block_size, nested, method, bits, threshold, skip
     parts = head, embeddings, convolutions, overrides

@@ -33,21 +33,32 @@ def save(
 ) -> None:
     """Save a model as safetensors or GGUF. If this is interrupted, `path` keeps what it had.
 
-    A transformers model becomes an ordinary bitsandbytes checkpoint, if that library can run it.
+    By default, a quantized transformers model becomes an ordinary bitsandbytes checkpoint if that
+    library can run it, and otherwise one in kbit's own layout. `load` opens all of them.
 
     Args:
         model: Any module, quantized or not.
-        path: A folder, in which other files are kept; a `.safetensors` file for tensors alone; or
-            a `.gguf` file for llama.cpp.
+        path: A folder, in which other files are kept; a `.safetensors` file for tensors alone; or a
+            `.gguf` file for llama.cpp.
         tokenizer: Saved in the folder or the GGUF file too. GGUF needs one.
         layout: `"compressed-tensors"` for vLLM, or `"gguf"`, which a `.gguf` path implies.
         pre_tokenizer: For GGUF, llama.cpp's name for the way in which the tokenizer splits text,
-            such as `"llama-bpe"`. By default it is recognised.
+            such as `"llama-bpe"`. By default it is detected.
 
     Raises:
-        ValueError: The model has transformers' own adapters, and `path` is a folder; or the layout
-            cannot hold the model exactly.
-        FileExistsError: `path` has the model that this one wraps or adapts, which would be lost.
+        ValueError: The layout cannot hold the model exactly; or the model has adapters from
+            transformers' `add_adapter`, and `path` is a folder.
+        FileExistsError: `path` holds the model that this one wraps or adapts, which would be lost.
+
+    Examples:
+        ```python
+        import kbit
+
+        name = "HuggingFaceTB/SmolLM2-135M"
+        model = kbit.load(name)
+        kbit.quantize(model, "q4_0", method="rtn")
+        kbit.save(model, "model.gguf", tokenizer=kbit.load_tokenizer(name))
+        ```
     """
     check_model(model)
     target = Path(path).expanduser()
@@ -69,16 +80,16 @@ def load(
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> Any:
-    """Load a float or quantized checkpoint. Nothing is unpickled, and no remote code runs.
+    """Load a floating-point or quantized checkpoint. Nothing is unpickled, and no remote code runs.
 
-    It may be kbit's own, or in the layout of bitsandbytes, GGUF, compressed-tensors, GPTQ, AWQ,
-    FP8 or MXFP4. Codes are kept as they are.
+    It may be kbit's own, or in the layout of bitsandbytes, GGUF, compressed-tensors, GPTQ, AWQ, FP8
+    or MXFP4. Quantized weights stay quantized, and are not rounded again.
 
     Args:
         path: A folder, a `.safetensors` or GGUF file, or the name of a model on the Hugging Face
             Hub. `"org/repo:Q4_K_M"` chooses one of several GGUF files, and downloads that alone.
-        model: The module to load into: float, quantized or on the meta device. Its layers are
-            replaced where the checkpoint's are quantized. A GGUF file, or a folder of
+        model: The module to load into: in floating point, quantized or on the meta device. Its
+            layers are replaced where the checkpoint's are quantized. A GGUF file, or a folder of
             transformers or diffusers, needs none.
         device: Where to put the model. By default it stays where it is, or on the CPU.
         dtype: The dtype for all that is not quantized. By default, the model's or checkpoint's.
@@ -86,8 +97,23 @@ def load(
         revision: A branch, tag or commit of a model on the Hub.
         subfolder: The folder within `path` that has the model, such as a pipeline's `"unet"`.
 
+    Returns:
+        `model` if it was given, and otherwise a new transformers or diffusers model.
+
     Raises:
         CheckpointError: The checkpoint is damaged or does not fit. `model` is then unchanged.
+        TypeError: `dtype` is not a floating-point dtype, or `model` is not a module.
+
+    Examples:
+        >>> import kbit, tempfile
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(64, 8))
+        >>> report = kbit.quantize(model, "nf4")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     kbit.save(model, folder)
+        ...     loaded = kbit.load(folder, nn.Sequential(nn.Linear(64, 8)))
+        >>> loaded[0].format.name
+        'nf4'
     """
     if dtype is not None and dtype not in FLOAT_TYPES:
         raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
@@ -116,12 +142,15 @@ def load(
 def load_tokenizer(
     path: str | os.PathLike[str], *, revision: str | None = None, subfolder: str | None = None
 ) -> Any:
-    """Load the transformers tokenizer of anything that `kbit.load` opens. No remote code runs.
+    """Load the tokenizer of anything that `kbit.load` opens. No remote code runs.
 
     Args:
         path: A folder, a GGUF file or the name of a model on the Hugging Face Hub.
         revision: A branch, tag or commit of a model on the Hub.
         subfolder: The folder within `path` that has the tokenizer.
+
+    Returns:
+        A transformers tokenizer.
 
     Raises:
         CheckpointError: There is no tokenizer, or it is damaged or of an unknown kind.

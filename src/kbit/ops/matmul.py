@@ -43,9 +43,27 @@ class _Int8Route(Route):
 
 
 def linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias` in `x`'s dtype, with gradients for `x` and `bias`.
+    """Compute `x @ weight.T + bias` with a quantized weight, as `F.linear` does with a plain one.
 
-    `x` has shape `(..., in_features)` and `weight` `(out_features, in_features)`.
+    It is weight-only, follows autocast, and gives gradients to `x` and `bias`.
+
+    Args:
+        x: The input, of shape `(..., in_features)`.
+        weight: A quantized matrix of shape `(out_features, in_features)`.
+        bias: A vector of shape `(out_features,)`.
+
+    Returns:
+        The output, of shape `(..., out_features)` and in the dtype of `x`.
+
+    Raises:
+        TypeError: `weight` is not a `QuantizedTensor`, or `x` is not floating-point.
+        ValueError: The shapes or the devices do not match.
+
+    Examples:
+        >>> import kbit, torch
+        >>> weight = kbit.quantize_tensor(torch.randn(8, 64), "nf4")
+        >>> kbit.linear(torch.randn(3, 64), weight).shape
+        torch.Size([3, 8])
     """
     if not isinstance(weight, QuantizedTensor):
         raise TypeError(f"expected a QuantizedTensor as weight, not {type(weight).__name__}")
@@ -53,7 +71,16 @@ def linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Te
 
 
 def which_backend(x: Tensor, weight: QuantizedTensor) -> Route:
-    """Say what would serve `linear(x, weight)`."""
+    """Say which kernels would compute a call of `linear` with the same arguments.
+
+    Returns:
+        A route, which prints as a short description. Its `backend` is the backend's name. Its
+            `fused` is False if the weight is dequantized first, for PyTorch's own matmul. Its
+            `int8_activations` says whether `kbit.int8_activations` takes effect.
+
+    Raises:
+        ValueError: The shapes or the devices do not match.
+    """
     x = autocast(x)
     check_operands(x, weight.shape, weight.device, None)
     plan = dispatch.plan_linear(x, weight, in_force(WEIGHT_ONLY))

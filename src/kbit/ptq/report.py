@@ -21,7 +21,19 @@ from kbit.tree.selection import SkippedLayer
 
 @dataclass(frozen=True)
 class QuantizedLayer:
-    """A weight that was quantized. One that several layers share is listed once."""
+    """A weight that `kbit.quantize` quantized. One that several layers share is listed once.
+
+    Attributes:
+        name: The layer's dotted name in the model.
+        shape: The weight's shape.
+        bytes_before: Its size in floating point.
+        bytes_after: Its size when quantized, scales included.
+        format: The format that it is stored in.
+        method: The method that was used: `"search"` if calibration gave the layer no usable inputs.
+        error: The norm of the weight's change divided by that of the weight, before any training of
+            scales.
+        tokens: For calibrated MoE experts, how many tokens were routed to each.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -29,19 +41,27 @@ class QuantizedLayer:
     bytes_after: int
     format: Format
     method: str
-    """It is `"search"` for a layer that a calibrated method could not observe."""
     error: float
-    """The norm of the weight's change over that of the weight, before any training of scales."""
     tokens: tuple[int, ...] | None = None
-    """For a calibrated stack of experts, how many tokens were routed to each."""
 
 
 @dataclass(frozen=True)
 class Report:
-    """The result of `kbit.quantize`. Byte counts cover the whole model, scales included."""
+    """The result of `kbit.quantize`. Print it for a summary.
+
+    Attributes:
+        format: The format that was asked for, or None with mixed precision or a GGUF mix.
+        method: The method that was asked for.
+        backend: The backends that did the work, such as `"cpu"`.
+        quantized: A record for each weight that was quantized.
+        skipped: A record for each layer that was left as it was, with the reason.
+        bytes_before: The size of the whole model before, with shared tensors counted once.
+        bytes_after: The same afterwards, scales included.
+        held_out: With `"distill"`, the loss on held-out data before and after the scales were
+            trained.
+    """
 
     format: Format | None
-    """None if each layer has its own."""
     method: str
     backend: str
     quantized: tuple[QuantizedLayer, ...]
@@ -49,11 +69,10 @@ class Report:
     bytes_before: int
     bytes_after: int
     held_out: tuple[float, float] | None = None
-    """With `"distill"`, the loss on held-out data before and after the scales were trained."""
 
     @property
     def bits_per_weight(self) -> float:
-        """Over the quantized layers, scales included."""
+        """The average over the quantized layers, scales included."""
         count = sum(math.prod(layer.shape) for layer in self.quantized)
         return 8 * sum(layer.bytes_after for layer in self.quantized) / max(count, 1)
 

@@ -80,9 +80,17 @@ def float_twin(layer: Any, values: Tensor) -> nn.Module:
 
 
 def dequantize(model: nn.Module, dtype: torch.dtype | None = None) -> None:
-    """Replace every packed layer by a float one with the decoded weight, in place.
+    """Replace every quantized layer of a model by a floating-point one, in place.
 
-    `dtype` is by default that of the model's float parameters, or else the one that was quantized.
+    The weights keep their rounded values: this does not bring back the originals.
+
+    Args:
+        model: A module that contains quantized layers.
+        dtype: The dtype of the new weights. By default, that of the model's floating-point
+            parameters, or else the one that was quantized.
+
+    Raises:
+        ValueError: A layer quantizes its input, as `kbit.qat` trained it to.
     """
     check_model(model)
     decode_layers(model, [layer for layer in model.modules() if packed_weight(layer)], dtype)

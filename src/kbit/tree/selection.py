@@ -25,7 +25,13 @@ Objection = Callable[[nn.Module], str | None]
 
 @dataclass(frozen=True)
 class SkippedLayer:
-    """A layer with a weight of two or more dimensions that stays as it was."""
+    """A layer with a weight of two or more dimensions that was left as it was.
+
+    Attributes:
+        name: The layer's dotted name in the model.
+        reason: Why it was not quantized.
+        nbytes: Its size in bytes.
+    """
 
     name: str
     reason: str
