@@ -1,4 +1,11 @@
-"""The function API of bitsandbytes, as thin wrappers over `kbit.ops`."""
+"""Low-level functions, with the names and signatures of `bitsandbytes.functional`.
+
+New code can use `kbit.quantize_tensor` and `kbit.linear` instead, which take every format.
+
+"absmax" is the largest magnitude in a block, which serves as its scale. An argument that receives a
+result, such as `out`, must match it in shape, dtype and device, or a `ValueError` is raised. Values
+to quantize must be dense and floating-point, or a `TypeError` is raised.
+"""
 
 from kbit.functional.eight_bit import (
     dequantize,

@@ -26,16 +26,33 @@ def quantize_blockwise(
     *,
     rand: Tensor | None = None,
 ) -> tuple[Tensor, QuantState]:
-    """The nearest uint8 codes in `A`'s shape, with an absmax scale per block, and their state.
+    """Quantize a tensor to 8-bit codes, with an absmax scale for each block.
 
     Args:
         A: The values.
-        code: Up to 256 values in any order. The default is the signed dynamic code.
+        code: The codebook: up to 256 values in any order. The default is `create_dynamic_map()`.
         absmax: Receives the stored scales.
         out: Receives the codes.
-        blocksize: A power of two from 32 to 4096.
-        nested: Store the scales in 8 bits.
-        rand: At least 1024 uniform values, with which rounding is stochastic and unbiased.
+        blocksize: The group size: a power of two from 32 to 4096.
+        nested: Double quantization: store the scales in 8 bits too.
+        rand: At least 1024 uniform random values, with which rounding is stochastic and unbiased.
+
+    Returns:
+        The uint8 codes in the shape of `A`, and the state that decodes them.
+
+    Raises:
+        ValueError: `blocksize` or `code` is invalid.
+
+    Examples:
+        >>> import torch
+        >>> from kbit.functional import dequantize_blockwise, quantize_blockwise
+        >>> x = torch.linspace(-1, 1, 512)
+        >>> codes, state = quantize_blockwise(x, blocksize=256)
+        >>> torch.allclose(dequantize_blockwise(codes, state), x, atol=0.01)
+        True
+
+    References:
+        Dettmers et al., "8-bit Optimizers via Block-wise Quantization", 2022.
     """
     format = Format("dynamic8", blocksize, bool(nested))
     tensor = round_to_nearest(A, format, None if code is None else _full_code(code, A))
@@ -57,10 +74,24 @@ def dequantize_blockwise(
     blocksize: int = 4096,
     nested: bool = False,
 ) -> Tensor:
-    """Decode what `quantize_blockwise` made, to `out`'s dtype or else the original one.
+    """Decode what `quantize_blockwise` made.
 
-    A `QuantState` wins over `absmax`, `code`, `blocksize` and `nested`; a plain `(absmax, code)`
-    pair wins over the first two.
+    Args:
+        A: The uint8 codes.
+        quant_state: Their state, which replaces `absmax`, `code`, `blocksize` and `nested`; or a
+            pair `(absmax, code)`, which replaces those two.
+        absmax: The scale of each block.
+        code: The codebook. The default is `create_dynamic_map()`.
+        out: Receives the values, and sets their dtype.
+        blocksize: The group size.
+        nested: Must be False, unless a `QuantState` is given.
+
+    Returns:
+        The values, by default in the state's dtype, or without one in float32.
+
+    Raises:
+        TypeError: `A` is not uint8.
+        ValueError: The scales are missing or do not fit, or the state is of a 4-bit tensor.
     """
     _check_codes(A)
     if not isinstance(quant_state, QuantState):
@@ -76,7 +107,13 @@ def dequantize_blockwise(
 def quantize(
     A: Tensor, code: Tensor | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, _State]:
-    """The nearest uint8 codes under one absmax scale, and the pair `(absmax, code)`."""
+    """Quantize a tensor to 8-bit codes, with one absmax scale for all of it (per-tensor).
+
+    The arguments are those of `quantize_blockwise`.
+
+    Returns:
+        The uint8 codes, and the pair `(absmax, code)` that decodes them.
+    """
     check_values(A)
     code = _full_code(code, A)
     absmax = torch.linalg.vector_norm(A.detach(), torch.inf) if A.numel() else A.new_zeros(())
@@ -90,7 +127,21 @@ def dequantize(
     code: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Decode what `quantize` made, to `out`'s dtype or else float32."""
+    """Decode what this module's `quantize` made.
+
+    Args:
+        A: The uint8 codes.
+        state: The pair `(absmax, code)`, which replaces those two arguments.
+        absmax: The tensor's scale.
+        code: The codebook. The default is `create_dynamic_map()`.
+        out: Receives the values, and sets their dtype.
+
+    Returns:
+        The values, by default in float32.
+
+    Raises:
+        ValueError: There is not exactly one scale.
+    """
     absmax, code = (absmax, code) if state is None else state
     if absmax is None or absmax.numel() != 1:
         raise ValueError("dequantize needs the one absmax that quantize returned")
@@ -100,7 +151,16 @@ def dequantize(
 
 
 def quantize_no_absmax(A: Tensor, code: Tensor, out: Tensor | None = None) -> Tensor:
-    """The uint8 index of the nearest value of `code`. A NaN would vanish, so it is refused."""
+    """Round each value to the nearest entry of a codebook, without any scale.
+
+    The arguments are those of `quantize_blockwise`.
+
+    Returns:
+        The uint8 index of each entry.
+
+    Raises:
+        ValueError: `A` has a NaN or an infinity, which the codes could not show.
+    """
     check_values(A)
     if not A.isfinite().all():
         raise ValueError("codes without a scale cannot hold a NaN or an infinity")
@@ -108,7 +168,7 @@ def quantize_no_absmax(A: Tensor, code: Tensor, out: Tensor | None = None) -> Te
 
 
 def dequantize_no_absmax(A: Tensor, code: Tensor, out: Tensor | None = None) -> Tensor:
-    """The values of `code` at the indices `A`, in `out`'s dtype or else float32."""
+    """Decode what `quantize_no_absmax` made: `dequantize` with a scale of 1."""
     return dequantize(A, (A.new_ones((), dtype=torch.float32), code), out=out)
 
 

@@ -15,7 +15,19 @@ from kbit.ops.matmul import linear_on_parts
 
 
 def get_4bit_type(typename: str, device: Device = None, blocksize: int = 64) -> Tensor:
-    """The 16 values of `"nf4"` or `"fp4"`, by default on the GPU if there is one."""
+    """Return the codebook of a 4-bit format.
+
+    Args:
+        typename: `"nf4"` or `"fp4"`.
+        device: Where to put it. By default, on the GPU if there is one.
+        blocksize: Checked, but without effect on the codebook.
+
+    Returns:
+        The 16 float32 values, in the order of their codes.
+
+    Raises:
+        ValueError: `typename` or `blocksize` is invalid.
+    """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return torch.tensor(
@@ -37,9 +49,34 @@ def quantize_4bit(
     quant_type: str = "fp4",
     quant_storage: torch.dtype = torch.uint8,
 ) -> tuple[Tensor, QuantState]:
-    """Quantize `A` by absmax to one column of packed codes, and the state that decodes them.
+    """Quantize a tensor to NF4 or FP4, by round-to-nearest with an absmax scale for each block.
 
-    `out` and `absmax`, if given, receive the codes and the stored scales.
+    Args:
+        A: The values, of any shape.
+        absmax: Receives the stored scales.
+        out: Receives the codes.
+        blocksize: The group size: a power of two from 32 to 4096, by default 64.
+        compress_statistics: Double quantization: store the scales in 8 bits.
+        quant_type: `"nf4"` (4-bit NormalFloat) or `"fp4"`.
+        quant_storage: The dtype that the packed bytes are viewed as. FSDP1 needs that of the
+            model's other parameters.
+
+    Returns:
+        The packed codes as one column, and the state that decodes them.
+
+    Raises:
+        ValueError: `quant_type` or `blocksize` is invalid, or the bytes do not fill whole elements
+            of `quant_storage`.
+
+    Examples:
+        >>> import torch
+        >>> from kbit.functional import dequantize_4bit, quantize_4bit
+        >>> codes, state = quantize_4bit(torch.randn(8, 64), quant_type="nf4")
+        >>> codes.shape, dequantize_4bit(codes, state).shape
+        (torch.Size([256, 1]), torch.Size([8, 64]))
+
+    References:
+        Dettmers et al., "QLoRA: Efficient Finetuning of Quantized LLMs", 2023.
     """
     tensor = quantize_tensor(A, four_bit_format(quant_type, blocksize, bool(compress_statistics)))
     packed, state = split(tensor, quant_storage)
@@ -56,7 +93,7 @@ def quantize_nf4(
     compress_statistics: bool = False,
     quant_storage: torch.dtype = torch.uint8,
 ) -> tuple[Tensor, QuantState]:
-    """`quantize_4bit` to NF4."""
+    """`quantize_4bit` with `quant_type="nf4"`."""
     return quantize_4bit(A, absmax, out, blocksize, compress_statistics, "nf4", quant_storage)
 
 
@@ -68,7 +105,7 @@ def quantize_fp4(
     compress_statistics: bool = False,
     quant_storage: torch.dtype = torch.uint8,
 ) -> tuple[Tensor, QuantState]:
-    """`quantize_4bit` to FP4."""
+    """`quantize_4bit` with `quant_type="fp4"`."""
     return quantize_4bit(A, absmax, out, blocksize, compress_statistics, "fp4", quant_storage)
 
 
@@ -80,10 +117,21 @@ def dequantize_4bit(
     blocksize: int | None = None,
     quant_type: str = "fp4",
 ) -> Tensor:
-    """Decode packed codes to the shape and dtype that were quantized.
+    """Decode what `quantize_4bit` made.
 
-    Without `quant_state`, the remaining arguments describe the tensor, and `out` gives its shape
-    and dtype. Transposed codes, `A.t()`, give the transposed matrix.
+    Args:
+        A: The packed codes. Transposed codes, `A.t()`, give the transposed matrix.
+        quant_state: Their state, which replaces `absmax`, `blocksize` and `quant_type`.
+        absmax: The scale of each block.
+        out: Receives the values. Without a state, it also gives their shape and dtype.
+        blocksize: The group size, by default 64.
+        quant_type: `"nf4"` or `"fp4"`.
+
+    Returns:
+        The values, in the shape and dtype that were quantized.
+
+    Raises:
+        ValueError: There is neither a state nor both `absmax` and `out`, or they do not fit `A`.
     """
     if quant_state is None:
         if absmax is None or out is None:
@@ -101,7 +149,7 @@ def dequantize_nf4(
     out: Tensor | None = None,
     blocksize: int | None = None,
 ) -> Tensor:
-    """`dequantize_4bit` from NF4."""
+    """`dequantize_4bit` with `quant_type="nf4"`."""
     return dequantize_4bit(A, quant_state, absmax, out, blocksize, "nf4")
 
 
@@ -112,7 +160,7 @@ def dequantize_fp4(
     out: Tensor | None = None,
     blocksize: int | None = None,
 ) -> Tensor:
-    """`dequantize_4bit` from FP4."""
+    """`dequantize_4bit` with `quant_type="fp4"`."""
     return dequantize_4bit(A, quant_state, absmax, out, blocksize, "fp4")
 
 
@@ -123,7 +171,22 @@ def matmul_4bit(
     out: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """`A @ W.T + bias`, where `B` or `B.t()` holds the codes of `W`, of shape (out, in)."""
+    """Compute `A @ W.T + bias` with a weight `W` from `kbit.functional.quantize_4bit`.
+
+    Args:
+        A: The input, of shape `(..., in_features)`. It gets a gradient.
+        B: The packed codes of `W`, or their transpose.
+        quant_state: The state of `W`, whose shape is `(out_features, in_features)`.
+        out: Receives the result.
+        bias: A vector of shape `(out_features,)`. It gets a gradient.
+
+    Returns:
+        The output, of shape `(..., out_features)` and in the dtype of `A`.
+
+    Raises:
+        TypeError: `quant_state` is not a `QuantState`.
+        ValueError: The shapes or the devices do not match.
+    """
     if not isinstance(quant_state, QuantState):
         raise TypeError(f"expected a QuantState, not {type(quant_state).__name__}")
     spec, parts = state_parts(quant_state)
@@ -145,7 +208,19 @@ def gemv_4bit(
     transposed_B: bool = False,
     state: QuantState | None = None,
 ) -> Tensor:
-    """`matmul_4bit` under its older name, for any number of rows."""
+    """`kbit.matmul_4bit` under its older name, for any batch size.
+
+    Args:
+        transposed_A: Must be False.
+        transposed_B: Must be False.
+        state: The weight's `QuantState`, which is required.
+
+    Returns:
+        `A @ W.T`, where `B` holds the codes of `W`.
+
+    Raises:
+        ValueError: `state` is missing, or a transpose is asked for.
+    """
     if state is None:
         raise ValueError("gemv_4bit needs the state that quantize_4bit returned")
     if transposed_A or transposed_B:

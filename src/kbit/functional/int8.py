@@ -18,10 +18,24 @@ def igemm(
     transposed_A: bool = False,
     transposed_B: bool = False,
 ) -> Tensor:
-    """The exact int32 product `A @ B` of int8 tensors; `A` may have leading dimensions.
+    """Compute the exact matrix product `A @ B` of int8 tensors.
 
     Two 3-D operands with the same two leading sizes give a weight gradient, `bso,bsi->oi`. Other
-    3-D pairs are batches of matrices. The flags transpose an operand's last two dimensions first.
+    3-D pairs are batches of matrices.
+
+    Args:
+        A: The left operand, which may have leading dimensions.
+        B: The right operand.
+        out: Receives the product.
+        transposed_A: Transpose the last two dimensions of `A` first.
+        transposed_B: The same for `B`.
+
+    Returns:
+        The int32 product.
+
+    Raises:
+        TypeError: An operand is not int8.
+        ValueError: The shapes do not match.
     """
     if min(A.dim(), B.dim()) < 2:
         raise ValueError(f"igemm needs matrices, not shapes {tuple(A.shape)} and {tuple(B.shape)}")
@@ -40,7 +54,7 @@ def batched_igemm(
     transposed_A: bool = False,
     transposed_B: bool = False,
 ) -> Tensor:
-    """`torch.bmm` for int8 tensors, exact in int32."""
+    """`igemm` for two batches of matrices, which it always multiplies as `torch.bmm` does."""
     if A.dim() != 3 or B.dim() != 3 or len(A) != len(B):
         raise ValueError(
             f"expected two equal batches of matrices, not {tuple(A.shape)} and {tuple(B.shape)}"
@@ -55,7 +69,21 @@ def batched_igemm(
 def int8_linear_matmul(
     A: Tensor, B: Tensor, out: Tensor | None = None, dtype: torch.dtype = torch.int32
 ) -> Tensor:
-    """The exact int32 product `A @ B.T` of int8 tensors; `A` may have leading dimensions."""
+    """Compute the exact product `A @ B.T` of int8 tensors, as a linear layer does.
+
+    Args:
+        A: The input's codes, of shape `(..., in_features)`.
+        B: The weight's codes, of shape `(out_features, in_features)`.
+        out: Receives the product.
+        dtype: Must be `torch.int32`.
+
+    Returns:
+        The int32 product, which `int8_mm_dequant` turns into floating point.
+
+    Raises:
+        TypeError: An operand is not int8.
+        ValueError: The shapes do not match, or `dtype` is another.
+    """
     if dtype != torch.int32:
         raise ValueError(f"the product is int32, not {dtype}")
     return deliver(exact_matmul(_as_rows(A), B).view(*A.shape[:-1], len(B)), out)
@@ -68,7 +96,22 @@ def int8_mm_dequant(
     out: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """Scale an int32 product by its operands' absmax values, to `out`'s dtype or else float16."""
+    """Turn the int32 product from `int8_linear_matmul` into floating point.
+
+    Args:
+        A: The product.
+        row_stats: The absmax of each row of the input.
+        col_stats: The absmax of each row of the weight, which is a column of the product.
+        out: Receives the result, and sets its dtype.
+        bias: Added after scaling.
+
+    Returns:
+        `A * row_stats * col_stats / 127**2 + bias`, by default in float16.
+
+    Raises:
+        TypeError: `A` is not int32.
+        ValueError: The scales do not fit the shape of `A`.
+    """
     rows = _as_rows(A)
     if A.dtype != torch.int32:
         raise TypeError(f"expected an int32 product, not {A.dtype}")
@@ -87,10 +130,20 @@ def int8_mm_dequant(
 def int8_vectorwise_quant(
     A: Tensor, threshold: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """int8 codes, each row's absmax, and with a `threshold` the indices of the outlier columns.
+    """Quantize to int8 with a scale for each row: per-token for inputs, per-channel for weights.
 
-    Those columns' codes are zero, and outliers do not count toward an absmax. Listing the columns
-    synchronises a GPU.
+    Args:
+        A: The values.
+        threshold: If positive, values of this magnitude or more are outliers. They do not count
+            toward a scale, and their whole columns get codes of zero. Listing those columns waits
+            for the GPU.
+
+    Returns:
+        The int8 codes, each row's absmax, and the indices of the outlier columns, or None without a
+            threshold.
+
+    Raises:
+        ValueError: `threshold` is negative.
     """
     codes, stats, outliers = quantize_rows(_as_rows(A), None, threshold)
     if outliers is None:
@@ -99,7 +152,18 @@ def int8_vectorwise_quant(
 
 
 def int8_vectorwise_dequant(A: Tensor, stats: Tensor) -> Tensor:
-    """Decode row-wise int8 codes to float32."""
+    """Decode what `int8_vectorwise_quant` made.
+
+    Args:
+        A: The int8 codes.
+        stats: Each row's absmax.
+
+    Returns:
+        `A * stats / 127`, in float32.
+
+    Raises:
+        TypeError: `A` is not int8.
+    """
     if A.dtype != torch.int8:
         raise TypeError(f"expected int8 codes, not {A.dtype}")
     return assemble(int8_spec(A.shape), [A, stats.float()], torch.float32).dequantize()
@@ -113,9 +177,21 @@ def int8_double_quant(
     out_row: Tensor | None = None,
     threshold: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-    """Quantize by rows and by columns: both codes, both statistics, and the outlier columns.
+    """Quantize to int8 twice: by rows, as `int8_vectorwise_quant` does, and by columns.
 
-    The four optional tensors receive the results of the same names.
+    This is not the double quantization of QLoRA, which quantizes scales.
+
+    Args:
+        A: The values.
+        col_stats: Receives each column's absmax.
+        row_stats: Receives each row's absmax.
+        out_col: Receives the codes by columns.
+        out_row: Receives the codes by rows.
+        threshold: The outlier threshold, or 0 for none.
+
+    Returns:
+        `(out_row, out_col, row_stats, col_stats, outlier_columns)`, the last of which is None
+            without a threshold.
     """
     by_row, row_absmax, outliers = int8_vectorwise_quant(A, threshold)
     by_column, column_absmax, _ = quantize_rows(_as_rows(A).t(), None, threshold)

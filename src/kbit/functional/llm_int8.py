@@ -15,11 +15,18 @@ from kbit.ops.int8_linear import Int8Recipe, frozen_int8_linear, int8_linear, qu
 
 @dataclass(eq=False)
 class MatmulLtState:
-    """The settings of an LLM.int8 product, and what the last eager call used.
+    """The settings of `kbit.matmul`, and what its last call outside `torch.compile` used.
 
-    `CB` and `SCB` are the weight's codes and row scales. A float weight is quantized afresh in
-    each call, so they are never stale. The keyword-only fields are only kept. Two states are equal
-    if their fields have the same values.
+    `force_no_igemmlt`, `SB`, `SBt`, `CBt`, `subB`, `outlier_pool`, `use_pool` and
+    `has_accumulated_gradients` are kept for programs written for bitsandbytes, and have no effect.
+    Two states are equal if their fields have the same values.
+
+    Attributes:
+        CB: The weight's int8 codes. A floating-point weight is quantized afresh in each call.
+        SCB: The weight's per-channel scales: the absmax of each row.
+        threshold: The outlier threshold, or 0 for none.
+        has_fp16_weights: Whether the `Linear8bitLt` that owns the state keeps a trainable weight.
+        is_training: Whether that layer is in training mode.
     """
 
     CB: Tensor | None = None
@@ -61,7 +68,7 @@ class MatmulLtState:
 
     @property
     def idx(self) -> Tensor | None:
-        """The outlier columns of the last input. Only asking for them synchronises a GPU."""
+        """The outlier columns of the last input, or None. Reading this waits for the GPU."""
         if self._outliers is None:
             return None
         source, threshold = self._outliers
@@ -76,7 +83,7 @@ class MatmulLtState:
         self._outliers = None
 
     def reset_grads(self) -> None:
-        """Forget the last call."""
+        """Forget the codes, scales and outlier columns of the last call."""
         self.CB = self.SCB = self.SB = self.SBt = self.CBt = self._outliers = None
 
 
@@ -88,10 +95,31 @@ def matmul(
     threshold: float = 0.0,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """`A @ B.T + bias` by LLM.int8: in int8, but for columns of `A` that reach the threshold.
+    """Compute `A @ B.T + bias` by LLM.int8: in int8, except for the outlier columns of `A`.
 
-    A float `B` gets a gradient. An int8 `B` is frozen, and has its scales in `B.SCB` or
-    `state.SCB`; `state.CB.t()` stands for `state.CB`. A positive `threshold` replaces the state's.
+    With an int8 weight and up to 64 rows of input, or 512 on a GPU, all of `A` stays in floating
+    point, which is faster and more exact.
+
+    Args:
+        A: The input, of shape `(..., in_features)`.
+        B: The weight, of shape `(out_features, in_features)`. A floating-point one gets a gradient.
+            An int8 one is frozen, and has its scales in `B.SCB` or `state.SCB`. `state.CB.t()`
+            stands for `state.CB`.
+        out: Receives the result.
+        state: Gives the settings, and receives the weight's codes and scales.
+        threshold: Columns of `A` that reach this magnitude are multiplied in floating point. If it
+            is positive, it replaces the state's threshold.
+        bias: A vector of shape `(out_features,)`.
+
+    Returns:
+        The output, of shape `(..., out_features)` and in the dtype of `A`.
+
+    Raises:
+        ValueError: The shapes do not match, an int8 weight has no scales, or `threshold` is
+            negative.
+
+    References:
+        Dettmers et al., "LLM.int8(): 8-bit Matrix Multiplication for Transformers at Scale", 2022.
     """
     state = state or MatmulLtState()
     check_threshold(threshold)

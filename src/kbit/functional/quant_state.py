@@ -17,7 +17,18 @@ from kbit.ops.codec import dequantize_parts
 
 
 class QuantState:
-    """All that is needed to decode packed codes, under the names that bitsandbytes gives it."""
+    """The scales and settings that decode the codes from `quantize_4bit` or `quantize_blockwise`.
+
+    Args:
+        absmax: The scale of each block, or with double quantization their 8-bit codes.
+        shape: The shape that was quantized. 8-bit codes have it themselves, and take None.
+        code: The codebook. By default, that of `quant_type`.
+        blocksize: The group size.
+        quant_type: `"nf4"`, `"fp4"`, or None for 8-bit codes.
+        dtype: The dtype that was quantized.
+        offset: With double quantization, what is added to every decoded scale.
+        state2: With double quantization, the state that decodes `absmax`.
+    """
 
     valid_quant_types = ("fp4", "nf4")
     valid_qs_type_keys: ClassVar = [f"bitsandbytes__{name}" for name in valid_quant_types]
@@ -65,7 +76,18 @@ class QuantState:
 
     @classmethod
     def from_dict(cls, qs_dict: Mapping[str, Any], device: Device) -> "QuantState":
-        """Invert `as_dict`, packed or not. Keys may have a prefix such as `weight.`."""
+        """Rebuild a state from what `as_dict` gave, packed or not.
+
+        Args:
+            qs_dict: The entries. Keys may have a prefix such as `weight.`.
+            device: Where to put the tensors.
+
+        Returns:
+            The state.
+
+        Raises:
+            CheckpointError: An entry is missing or invalid.
+        """
         entries = {}
         for key, value in qs_dict.items():
             _, marker, name = key.rpartition("quant_state.")
@@ -78,7 +100,15 @@ class QuantState:
         return state_of(spec, dtype, [part.to(device) for part in parts])
 
     def as_dict(self, packed: bool = False) -> dict[str, Any]:
-        """The state's tensors and fields. If `packed`, the fields are one tensor of JSON."""
+        """Convert the state to the entries of a checkpoint.
+
+        Args:
+            packed: Store the settings of a 4-bit state as one tensor of JSON, so that every entry
+                is a tensor, as safetensors needs.
+
+        Returns:
+            The tensors and settings, by name.
+        """
         spec, parts = state_parts(self, None if packed else ())
         dtype = self.dtype or torch.float32
         if packed:
@@ -89,17 +119,17 @@ class QuantState:
         return header | dict(zip(bnb_4bit.PART_KEYS.values(), parts, strict=False))
 
     def to(self, device: Device) -> None:
-        """Move the state's tensors, in place."""
+        """Move the state's tensors to `device`, in place."""
         vars(self).update(vars(map_state(self, lambda tensor: tensor.to(device))))
 
 
 def pack_dict_to_tensor(source_dict: dict[str, Any]) -> Tensor:
-    """The bytes of its JSON, which is how a state dict holds a state's fields."""
+    """Encode `source_dict` as a uint8 tensor of JSON, which is how checkpoints hold settings."""
     return encode_json(source_dict)
 
 
 def unpack_tensor_to_dict(tensor_data: Tensor) -> dict[str, Any]:
-    """Invert `pack_dict_to_tensor`."""
+    """Decode `tensor_data`, from `pack_dict_to_tensor`, back into a dict."""
     fields: dict[str, Any] = json.loads(bytes(tensor_data.tolist()))
     return fields
 

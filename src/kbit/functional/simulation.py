@@ -17,13 +17,21 @@ from kbit.ops.codec import check_values
 def fake_quantize_int8(
     x: Tensor, dim: int | None = None, *, trim: float | None = None, stochastic: bool = False
 ) -> Tensor:
-    """`x` rounded to 255 even levels, in its own dtype. The gradient passes straight through.
+    """Simulate symmetric int8 quantization: round to 255 even levels, but stay in floating point.
+
+    The gradient passes straight through.
 
     Args:
         x: The values.
-        dim: Each vector along it has a scale. By default the whole tensor has one.
+        dim: Each vector along this dimension has a scale. By default the whole tensor has one.
         trim: Clip at this many standard deviations, where that is below the largest magnitude.
         stochastic: Round up or down at random, without bias.
+
+    Returns:
+        The rounded values, in the shape and dtype of `x`.
+
+    Raises:
+        ValueError: `trim` is not positive.
     """
     check_values(x)
     if trim is not None and not trim > 0:
@@ -52,15 +60,21 @@ def simulate_8bit_storage_(
     stochastic: bool = False,
     keep_top: int = 0,
 ) -> Tensor:
-    """Replace `weight`, in place, by what 8-bit blocks would give back. Returns it.
+    """Round a tensor in place to the values that 8-bit block-wise quantization would give back.
 
     Args:
         weight: The values.
-        code: The dynamic code, or the quantiles of the weight's own scaled blocks.
-        exponent_bits: The decades that the dynamic code spans, 7 by default.
-        block_size: Values that share a scale.
+        code: The codebook: `"dynamic"`, or the `"quantile"`s of the tensor's own scaled blocks.
+        exponent_bits: The powers of ten that the dynamic codebook spans, 7 by default.
+        block_size: The group size: a power of two from 32 to 4096.
         stochastic: Round up or down at random, without bias.
         keep_top: Keep this many of each block's largest magnitudes exact, and out of its scale.
+
+    Returns:
+        `weight` itself.
+
+    Raises:
+        ValueError: An option is out of range, or `exponent_bits` comes with `"quantile"`.
     """
     check_values(weight)
     Format("dynamic8", block_size)

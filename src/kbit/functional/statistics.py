@@ -11,9 +11,19 @@ from kbit.ops.codec import check_values
 def estimate_quantiles(
     A: Tensor, out: Tensor | None = None, offset: float = 1 / 512, num_quantiles: int = 256
 ) -> Tensor:
-    """The exact float32 quantiles of `A`, of any size, evenly spaced from `offset` to `1 - offset`.
+    """Compute evenly spaced quantiles of a tensor of any size, exactly. They can be a codebook.
 
-    As with `torch.quantile`, one NaN makes them all NaN.
+    Args:
+        A: The values. As with `torch.quantile`, one NaN makes all quantiles NaN.
+        out: Receives the quantiles.
+        offset: The probabilities run from this to `1 - offset`. It is from 0 to 0.5.
+        num_quantiles: How many to compute.
+
+    Returns:
+        The ascending float32 quantiles.
+
+    Raises:
+        ValueError: `A` is empty, or an option is out of range.
     """
     check_values(A)
     if not A.numel() or num_quantiles < 1 or not 0 <= offset <= 0.5:
@@ -30,9 +40,20 @@ def estimate_quantiles(
 def percentile_clipping(
     grad: Tensor, gnorm_vec: Tensor, step: int, percentile: int = 5
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Record `grad`'s norm, and return it, the norm to clip at, and the factor that does so.
+    """Record a gradient's norm, and find the factor that clips it to a percentile of recent ones.
 
-    `gnorm_vec` holds 100 squared norms. Step 1 fills it, and a later step writes slot `step % 100`.
+    Args:
+        grad: The gradient. It is not changed.
+        gnorm_vec: The last 100 squared norms, in float32. Step 1 fills it, and a later step
+            overwrites entry `step % 100`.
+        step: The number of this step, from 1.
+        percentile: The percentile to clip at, from 0 to 99.
+
+    Returns:
+        The gradient's norm, the norm to clip at, and the factor to multiply the gradient by.
+
+    Raises:
+        ValueError: `gnorm_vec` is not 100 float32 values, or a number is out of range.
     """
     check_values(grad)
     if gnorm_vec.shape != (HISTORY,) or gnorm_vec.dtype != torch.float32:
@@ -47,7 +68,18 @@ def percentile_clipping(
 def histogram_scatter_add_2d(
     histogram: Tensor, index1: Tensor, index2: Tensor, source: Tensor
 ) -> None:
-    """`histogram[index1[i], index2[i]] += source[i]` for each `i`, in place. Repeats add up."""
+    """Do `histogram[index1[i], index2[i]] += source[i]` for each `i`. Repeated indices add up.
+
+    Args:
+        histogram: The matrix to add to, in place.
+        index1: The row of each value, in int32 or int64.
+        index2: The column of each value, likewise.
+        source: The values to add.
+
+    Raises:
+        ValueError: `histogram` is not a matrix, or the other three differ in shape.
+        TypeError: The indices have another dtype.
+    """
     if histogram.dim() != 2 or not index1.shape == index2.shape == source.shape:
         raise ValueError("expected a 2-D histogram, and indices and a source of one shape")
     if not {index1.dtype, index2.dtype} <= {torch.int32, torch.int64}:

@@ -31,11 +31,31 @@ def optimizer_update_32bit(
     max_unorm: float = 0.0,
     skip_zeros: bool = False,
 ) -> None:
-    """Step `p` by `g * gnorm_scale`, and update its float32 state, in place.
+    """Take one optimizer step in place, with float32 state that the caller keeps.
 
-    `optimizer_name` is adam, lamb, ademamix, lion, momentum, lars, rmsprop or adagrad. The first
-    three have a `state2`, and ademamix stacks two moments in `state1`. With `max_unorm`, the
-    direction's norm is held to that many times `p`'s, and `unorm_vec` gets its norm before that.
+    Args:
+        optimizer_name: `"adam"`, `"lamb"`, `"ademamix"` or `"lion"`, whose weight decay is
+            decoupled; or `"momentum"`, `"lars"`, `"rmsprop"` or `"adagrad"`.
+        g: The gradient.
+        p: The parameter.
+        state1: The first state tensor, of the size of `p`. AdEMAMix stacks two moments in it.
+        beta1: The decay rate of `state1`: Adam's first beta, the momentum, or RMSprop's `alpha`.
+            Lion takes both betas as `kbit.optim.Lion` does.
+        eps: Added to the denominator, for stability.
+        step: The number of this step, from 1.
+        lr: The learning rate.
+        state2: The second moment of Adam, LAMB and AdEMAMix.
+        beta2: The decay rate of `state2`.
+        beta3: The decay rate of AdEMAMix's slow average.
+        alpha: The weight of that average.
+        weight_decay: The weight decay coefficient.
+        gnorm_scale: A factor for the gradient, as from `percentile_clipping`.
+        unorm_vec: With `max_unorm`, one float32 that receives the update's norm before limiting.
+        max_unorm: If positive, the update's norm before `lr` is limited to this times that of `p`.
+        skip_zeros: Must be False.
+
+    Raises:
+        ValueError: The name is unknown, a number is out of range, or a tensor does not fit `p`.
     """
     rule = _rule(optimizer_name, step, beta1, beta2, beta3, alpha, eps)
     rule = rules.with_step_size(rule, lr, weight_decay, optimizer_name in _DECOUPLED, gnorm_scale)
@@ -74,9 +94,22 @@ def optimizer_update_8bit_blockwise(
     gnorm_scale: float = 1.0,
     skip_zeros: bool = False,
 ) -> None:
-    """As `optimizer_update_32bit`, with each moment stored as `qmap[state] * absmax[i // 256]`.
+    """Take one optimizer step in place, with 8-bit state that the caller keeps.
 
-    Reading the tables synchronises a GPU, and any but the dynamic ones take the reference backend.
+    Value `i` of a moment is `qmap[state[i]] * absmax[i // 256]`. Reading the codebooks waits for
+    the GPU, and any but the dynamic ones run on the slow reference backend. The other arguments are
+    those of `optimizer_update_32bit`.
+
+    Args:
+        state1: The uint8 codes of the first state tensor.
+        state2: Those of the second moment, or None if the rule has none.
+        qmap1: The codebook of `state1`: 256 float32 values, as from `create_dynamic_map`.
+        qmap2: The codebook of `state2`, or None.
+        absmax1: The float32 scale of each block of `state1`.
+        absmax2: Those of `state2`, or None.
+
+    Raises:
+        ValueError: As in `optimizer_update_32bit`, and for `"lamb"` and `"lars"`.
     """
     if optimizer_name in ("lamb", "lars"):
         raise ValueError(f"{optimizer_name} needs a max_unorm; use the class in kbit.optim")
