@@ -1,4 +1,8 @@
-"""Layers with quantized weights: kbit's own, and those named as in bitsandbytes."""
+"""Layers with quantized weights.
+
+The `Quant*` layers are kbit's own: they take every format, and `kbit.quantize` puts them into a
+model. The others have the names and signatures of `bitsandbytes.nn`.
+"""
 
 from kbit.nn import bnb
 from kbit.nn import modules as modules

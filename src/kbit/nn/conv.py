@@ -44,7 +44,19 @@ class _QuantConv(InputRoundingLayer):
     def from_conv(
         cls: type[_Self], conv: nn.Module, format: Format | str | QuantizedTensor = "nf4"
     ) -> _Self:
-        """Take `conv`'s settings and bias, and quantize its weight unless given it quantized."""
+        """Quantize a convolution by round-to-nearest.
+
+        Args:
+            conv: The layer, which is not changed.
+            format: A `kbit.Format` or its name, or the weight if it is quantized already.
+
+        Returns:
+            A new layer with the same settings, which shares the bias.
+
+        Raises:
+            TypeError: `conv` is not a convolution with this class's number of dimensions.
+            ValueError: A given weight has another shape than that of `conv`.
+        """
         if not isinstance(conv, cls._twin):
             raise TypeError(f"expected a {cls._twin.__name__}, not {type(conv).__name__}")
         given = isinstance(format, QuantizedTensor)
@@ -63,6 +75,7 @@ class _QuantConv(InputRoundingLayer):
         self._set_bias(conv.bias)  # type: ignore[arg-type]
 
     def forward(self, input: Tensor) -> Tensor:
+        """Convolve `input` with the quantized weight."""
         grid = self._activations.grid
         if grid and (y := self._in_integers(input, grid)) is not None:
             return y
@@ -99,24 +112,34 @@ class _QuantConv(InputRoundingLayer):
 
 
 class QuantConv1d(_QuantConv, nn.Conv1d):  # type: ignore[misc, override]
-    """`nn.Conv1d` with a frozen weight in `format`."""
+    """`QuantConv2d` for `nn.Conv1d`."""
 
     _twin = nn.Conv1d
 
 
 class QuantConv2d(_QuantConv, nn.Conv2d):  # type: ignore[misc, override]
-    """`nn.Conv2d` with a frozen weight in `format`.
+    """`nn.Conv2d` with a frozen, quantized weight.
 
-    >>> import torch
-    >>> QuantConv2d(3, 8, 3, format="int4")(torch.ones(1, 3, 5, 5)).shape
-    torch.Size([1, 8, 3, 3])
+    Each call dequantizes the weight, so the layer is smaller but not faster. The exception is one
+    from `kbit.qat.freeze` with 8-bit weights and quantized activations, which can run in integers
+    on a CPU.
+
+    Args:
+        *args: For `nn.Conv2d`.
+        format: A `kbit.Format` or its name.
+        **kwargs: For `nn.Conv2d`.
+
+    Examples:
+        >>> import kbit, torch
+        >>> kbit.nn.QuantConv2d(3, 8, 3, format="int4")(torch.ones(1, 3, 5, 5)).shape
+        torch.Size([1, 8, 3, 3])
     """
 
     _twin = nn.Conv2d
 
 
 class QuantConv3d(_QuantConv, nn.Conv3d):  # type: ignore[misc, override]
-    """`nn.Conv3d` with a frozen weight in `format`."""
+    """`QuantConv2d` for `nn.Conv3d`."""
 
     _twin = nn.Conv3d
 

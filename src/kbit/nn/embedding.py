@@ -12,12 +12,21 @@ from kbit.ops.embedding import embedding_on_parts
 
 
 class QuantEmbedding(StoredWeightLayer, nn.Embedding):  # type: ignore[override]
-    """`nn.Embedding` with a frozen, quantized weight, of which it decodes only the rows asked for.
+    """`nn.Embedding` with a frozen, quantized weight. Only the rows looked up are dequantized.
 
-    Its output has the dtype that was quantized, and follows casts of the module.
+    The constructor quantizes a random weight; `from_embedding` takes a trained layer.
 
-    >>> QuantEmbedding(100, 64, "int8").half()(torch.tensor([3, 7])).dtype
-    torch.float16
+    Args:
+        num_embeddings: The number of rows, such as the size of a vocabulary.
+        embedding_dim: The size of each row.
+        format: A `kbit.Format` or its name.
+        device: Where to create the layer.
+        dtype: The dtype of the output. A cast of the module changes it.
+
+    Examples:
+        >>> import kbit, torch
+        >>> kbit.nn.QuantEmbedding(100, 64, "int8").half()(torch.tensor([3, 7])).dtype
+        torch.float16
     """
 
     padding_idx = max_norm = None
@@ -39,7 +48,18 @@ class QuantEmbedding(StoredWeightLayer, nn.Embedding):  # type: ignore[override]
     def from_embedding(
         cls, embedding: nn.Embedding, format: Format | str = "nf4"
     ) -> "QuantEmbedding":
-        """Quantize `embedding`'s weight. A subclass keeps its own `forward`."""
+        """Quantize an embedding by round-to-nearest.
+
+        Args:
+            embedding: The layer, which is not changed. A subclass passes on its own `forward`.
+            format: A `kbit.Format` or its name.
+
+        Returns:
+            A new layer.
+
+        Raises:
+            ValueError: The embedding has a `max_norm`.
+        """
         if embedding.max_norm is not None:
             raise ValueError("max_norm rewrites the weight, which a quantized embedding cannot do")
         layer = cls.from_quantized(quantize_tensor(embedding.weight, format))
@@ -48,7 +68,7 @@ class QuantEmbedding(StoredWeightLayer, nn.Embedding):  # type: ignore[override]
 
     @classmethod
     def from_quantized(cls, weight: QuantizedTensor) -> "QuantEmbedding":
-        """Wrap a weight of shape (num_embeddings, embedding_dim), without a copy."""
+        """Wrap a quantized `weight` of shape `(num_embeddings, embedding_dim)`, without a copy."""
         layer = cls.__new__(cls)
         nn.Module.__init__(layer)
         layer._set_up(weight)
@@ -58,6 +78,7 @@ class QuantEmbedding(StoredWeightLayer, nn.Embedding):  # type: ignore[override]
         self.num_embeddings, self.embedding_dim = self._set_matrix(weight)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Return the dequantized rows at the indices `input`."""
         return embedding_on_parts(input, self._parts(), *self._spec, self._dtype)
 
     def extra_repr(self) -> str:

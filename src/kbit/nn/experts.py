@@ -33,15 +33,20 @@ class Adapter(NamedTuple):
 
 
 class QuantExperts(StoredWeightLayer):
-    """Stands in for a parameter of shape (experts, out, in), or if `transposed` (experts, in, out).
+    """The frozen, quantized weights of all experts in a mixture-of-experts (MoE) layer.
 
-    Calling it multiplies rows by the experts that they are routed to. In a model's own loop,
-    `F.linear(x, stack[i])`, or transposed `x @ stack[i]`, also multiplies straight from the codes.
-    Any other use of it decodes it for a moment.
+    It takes the place of a parameter of shape `(experts, out, in)`. Calling it multiplies tokens by
+    the experts that they are routed to. In a model's own loop over experts,
+    `F.linear(x, stack[i])`, or if transposed `x @ stack[i]`, also runs on the quantized weight. Any
+    other use dequantizes it for a moment.
 
     Args:
-        weight: All experts' rows, in the shape (experts * out, in) or (experts, out, in).
+        weight: All experts' rows, in the shape `(experts * out, in)` or `(experts, out, in)`.
         count: The number of experts.
+        transposed: Take the place of a parameter of shape `(experts, in, out)` instead.
+
+    Raises:
+        ValueError: The rows do not divide evenly among the experts.
     """
 
     _adapters: Sequence[Adapter] = ()  # peft's, for the length of a call
@@ -57,16 +62,19 @@ class QuantExperts(StoredWeightLayer):
         self.count, self.transposed = count, transposed
 
     def forward(self, input: Tensor, ids: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Multiply each row by its experts, in one grouped matmul.
+        """Multiply each token by its experts, in one grouped matmul.
 
         Args:
-            input: Of shape (rows, in).
-            ids: The int64 experts of each row, of shape (rows, k). One that is out of range gives
-                zeros.
-            bias: Of shape (experts, out).
+            input: The tokens, of shape `(tokens, in)`.
+            ids: The `k` experts of each token, as int64 of shape `(tokens, k)`. One that is out of
+                range gives zeros.
+            bias: The experts' biases, of shape `(experts, out)`.
 
         Returns:
-            The products, of shape (rows, k, out). `input` and `bias` get gradients.
+            The products, of shape `(tokens, k, out)`. `input` and `bias` get gradients.
+
+        Raises:
+            ValueError: The shapes do not match.
         """
         if ids.dim() != 2 or ids.shape[:1] != input.shape[:1]:
             sizes = f"{tuple(input.shape)} and {tuple(ids.shape)}"
@@ -110,7 +118,7 @@ class QuantExperts(StoredWeightLayer):
 
     @property
     def stacked(self) -> Tensor:
-        """The parameter that this stands in for, read-only."""
+        """The dequantized weights in the shape of the original parameter, read-only."""
         stack = self._adapted(self.weight.view(self.count, -1, self._spec.shape[-1]), slice(None))
         return stack.transpose(1, 2) if self.transposed else stack
 

@@ -21,16 +21,31 @@ from kbit.ops.rounding import on_grid
 class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc, override]
     """`nn.Linear` with a frozen, quantized weight. It computes in its input's dtype.
 
-    The constructor quantizes `nn.Linear`'s random start; `from_linear` takes a trained layer. The
-    state dict has the keys of a bitsandbytes layer, and loading a float one quantizes it.
+    The constructor quantizes a randomly initialized weight; `from_linear` takes a trained layer.
+    The input and the bias get gradients, so LoRA adapters can be trained on it (QLoRA). Loading a
+    floating-point state dict quantizes it.
 
-    In int8 and with more than 64 rows, or 512 on a GPU, it multiplies by LLM.int8: the input is
-    quantized too, except for columns with a magnitude of `threshold` or more. A threshold of 0
-    excepts none.
+    Most formats are weight-only. In `"int8"`, an input of more than 64 rows, or 512 on a GPU, is
+    quantized too, by LLM.int8 as in `kbit.matmul`.
 
-    >>> layer = QuantLinear.from_linear(nn.Linear(128, 64), "nf4")
-    >>> layer(torch.ones(3, 128)).shape
-    torch.Size([3, 64])
+    Args:
+        in_features: The size of each input.
+        out_features: The size of each output.
+        bias: Whether to add a bias, which stays in floating point.
+        format: A `kbit.Format` or its name.
+        device: Where to create the layer.
+        dtype: The dtype of the bias, and of the weight when it is dequantized.
+        threshold: The outlier threshold of LLM.int8: an input column that reaches this magnitude is
+            multiplied in floating point. 0 turns that off.
+
+    Raises:
+        ValueError: The format is unknown or not for layers, or `threshold` is negative.
+
+    Examples:
+        >>> import kbit, torch
+        >>> layer = kbit.nn.QuantLinear.from_linear(torch.nn.Linear(128, 64), "nf4")
+        >>> layer(torch.ones(3, 128)).shape
+        torch.Size([3, 64])
     """
 
     def __init__(
@@ -56,7 +71,16 @@ class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc, override
         *,
         threshold: float = DEFAULT_THRESHOLD,
     ) -> "QuantLinear":
-        """Quantize `linear`'s weight and share its bias. A subclass keeps its own `forward`."""
+        """Quantize a linear layer by round-to-nearest.
+
+        The other arguments are those of `QuantLinear`.
+
+        Args:
+            linear: The layer, which is not changed. A subclass passes on its own `forward`.
+
+        Returns:
+            A new layer that shares the bias.
+        """
         weight = quantize_tensor(linear.weight, format)
         layer = cls.from_quantized(weight, linear.bias, threshold=threshold)
         take_after(layer, linear)
@@ -70,7 +94,19 @@ class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc, override
         *,
         threshold: float = DEFAULT_THRESHOLD,
     ) -> "QuantLinear":
-        """Wrap a weight of shape (out_features, in_features), without a copy."""
+        """Build a layer around a weight that is quantized already.
+
+        Args:
+            weight: A matrix of shape `(out_features, in_features)`.
+            bias: A vector of shape `(out_features,)`.
+            threshold: The outlier threshold, as in the constructor.
+
+        Returns:
+            A layer that shares their memory.
+
+        Raises:
+            ValueError: `weight` is not a matrix, or `bias` does not fit it.
+        """
         layer = cls.__new__(cls)
         nn.Module.__init__(layer)
         layer._set_up(weight, bias, threshold)
@@ -83,7 +119,7 @@ class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc, override
 
     @property
     def threshold(self) -> float:
-        """In int8, the magnitude from which an input column is multiplied in floating point."""
+        """The outlier threshold of LLM.int8. It may be changed."""
         return self._activations.threshold
 
     @threshold.setter
@@ -92,6 +128,7 @@ class QuantLinear(InputRoundingLayer, nn.Linear):  # type: ignore[misc, override
         self._activations = self._activations._replace(threshold=value)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Compute `input @ weight.T + bias`, for an `input` of shape `(..., in_features)`."""
         parts, bias, how = self._parts(), parameter_of(self, "bias"), self._activations
         if how.int8 == "token":
             x = on_grid(input, how.grid)

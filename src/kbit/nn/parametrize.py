@@ -25,10 +25,15 @@ __all__ = [
 
 
 class Bnb4bitParametrization(nn.Module):
-    """Turns packed codes, a parametrization's `original`, into the values that they stand for.
+    """The PyTorch parametrization that dequantizes a 4-bit parameter whenever it is read.
 
-    It holds the state's tensors as buffers, so they move with the module. A cast changes only the
-    dtype of the result.
+    Its scales are buffers, so they move with the module. A cast changes only the result's dtype.
+
+    Args:
+        quant_state: The state that decodes the parameter's packed codes.
+
+    Raises:
+        TypeError: It is not a `QuantState`.
     """
 
     like: Tensor
@@ -68,6 +73,7 @@ class Bnb4bitParametrization(nn.Module):
         return [getattr(self, f"part{index}") for index in range(self.count)]
 
     def forward(self, quantized_param: Tensor) -> Tensor:
+        """Dequantize the packed codes `quantized_param`."""
         return dequantize_parts([quantized_param, *self._held()], *self.spec, self.like.dtype)
 
 
@@ -123,7 +129,17 @@ def replace_parameter_4bit(
     quant_type: str = "nf4",
     blocksize: int | None = None,
 ) -> None:
-    """Quantize and freeze a parameter of any shape. Each read of it then decodes all of it."""
+    """Quantize and freeze a parameter of any shape, in place. Each read then dequantizes it all.
+
+    The other arguments are those of `kbit.functional.quantize_4bit`.
+
+    Args:
+        module: The module that has the parameter.
+        param_name: The parameter's name in it.
+
+    Raises:
+        TypeError: That attribute is not a parameter.
+    """
     format = four_bit_format(quant_type, blocksize, compress_statistics)
     _install(module, param_name, quantize_tensor(_parameter(module, param_name), format))
 
@@ -131,6 +147,14 @@ def replace_parameter_4bit(
 def replace_parameter_4bit_prequantized(
     module: nn.Module, param_name: str, qs_dict: Mapping[str, Any], device: Device
 ) -> None:
-    """The same for a parameter that holds packed codes, given the entries that go with them."""
+    """`replace_parameter_4bit` for a parameter that holds packed codes already.
+
+    Args:
+        qs_dict: The entries that go with the codes, as from `QuantState.as_dict`.
+        device: Where to put the codes and scales.
+
+    Raises:
+        ValueError: The entries are invalid, or do not fit the codes.
+    """
     codes = _parameter(module, param_name).detach().to(device)
     _install(module, param_name, join(codes, QuantState.from_dict(qs_dict, device)))

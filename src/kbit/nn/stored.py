@@ -42,11 +42,12 @@ class StoredWeightLayer(PackedLayer):
 
     @property
     def format(self) -> Format:
+        """The format that the weight is stored in."""
         return self._spec.format if self._is_sharded() else with_table(self.quantized_weight).format
 
     @property
     def quantized_weight(self) -> QuantizedTensor:
-        """A view of the stored weight."""
+        """The stored codes and scales, without a copy."""
         return self._stored_weight
 
     @property
@@ -55,7 +56,7 @@ class StoredWeightLayer(PackedLayer):
 
     @property
     def weight(self) -> Tensor:
-        """The dense weight, read-only. It is decoded for each use and never kept."""
+        """The dequantized weight, read-only. It is decoded for each use and never kept."""
         if torch.compiler.is_compiling():
             return dequantize_parts(self._parts(), *self._spec, self._dtype)
         spec, parts, dtype = self._spec, self._fetched_parts(), self._dtype

@@ -28,7 +28,10 @@ class _Embedding(ParameterLayer, nn.Embedding):
 
 
 class Embedding8bit(Int8Layer, _Embedding):
-    """An embedding that quantizes its weight to int8 when it is first moved."""
+    """An embedding that quantizes its weight to int8, with a scale per row, on its first move.
+
+    It is used as `Linear4bit` is. The arguments are those of `QuantEmbedding`.
+    """
 
     def __init__(
         self,
@@ -41,6 +44,7 @@ class Embedding8bit(Int8Layer, _Embedding):
         self.weight = Int8Params(self.weight, requires_grad=False)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Return the dequantized rows at the indices `input`."""
         weight = self.weight
         if weight.dtype != torch.int8:
             raise RuntimeError(NOT_MOVED)
@@ -48,7 +52,10 @@ class Embedding8bit(Int8Layer, _Embedding):
 
 
 class Embedding4bit(FourBitLayer, _Embedding):
-    """An embedding that quantizes its weight to 4 bits when it is first moved."""
+    """An embedding that quantizes its weight to NF4 or FP4 on its first move.
+
+    It is used as `Linear4bit` is, and takes its arguments from that and `QuantEmbedding`.
+    """
 
     def __init__(
         self,
@@ -69,6 +76,7 @@ class Embedding4bit(FourBitLayer, _Embedding):
         )
 
     def forward(self, input: Tensor) -> Tensor:
+        """Return the dequantized rows at the indices `input`."""
         spec, parts = state_parts(self._state_in_use(self.weight))
         return embedding_on_parts(input, [self.weight, *parts], *spec, self.dtype)
 
@@ -90,12 +98,12 @@ class _OfOneType(Embedding4bit):
 
 
 class EmbeddingNF4(_OfOneType):
-    """`Embedding4bit` with NF4 codes."""
+    """`Embedding4bit` with `quant_type="nf4"`."""
 
     _quant_type = "nf4"
 
 
 class EmbeddingFP4(_OfOneType):
-    """`Embedding4bit` with FP4 codes."""
+    """`Embedding4bit` with `quant_type="fp4"`."""
 
     _quant_type = "fp4"

@@ -16,10 +16,17 @@ from kbit.nn.bnb.parameter_layer import NOT_SHARDABLE, ParameterLayer
 
 
 class Int8Params(QuantizingParameter):
-    """A float weight until it is moved to a device, even from CPU to CPU; then int8 codes.
+    """The weight of a `Linear8bitLt`: a parameter that quantizes itself to int8 on its first move.
 
-    `CB` is those codes and `SCB` each row's scale. With `has_fp16_weights` it stays a trainable
-    float. Unknown arguments are ignored.
+    Any `.to(device)` counts, even from CPU to CPU. Once quantized, no cast changes it. The
+    constructor takes the attributes below, and ignores other `kwargs`.
+
+    Attributes:
+        data: Floating-point values, or int8 codes.
+        requires_grad: Whether floating-point values get a gradient.
+        has_fp16_weights: Stay in floating point when moved, so that the weight can be trained.
+        CB: The int8 codes. It is `data` itself if that is int8.
+        SCB: The per-channel scales: the absmax of each row.
     """
 
     CB: Tensor | None

@@ -13,10 +13,35 @@ from kbit.ops.matmul import linear_on_parts
 
 
 class Linear4bit(FourBitLayer, nn.Linear):
-    """A linear layer that quantizes its weight when it is first moved, even from CPU to CPU.
+    """The 4-bit linear layer of QLoRA, which quantizes its weight on its first move.
 
-    It multiplies in `compute_dtype`, or else in the input's dtype, and returns the input's dtype.
-    As in bitsandbytes, a forward pass casts the bias to the dtype that it computes in.
+    Load floating-point weights, and then call `.to(device)`, even from CPU to CPU. Calling the
+    layer before that raises a `RuntimeError`. As in bitsandbytes, a forward pass casts the bias to
+    the dtype that it computes in.
+
+    Args:
+        input_features: The size of each input.
+        output_features: The size of each output.
+        bias: Whether to add a bias.
+        compute_dtype: The dtype to multiply in. By default, the input's.
+        compress_statistics: Double quantization: store the scales in 8 bits.
+        quant_type: `"nf4"` (4-bit NormalFloat) or `"fp4"`.
+        quant_storage: The dtype that the packed bytes are viewed as, as in
+            `kbit.functional.quantize_4bit`.
+        device: Where to create the layer. This does not quantize it.
+
+    Raises:
+        ValueError: `quant_type` is unknown.
+
+    Examples:
+        >>> import kbit, torch
+        >>> layer = kbit.nn.Linear4bit(64, 8, quant_type="nf4")
+        >>> _ = layer.load_state_dict(torch.nn.Linear(64, 8).state_dict())
+        >>> layer.to("cpu").weight.dtype
+        torch.uint8
+
+    References:
+        Dettmers et al., "QLoRA: Efficient Finetuning of Quantized LLMs", 2023.
     """
 
     def __init__(
@@ -48,6 +73,7 @@ class Linear4bit(FourBitLayer, nn.Linear):
             self.compute_dtype = x.dtype
 
     def forward(self, x: Tensor) -> Tensor:
+        """Compute `x @ weight.T + bias`, and return it in the dtype of `x`."""
         (weight, bias), dtype = self._weight_and_bias(), x.dtype
         state = self._state_in_use(weight)
         if self.compute_dtype not in (None, dtype) and dtype.is_floating_point:
@@ -79,12 +105,12 @@ class _OfOneType(Linear4bit):
 
 
 class LinearNF4(_OfOneType):
-    """`Linear4bit` with NF4 codes."""
+    """`Linear4bit` with `quant_type="nf4"`."""
 
     _quant_type = "nf4"
 
 
 class LinearFP4(_OfOneType):
-    """`Linear4bit` with FP4 codes."""
+    """`Linear4bit` with `quant_type="fp4"`."""
 
     _quant_type = "fp4"

@@ -13,14 +13,35 @@ from kbit.ops.int8 import check_threshold
 
 
 class Linear8bitLt(Int8Layer, nn.Linear):
-    """A linear layer in row-wise int8, with input columns that reach `threshold` kept in float.
+    """A linear layer that multiplies by LLM.int8, as `kbit.matmul` does.
 
-    With `has_fp16_weights` the weight stays a trainable float, and is quantized in each call.
-    Without, it becomes int8 when the layer is first moved; up to 64 rows, or 512 on a GPU, such a
-    layer leaves its whole input in float. As in bitsandbytes, a forward pass casts the bias to the
-    input's dtype.
+    Weights have per-channel scales and activations per-token scales (W8A8). As in bitsandbytes, a
+    forward pass casts the bias to the input's dtype.
 
-    `index` is only kept. `memory_efficient_backward` is always so: no float weight is saved.
+    Args:
+        input_features: The size of each input.
+        output_features: The size of each output.
+        bias: Whether to add a bias.
+        has_fp16_weights: Keep a trainable floating-point weight, and quantize it in each call. If
+            False, the first `.to(device)` makes the weight int8, which saves memory; calling the
+            layer before that raises a `RuntimeError`.
+        threshold: The outlier threshold: an input column that reaches this magnitude is multiplied
+            in floating point. 0 turns that off, and the paper uses 6.
+        index: Kept as an attribute, without effect.
+        device: Where to create the layer. This does not quantize it.
+        memory_efficient_backward: Without effect: no dequantized weight is ever saved.
+
+    Raises:
+        ValueError: `threshold` is negative.
+
+    Examples:
+        >>> import kbit
+        >>> layer = kbit.nn.Linear8bitLt(64, 8, has_fp16_weights=False, threshold=6.0)
+        >>> layer.to("cpu").weight.dtype
+        torch.int8
+
+    References:
+        Dettmers et al., "LLM.int8(): 8-bit Matrix Multiplication for Transformers at Scale", 2022.
     """
 
     def __init__(
@@ -42,6 +63,7 @@ class Linear8bitLt(Int8Layer, nn.Linear):
         self.index = index
 
     def forward(self, x: Tensor) -> Tensor:
+        """Compute `x @ weight.T + bias`, in the dtype of `x`."""
         (weight, bias), state = self._weight_and_bias(), self.state
         if weight.dtype != torch.int8 and not state.has_fp16_weights:
             raise RuntimeError(NOT_MOVED)
@@ -50,7 +72,7 @@ class Linear8bitLt(Int8Layer, nn.Linear):
         return multiply(x, weight, bias, state)
 
     def init_8bit_state(self) -> None:
-        """Show the codes and scales in `state`, as a forward pass does. The weight keeps them."""
+        """Put an int8 weight's codes and scales in `state` too, as a forward pass does."""
         if self.weight.dtype == torch.int8:
             self.state.CB, self.state.SCB = self.weight.detach(), self._scales()
 

@@ -31,9 +31,19 @@ def _of_state(path: str) -> Any:
 
 
 class Params4bit(QuantizingParameter):
-    """A float weight until it is moved to a device, even from CPU to CPU; then packed codes.
+    """The weight of a `Linear4bit`: a parameter that quantizes itself to 4 bits on its first move.
 
-    Once packed, no cast changes it. Unknown arguments are ignored.
+    Any `.to(device)` counts, even from CPU to CPU. Once quantized, no cast changes it, and it shows
+    the fields of its `quant_state` as attributes, such as `absmax` and `code`. The constructor
+    takes the attributes below and the format arguments of `kbit.functional.quantize_4bit`, and
+    ignores other `kwargs`.
+
+    Attributes:
+        data: Floating-point values, or packed codes.
+        requires_grad: Whether it gets a gradient until it is quantized.
+        quant_state: The state that decodes `data`, if that is packed codes.
+        module: The layer that owns it, which is given the state too.
+        bnb_quantized: Whether `data` is packed codes. Integer data with a state implies it.
     """
 
     blocksize: int | None
@@ -79,7 +89,22 @@ class Params4bit(QuantizingParameter):
         module: nn.Module | None = None,
         **kwargs: Any,
     ) -> "Params4bit":
-        """Wrap a checkpoint's packed codes and the entries that go with them."""
+        """Build a parameter from a checkpoint's packed codes.
+
+        Args:
+            data: The packed codes.
+            quantized_stats: The entries that go with them, as from `QuantState.as_dict`.
+            requires_grad: Leave it False: codes cannot be trained.
+            device: Where to put the codes and scales.
+            module: The layer that owns it, which is given the state too.
+            **kwargs: Ignored.
+
+        Returns:
+            The quantized parameter.
+
+        Raises:
+            ValueError: The entries are invalid, or do not fit the codes.
+        """
         data, state = data.to(device), QuantState.from_dict(quantized_stats, device)
         join(data, state)  # raises if the two do not fit
         self = cls(data, requires_grad, module=module)

@@ -39,12 +39,19 @@ _TWINS: dict[Any, type[StoredWeightLayer]] = {
 
 
 def make_shardable(model: nn.Module) -> None:
-    """Let `fully_shard` shard the model's packed weights and scales, under any mixed precision.
+    """Prepare a quantized model for FSDP2, in place. Call it just before `fully_shard`.
 
-    Call it just before `fully_shard`, with the weights quantized. FSDP2 shards only parameters,
-    which the scales of the layers named as in bitsandbytes are not. So those turn into a
-    `QuantLinear` or `QuantEmbedding`, in place, with the same memory, hooks and outputs. After an
-    error, the model is as it was.
+    Codes and scales can then be sharded, under any mixed precision. FSDP2 shards only parameters,
+    which the scales of `Linear4bit` and the other bitsandbytes-style layers are not. So those
+    layers become a `QuantLinear` or `QuantEmbedding`, with the same memory, hooks and outputs.
+    After an error, the model is as it was.
+
+    Args:
+        model: A module whose weights are quantized already.
+
+    Raises:
+        RuntimeError: A layer is sharded already, or has not been quantized by a first move.
+        TypeError: A bitsandbytes-style layer has a `forward` of its own.
     """
     weights = {}
     for name, layer in model.named_modules():

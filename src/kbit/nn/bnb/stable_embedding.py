@@ -10,7 +10,11 @@ from kbit.optim import GlobalOptimManager
 
 
 class Embedding(nn.Embedding):
-    """`nn.Embedding` with a Xavier-uniform start, and 32-bit state in kbit's optimizers."""
+    """`torch.nn.Embedding` with Xavier-uniform initialization, for training with 8-bit optimizers.
+
+    Its weight is not quantized. kbit's optimizers keep 32-bit state for it, because rare tokens
+    make its gradients very uneven.
+    """
 
     def __init__(
         self,
@@ -45,9 +49,10 @@ class Embedding(nn.Embedding):
 
 
 class StableEmbedding(Embedding):
-    """`Embedding`, with the LayerNorm `norm` on its output.
+    """`Embedding` followed by a LayerNorm, `norm`, which makes training more stable.
 
-    From Dettmers et al., "8-bit Optimizers via Block-wise Quantization", 2022.
+    References:
+        Dettmers et al., "8-bit Optimizers via Block-wise Quantization", 2022.
     """
 
     def __init__(
@@ -70,6 +75,7 @@ class StableEmbedding(Embedding):
         self.norm = nn.LayerNorm(embedding_dim, device=self.weight.device, dtype=self.weight.dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Return the normalized rows at the indices `input`."""
         rows = super().forward(input)
         normed: Tensor = self.norm(rows.to(self.norm.weight.dtype))
         return normed.to(rows.dtype)

@@ -16,6 +16,7 @@ class _RecipeLinear(Int8Layer, nn.Linear):
     _recipe: Int8Recipe | None
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer to `input`."""
         weight, recipe = self.weight, self._recipe
         if weight.dtype == torch.int8:
             return int8_linear(
@@ -28,7 +29,13 @@ class _RecipeLinear(Int8Layer, nn.Linear):
         )[0]
 
     def prepare_for_eval(self) -> None:
-        """Keep only the int8 weight. Outputs stay the same, and it saves as `Linear8bitLt` does."""
+        """Replace the trainable weight by its int8 form, to save memory once training is over.
+
+        Outputs stay the same, and the state dict becomes that of a `Linear8bitLt`.
+
+        Raises:
+            RuntimeError: The layer has `mode="off"`.
+        """
         if self._recipe is None:
             raise RuntimeError('a layer in mode "off" has no int8 weight')
         if self.weight.dtype != torch.int8:
@@ -37,12 +44,16 @@ class _RecipeLinear(Int8Layer, nn.Linear):
 
 
 class Int8TrainingLinear(_RecipeLinear):
-    """`nn.Linear`, with the matmuls that `mode` names in int8.
+    """`torch.nn.Linear` that trains a floating-point weight through int8 matmuls.
 
     Args:
-        mode: `"off"`; `"forward"`; `"forward+wgrad"`, for the weight gradient too; or `"full"`.
-        scaling: One scale per `"tensor"`; one per `"vector"` along the axis that is summed over;
-            or `"minmax"`, which also centres each vector of the input and of the gradient.
+        mode: Which matmuls run in int8: none (`"off"`), the `"forward"` pass, the weight gradient
+            too (`"forward+wgrad"`), or also the input gradient (`"full"`).
+        scaling: One scale per `"tensor"`; one per `"vector"` along the axis that is summed over; or
+            `"minmax"`, which also centres each vector of the input and of the gradient.
+
+    Raises:
+        ValueError: `mode` or `scaling` is unknown.
     """
 
     def __init__(
@@ -70,15 +81,18 @@ class Int8TrainingLinear(_RecipeLinear):
 
 
 class SwitchBackLinear(_RecipeLinear):
-    """The forward pass and input gradient in int8, and the weight gradient in floating point.
+    """`torch.nn.Linear` that trains with the forward pass and the input gradient in int8.
 
-    From Wortsman et al., "Stable and low-precision training for large-scale vision-language
-    models", 2023. Inputs and gradients have a scale per row.
+    The weight and its gradient stay in floating point. Inputs and gradients have per-token scales.
 
     Args:
-        vectorize: Give the weight a scale per row or column, and not one in all.
-        vector_wise_quantization: A later name for `vectorize`.
-        mem_efficient: Save the int8 input for the backward pass, and not the float one.
+        vectorize: Give the weight a scale per row or column, and not one per tensor.
+        mem_efficient: Save the int8 input for the backward pass, and not the floating-point one.
+        vector_wise_quantization: Another name for `vectorize`.
+
+    References:
+        Wortsman et al., "Stable and low-precision training for large-scale vision-language models",
+        2023.
     """
 
     def __init__(
