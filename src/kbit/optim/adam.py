@@ -23,7 +23,22 @@ def adam_rule(group: Settings, step: int, bias_correction: bool = True) -> Rule:
 
 
 class Adam(Stepwise):
-    """`torch.optim.Adam`, except that weight decay is decoupled by default, as in bitsandbytes."""
+    """Adam, as in `torch.optim`, except that weight decay is decoupled by default.
+
+    Args:
+        params: The parameters to optimize, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: The decay rates of the running averages of the gradient and of its square.
+        eps: Added to the denominator, for stability.
+        weight_decay: The weight decay coefficient.
+        amsgrad: Use the largest second moment so far (AMSGrad).
+        decoupled_weight_decay: Shrink the weights directly, as AdamW and bitsandbytes do. If False,
+            the decay is added to the gradient (L2 regularization).
+        **options: The options of all optimizers, which `kbit.optim` lists.
+
+    References:
+        Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
+    """
 
     optimizer_name = "adam"
     _slots = ADAM_SLOTS
@@ -49,7 +64,11 @@ class Adam(Stepwise):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW`."""
+    """`Adam` with a default weight decay of 0.01: the rule of `torch.optim.AdamW`.
+
+    References:
+        Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
+    """
 
     def __init__(
         self,

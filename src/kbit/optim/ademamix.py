@@ -1,4 +1,4 @@
-"""AdEMAMix (Pagliardini et al., "The AdEMAMix Optimizer", 2024)."""
+"""AdEMAMix."""
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -12,9 +12,18 @@ from kbit.optim.stepwise import Stepwise
 
 
 class AdEMAMix(Stepwise):
-    """AdamW, with `alpha` times a slow average of the gradients added to the fast one.
+    """AdamW with a second, slow average of the gradients added to the fast one.
 
-    `t_alpha` and `t_beta3` are the steps over which `alpha` and the third beta warm up.
+    The other arguments are those of `Adam`.
+
+    Args:
+        betas: The decay rates of the fast average, the squared gradient and the slow average.
+        alpha: The weight of the slow average.
+        t_alpha: The steps over which `alpha` warms up from 0. By default there is no warm-up.
+        t_beta3: The steps over which the third beta warms up from the first, likewise.
+
+    References:
+        Pagliardini et al., "The AdEMAMix Optimizer: Better, Faster, Older", 2024.
     """
 
     optimizer_name = "ademamix"

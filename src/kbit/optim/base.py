@@ -72,7 +72,7 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
 
     @property
     def optim_bits(self) -> int:
-        """The default width of the state."""
+        """The bit width of the state, unless a group or an override sets another."""
         return int(self.defaults["optim_bits"])
 
     def _rule(self, group: Settings, step: int) -> Rule:
@@ -101,11 +101,21 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
 
     @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters that have gradients. An error leaves all of them unchanged."""
+        """Update the parameters that have gradients. An error leaves all of them unchanged.
+
+        Args:
+            closure: A function that evaluates the model again and returns the loss.
+
+        Returns:
+            The closure's loss, or None without one.
+
+        Raises:
+            RuntimeError: A CUDA graph is being captured.
+        """
         with torch.enable_grad():
             loss = closure() if closure else None
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a step is counted on the host, so a CUDA graph cannot replay it")
+            raise RuntimeError("a CUDA graph cannot capture step(), which is counted on the CPU")
         with torch.no_grad():
             self._step()
         return loss
@@ -231,9 +241,12 @@ class Optimizer(torch.optim.Optimizer, metaclass=_Named):
     def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
         """Load the state of a kbit, bitsandbytes or `torch.optim` optimizer of the same rule.
 
-        It is copied, and converted to this optimizer's width. If it does not fit, a
-        `kbit.CheckpointError` says where, and the optimizer is unchanged. Whatever
-        `move_to_device` says, it goes where a step needs it.
+        Args:
+            state_dict: The saved state. It is copied, and converted to this optimizer's bit width.
+            move_to_device: Without effect: state always goes where a step needs it.
+
+        Raises:
+            CheckpointError: The state does not fit. The optimizer is then unchanged.
         """
         self._follow_args()
         loaded: list[Any] = []

@@ -1,4 +1,4 @@
-"""LAMB (You et al., "Large Batch Optimization for Deep Learning", 2020)."""
+"""LAMB."""
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -11,12 +11,19 @@ from kbit.optim.stepwise import Stepwise
 
 
 class LAMB(Stepwise):
-    """Adam's direction and the decay, scaled to `max_unorm` times the norm of their parameter.
+    """Adam for large batches: a trust ratio scales each update by the norm of its parameter.
+
+    The other arguments are those of `Adam`.
 
     Args:
-        adam_w_mode: If False, weight decay is added to the gradient.
-        max_unorm: 0 turns the scaling off.
+        bias_correction: Correct the running averages for having started at zero.
+        adam_w_mode: Decouple the weight decay. If False, it is added to the gradient.
+        max_unorm: Before `lr` applies, the update, decay included, is scaled to this times the
+            parameter's norm. 0 turns the scaling off.
         trust_clip: Only ever scale down, as bitsandbytes does. False is the paper's rule.
+
+    References:
+        You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", 2020.
     """
 
     optimizer_name = "lamb"

@@ -1,4 +1,4 @@
-"""Lion (Chen et al., "Symbolic Discovery of Optimization Algorithms", 2023)."""
+"""Lion."""
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -12,7 +12,16 @@ from kbit.optim.stepwise import Stepwise
 
 
 class Lion(Stepwise):
-    """Steps by the sign of a blend of momentum and gradient, with decoupled weight decay."""
+    """Steps by the sign of a blend of momentum and gradient, with decoupled weight decay.
+
+    It keeps half as much state as Adam. The other arguments are those of `Adam`.
+
+    Args:
+        betas: The momentum's share of that blend, and the momentum's own decay rate.
+
+    References:
+        Chen et al., "Symbolic Discovery of Optimization Algorithms", 2023.
+    """
 
     optimizer_name = "lion"
     _slots = (Slot(1, "exp_avg"),)

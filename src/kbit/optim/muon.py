@@ -20,9 +20,27 @@ _ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
 
 class Muon8bit(Stepwise, optim_bits=8):
-    """`torch.optim.Muon`, for matrices. It orthogonalizes one at a time, in a bfloat16 copy.
+    """Muon, as in `torch.optim`, with 8-bit state: momentum that is orthogonalized for each step.
 
-    Of a sharded matrix, each rank gathers and orthogonalizes the whole.
+    It works on one matrix at a time, in a bfloat16 copy. Each rank gathers the whole of a sharded
+    matrix for that. The other arguments are those of `Adam`.
+
+    Args:
+        params: Matrices only. Give the other parameters to another optimizer.
+        momentum: The decay rate of the running average of the gradient.
+        nesterov: Use Nesterov momentum.
+        ns_coefficients: The three coefficients of the Newton-Schulz iteration.
+        eps: The least norm that the momentum is divided by.
+        ns_steps: The number of Newton-Schulz iterations, below 100.
+        adjust_lr_fn: How the learning rate follows a matrix's shape. None or `"original"`
+            multiplies it by `sqrt(max(1, rows / columns))`, and `"match_rms_adamw"` by
+            `0.2 * sqrt(max(rows, columns))`.
+
+    Raises:
+        ValueError: A parameter is not a matrix.
+
+    References:
+        Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
     """
 
     optimizer_name = "muon"

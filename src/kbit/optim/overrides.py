@@ -18,9 +18,22 @@ class _Placed(NamedTuple):
 
 
 class GlobalOptimManager:
-    """Overrides are looked up in each step, so they may be set after an optimizer is built.
+    """Overrides optimizer settings for single parameters, such as 32-bit state for embeddings.
 
-    They go by a parameter's or module's identity, and do not keep it alive.
+    There is one manager, from `get_instance`, and all of kbit's optimizers follow it. Overrides are
+    looked up in each step, so they may be set after an optimizer is built. They go by a parameter's
+    or module's identity, and do not keep it alive.
+
+    Examples:
+        >>> import kbit, torch
+        >>> table = torch.nn.Embedding(100, 64)
+        >>> manager = kbit.optim.GlobalOptimManager.get_instance()
+        >>> manager.override_config(table.weight, "optim_bits", 32)
+        >>> optimizer = kbit.optim.Adam8bit(table.parameters())
+        >>> table(torch.tensor([3])).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.state[table.weight]["state1"].dtype
+        torch.float32
     """
 
     _instance: ClassVar["GlobalOptimManager"]
@@ -32,6 +45,7 @@ class GlobalOptimManager:
 
     @classmethod
     def get_instance(cls) -> "GlobalOptimManager":
+        """Return the one manager. Calling the class itself raises a `RuntimeError`."""
         return cls._instance
 
     def initialize(self) -> None:
@@ -42,27 +56,33 @@ class GlobalOptimManager:
 
     @property
     def pid2config(self) -> Mapping[int, dict[str, Any]]:
-        """The overrides by a parameter's id. This and the next two are for reading."""
+        """The overrides from `override_config`, by the parameter's `id`. Read-only."""
         return MappingProxyType({id(param): config for param, config in self._by_param.items()})
 
     @property
     def index2config(self) -> Mapping[tuple[int, int], dict[str, Any]]:
+        """The overrides from `register_parameters`, by group and index in it. Read-only."""
         return MappingProxyType({place: each.config for place, each in self._by_place.items()})
 
     @property
     def module_weight_config_triple(self) -> Sequence[tuple[nn.Module, str, dict[str, Any]]]:
+        """The arguments that `register_module_override` was given. Read-only."""
         modules = self._by_module.items()
         return tuple((module, *each) for module, configs in modules for each in configs.items())
 
     @property
     def uses_config_override(self) -> bool:
+        """Whether any override from `override_config` is in force."""
         return bool(self._by_param or self._by_place)
 
     def register_parameters(self, params: Iterable[Tensor] | Iterable[dict[str, Any]]) -> None:
-        """Let the overrides that these have now pass to the tensors that take their places.
+        """Let the present overrides pass to tensors that replace these, as after `p = p.cuda()`.
 
-        Give what the optimizer will get. It is for tensors that are replaced before that, as by
-        `p = p.cuda()`. A place is an index in a group whose parameters have these shapes.
+        Call it after `override_config` and before the replacement. An override then applies to the
+        tensor at the same index, in any parameter group with the same shapes.
+
+        Args:
+            params: The parameters or groups, in the order in which the optimizer will get them.
         """
         if not self._by_param:
             return
@@ -85,7 +105,18 @@ class GlobalOptimManager:
         value: Any = None,
         key_value_dict: Mapping[str, Any] | None = None,
     ) -> None:
-        """Override one setting, such as `"optim_bits"`, or those in `key_value_dict`."""
+        """Override settings for some parameters.
+
+        Args:
+            parameters: One parameter, or several.
+            key: The name of a setting, such as `"optim_bits"` or `"lr"`.
+            value: Its value.
+            key_value_dict: Several settings, in place of `key` and `value`.
+
+        Raises:
+            ValueError: Both or neither of `key` and `key_value_dict` are given.
+            TypeError: `parameters` holds something other than tensors.
+        """
         if (key is None) == (key_value_dict is None):
             raise ValueError("give either a key and a value, or key_value_dict")
         params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
@@ -99,7 +130,16 @@ class GlobalOptimManager:
     def register_module_override(
         self, module: nn.Module, param_name: str, config: Mapping[str, Any]
     ) -> None:
-        """Override settings for whichever parameter `module` has under `param_name`."""
+        """Override settings for a module's parameter, even if that is replaced later.
+
+        Args:
+            module: The module that has the parameter.
+            param_name: The parameter's name in it, such as `"weight"`.
+            config: The settings, such as `{"optim_bits": 32}`.
+
+        Raises:
+            ValueError: The module has no such parameter.
+        """
         if not isinstance(getattr(module, param_name, None), Tensor):
             raise ValueError(f"{type(module).__name__} has no parameter {param_name!r}")
         self._by_module.setdefault(module, {}).setdefault(param_name, {}).update(config)

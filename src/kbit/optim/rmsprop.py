@@ -12,7 +12,15 @@ from kbit.optim.stepwise import Stepwise
 
 
 class RMSprop(Stepwise):
-    """`torch.optim.RMSprop`. If it is centered, `state1` is the variance."""
+    """RMSprop, as in `torch.optim`: divides the gradient by its running root mean square.
+
+    The other arguments are those of `Adam`, but weight decay is added to the gradient.
+
+    Args:
+        alpha: The decay rate of the running mean square.
+        momentum: The momentum factor, or 0 for none.
+        centered: Use the gradient's variance in place of its mean square.
+    """
 
     optimizer_name = "rmsprop"
     _slots = (
@@ -46,7 +54,18 @@ class RMSprop(Stepwise):
 
 
 class Adagrad(Stepwise):
-    """`torch.optim.Adagrad`."""
+    """Adagrad, as in `torch.optim`: divides the gradient by the root of its sum of squares so far.
+
+    The other arguments are those of `Adam`, but weight decay is added to the gradient.
+
+    Args:
+        lr_decay: The learning rate is divided by `1 + (step - 1) * lr_decay`.
+        initial_accumulator_value: What the sum of squares starts from.
+
+    References:
+        Duchi et al., "Adaptive Subgradient Methods for Online Learning and Stochastic
+        Optimization", 2011.
+    """
 
     optimizer_name = "adagrad"
     _slots = (Slot(1, "sum", divisor=True, initial="initial_accumulator_value"),)

@@ -13,23 +13,16 @@ Settings = Mapping[str, Any]
 
 
 class Options(TypedDict, total=False):
-    """Keyword arguments of every optimizer. All but `args` may also be set per group."""
+    """Keyword arguments of every optimizer. The docstring of `kbit.optim` describes them."""
 
     optim_bits: int
-    """8 or 32."""
     min_8bit_size: int
-    """A parameter with fewer values has 32-bit state."""
     is_paged: bool
-    """Keep state in host memory where the GPU has no room for it."""
     percentile_clipping: int
-    """Clip each gradient at this percentile of its last 100 norms. 100 is off."""
     block_wise: bool
-    """If False, 8-bit state has the same scale throughout a tensor."""
     maximize: bool
     stochastic_rounding: bool
-    """Round bfloat16 parameters without bias, so that small updates add up."""
     args: Any
-    """An object whose attributes replace the arguments of the same names."""
 
 
 DEFAULTS: Options = {

@@ -32,7 +32,15 @@ class _Momentum(Stepwise):
 
 
 class SGD(_Momentum):
-    """`torch.optim.SGD`."""
+    """Stochastic gradient descent, as in `torch.optim`.
+
+    The other arguments are those of `Adam`, but weight decay is added to the gradient.
+
+    Args:
+        momentum: The momentum factor. With 0, there is no state to quantize.
+        dampening: The share of each gradient that is left out of the momentum.
+        nesterov: Use Nesterov momentum, which allows no dampening.
+    """
 
     def __init__(
         self,
@@ -48,12 +56,16 @@ class SGD(_Momentum):
 
 
 class LARS(_Momentum):
-    """SGD's direction, scaled to `max_unorm` times the norm of its parameter.
+    """`SGD` for large batches: a trust ratio scales each update by the norm of its parameter.
 
     Args:
-        max_unorm: The trust coefficient. 0 turns the scaling off.
-        trust_clip: Only ever scale down, as bitsandbytes does. False is the rule as You et al.
-            give it in "Large Batch Optimization for Deep Learning", 2020.
+        max_unorm: The trust coefficient. Before `lr` applies, the update is scaled to this times
+            the parameter's norm. 0 turns the scaling off.
+        trust_clip: Only ever scale down, as bitsandbytes does. False is the paper's rule.
+
+    References:
+        You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", 2020,
+        whose form of LARS this is.
     """
 
     optimizer_name = "lars"

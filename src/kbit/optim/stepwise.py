@@ -35,10 +35,10 @@ class MockArgs(SimpleNamespace):
 
 
 class Stepwise(Optimizer):
-    """Its parameters can also be stepped one at a time, and are if a subclass asks for that.
+    """The methods that all of kbit's optimizers have, for subclasses written as for bitsandbytes.
 
-    It asks by overriding `get_config`, `init_state` or `update_step`. Their `gindex` and `pindex`
-    are the index of a group, and of the parameter in it.
+    If a subclass overrides `get_config`, `init_state` or `update_step`, then `step` takes one
+    parameter at a time, which is slower.
     """
 
     optimizer_name: str
@@ -54,15 +54,17 @@ class Stepwise(Optimizer):
 
     @_Lazy
     def is_paged(self) -> bool:
+        """Whether state is paged, unless a group or an override says otherwise."""
         return bool(self.defaults["is_paged"])
 
     @_Lazy
     def mng(self) -> GlobalOptimManager:
+        """The manager of per-parameter overrides."""
         return GlobalOptimManager.get_instance()
 
     @_Lazy
     def name2qmap(self) -> dict[str, Tensor]:
-        """The signed and the unsigned table of 8-bit state."""
+        """The codebooks of 8-bit state: the signed `"dynamic"` and the unsigned `"udynamic"`."""
         tables = {"dynamic": dynamic_code(False).table, "udynamic": dynamic_code(True).table}
         return {name: torch.tensor(table, dtype=torch.float32) for name, table in tables.items()}
 
@@ -71,7 +73,16 @@ class Stepwise(Optimizer):
         vars(self).pop("name2qmap", None)
 
     def get_config(self, gindex: int, pindex: int, group: Settings) -> dict[str, Any]:
-        """One parameter's settings, with its overrides."""
+        """Look up one parameter's settings.
+
+        Args:
+            gindex: The index of its group in `param_groups`.
+            pindex: Its index in that group.
+            group: The group itself.
+
+        Returns:
+            The group's settings, with the parameter's overrides applied.
+        """
         self._follow_args()
         override = self._overrides().get(id(self.param_groups[gindex]["params"][pindex]), {})
         config = {**_ARGS, **group, **override}
@@ -79,10 +90,11 @@ class Stepwise(Optimizer):
         return config
 
     def get_state_buffer(self, p: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return zeros of `dtype`, in the shape and on the device of the parameter `p`."""
         return torch.zeros_like(p, dtype=dtype, memory_format=torch.contiguous_format)
 
     def init_state(self, group: Settings, p: Tensor, gindex: int, pindex: int) -> None:
-        """Give a parameter the state of before its first step."""
+        """Give the parameter `p` its initial state. Other arguments are as in `get_config`."""
         with self._one(group, p, gindex, pindex) as (_, policy, _):
             fresh: dict[str, Any] = {}
             self._checker.storage.conform(local(p), fresh, policy.applied_to(p))
@@ -91,19 +103,19 @@ class Stepwise(Optimizer):
             self.state[p] |= fresh
 
     def update_step(self, group: Settings, p: Tensor, gindex: int, pindex: int) -> None:
-        """Update one parameter by its gradient."""
+        """Update the parameter `p` by its gradient. Other arguments are as in `get_config`."""
         with self._one(group, p, gindex, pindex) as (config, policy, position):
             for roster in self._rosters(config, policy, [p], [p.grad], [position]):
                 self._advance(config, roster)
 
     def check_overrides(self) -> None:
-        """Needless: overrides are looked up in each step."""
+        """Do nothing, since overrides are looked up in each step."""
 
     def to_gpu(self) -> None:
-        """Needless: a step moves state to its parameter's device."""
+        """Do nothing, since a step moves state to its parameter's device."""
 
     def prefetch_state(self, p: Tensor) -> None:
-        """Needless: kernels read paged state where it is."""
+        """Do nothing, since kernels read the paged state of `p` where it is."""
 
     @contextmanager
     def _one(
