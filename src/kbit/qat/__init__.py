@@ -1,4 +1,8 @@
-"""Quantization-aware training: `prepare`, train, `freeze`; and the primitives of Brevitas."""
+"""Quantization-aware training (QAT): `prepare` a model, train it, and `freeze` it.
+
+In training, weights and activations are fake-quantized: they are rounded, but stay in floating
+point, and gradients pass through the rounding. The names of `kbit.qat.brevitas` are here too.
+"""
 
 from kbit.qat import brevitas
 from kbit.qat.activations import calibrate, synchronize

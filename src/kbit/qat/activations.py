@@ -207,16 +207,20 @@ def calibrate(
     batches: Iterable[Any],
     forward: Callable[[nn.Module, Any], object] | None = None,
 ) -> None:
-    """Fit each activation's scale afresh, for the least squared error over all `batches`.
+    """Fit the scale of each quantized activation, for the least squared error on some data.
 
-    The model runs in evaluation mode, with quantized weights and float activations. Nothing else
-    in it changes, and neither does a layer that the batches do not reach.
+    The model runs in evaluation mode, with quantized weights and floating-point activations.
+    Nothing else in it changes, and neither does a layer that the batches do not reach. Without this
+    call, the first training batch sets the scales.
 
     Args:
-        model: A prepared model.
+        model: A model from `prepare`.
         batches: Each is an input, a mapping of keyword arguments, or a tuple or list whose first
             item is the input, as a `DataLoader` gives. A tensor alone is one batch.
         forward: Called with the model and each batch, for any other way of running it.
+
+    Raises:
+        ValueError: The model quantizes no activations, no batch reaches one, or one is not finite.
     """
     if not (quantizers := _input_quantizers(model)):
         raise ValueError("the model quantizes no activations; see prepare(activations=...)")
@@ -245,15 +249,19 @@ def calibrate(
 
 
 def synchronize(model: nn.Module, group: Any = None) -> None:
-    """Take the statistics of activations over all ranks' batches, so that their scales agree.
+    """In distributed training, pool the activation statistics of all ranks, so that scales agree.
 
-    Among several processes, a model raises where it would use statistics without this. With it,
-    `calibrate` is a collective call. So is a layer's training pass while its scale comes from
+    With several processes, a model raises an error where it would use statistics without this. With
+    it, `calibrate` is a collective call. So is a layer's training pass while its scale comes from
     statistics or warms up, and all ranks must then run the same layers.
 
     Args:
-        model: A prepared model, before or after DDP or `fully_shard`.
+        model: A model from `prepare`, before or after DDP or `fully_shard`.
         group: The process group that shares the model; by default, all processes.
+
+    Raises:
+        ValueError: The model is not prepared.
+        RuntimeError: `torch.distributed` is not initialized.
     """
     if not any(isinstance(module, Quantizer) for module in model.modules()):
         raise ValueError("the model has no quantizers; call kbit.qat.prepare first")

@@ -50,24 +50,49 @@ def prepare(
     residuals: Scheme | str | None = _RESIDUALS,
     all_layers: bool = False,
 ) -> QatReport:
-    """Make the linear, convolution and embedding layers train through quantization, in place.
+    """Set a model's linear, convolution and embedding layers up for quantization-aware training.
 
-    Each keeps its identity, parameters and hooks, and gains quantizers. Those have parameters too,
-    so make the optimizer afterwards. After an error, the model is as it was.
+    It works in place. Each layer keeps its identity, parameters and hooks, and gains quantizers.
+    Those have parameters too, so create the optimizer afterwards. After an error, the model is as
+    it was. With `calibrate` in place of training, this gives post-training static quantization.
 
     Args:
         model: Any module, new or pretrained.
-        weights: A `Scheme` or a format's name. None leaves layers float unless overridden.
-        activations: The same for each quantized layer's input, which by default stays float.
-        overrides: From the name of a layer or of a module around it, with wildcards, to a scheme
-            for the weights, None for a float layer, or a dict with `"weights"`, `"activations"` or
-            both. Later entries win.
+        weights: A `Scheme` or a format's name. None leaves layers in floating point unless they are
+            overridden.
+        activations: The same for each quantized layer's input. The default is weight-only.
+        overrides: Maps the name of a layer or of a module around it, with wildcards, to a scheme
+            for the weights, to None for floating point, or to a dict with `"weights"`,
+            `"activations"` or both. Later entries win.
         example: An input, a tuple of arguments or a mapping of keyword arguments, on which to trace
-            the model for integer inference. BatchNorm is then folded, biases are integers, and
+            the model for integer-only inference. BatchNorm is then folded, biases are integers, and
             activations are quantized between layers too.
         residuals: With `example`, the scheme at residual sums, concatenations, pooling and the
-            outputs of convolutions. None leaves those float.
+            outputs of convolutions. The default is int8 with a zero point. None leaves those in
+            floating point.
         all_layers: Also quantize `MultiheadAttention`, `LSTM`, `GRU` and transposed convolutions.
+
+    Returns:
+        A report of each layer's schemes, and of the layers that were skipped and why.
+
+    Raises:
+        ValueError: A scheme is invalid, an override matches nothing, or nothing would be quantized.
+
+    Examples:
+        >>> import kbit, torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(16, 4))
+        >>> report = kbit.qat.prepare(model, weights="int4", activations="int8")  # W4A8
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> model(torch.randn(8, 16)).square().mean().backward()
+        >>> optimizer.step()
+        >>> report = kbit.qat.freeze(model)
+        >>> type(model[0]).__name__
+        'QuantLinear'
+
+    References:
+        - Esser et al., "Learned Step Size Quantization" (LSQ), 2020.
+        - Jacob et al., "Quantization and Training of Neural Networks for Efficient
+          Integer-Arithmetic-Only Inference", 2018.
     """
     check_model(model)
     if weights is None and not overrides:

@@ -27,11 +27,23 @@ from kbit.tree.selection import SkippedLayer, select
 
 
 def freeze(model: nn.Module) -> QatReport:
-    """Pack each training layer into a `QuantLinear`, `QuantConv*` or `QuantEmbedding`, in place.
+    """End quantization-aware training: replace each prepared layer by a quantized one, in place.
 
-    The packed weights equal `quantized_weight()` exactly, times the factors of a folded BatchNorm,
-    and inputs are rounded as they were in evaluation. The float weights are gone afterwards: to
-    train on, keep a copy. After an error, the model is as it was.
+    The new layers are `kbit.nn.QuantLinear`, `QuantConv*` and `QuantEmbedding`. Their weights equal
+    `quantized_weight()` exactly, times the factors of a folded BatchNorm, and they round their
+    inputs as in evaluation mode. The floating-point weights are gone afterwards: to train on, keep
+    a copy. After an error, the model is as it was.
+
+    Args:
+        model: A model from `prepare`, or one built of this package's layers.
+
+    Returns:
+        A report of each layer's format, and of the model's size before and after.
+
+    Raises:
+        ValueError: No layer is prepared, or a weight or scale is not finite.
+        RuntimeError: An activation's scale is not set yet; train or `calibrate` first.
+        TypeError: A layer has a `forward` of its own, or a parametrized weight.
     """
     check_model(model)
     if not (found := training_layers(model)):

@@ -56,7 +56,7 @@ class TrainingLayer(nn.Module):
             self.input_quantizer.train(self.training)
 
     def quantized_weight(self) -> Tensor:
-        """The values that the layer computes with, and that `freeze` packs."""
+        """Return the fake-quantized weight, which the layer computes with and `freeze` stores."""
         quantizer: Any = self._modules["weight_quantizer"]
         if self._norm is None:
             return quantizer(self._by_channel())  # type: ignore[no-any-return]
@@ -149,14 +149,25 @@ def obstacle(layer: nn.Module) -> str | None:
 
 
 class Linear(TrainingLayer, nn.Linear):
-    """`nn.Linear`, with the keywords `weights` and `activations`.
+    """`nn.Linear` for quantization-aware training. `prepare` makes these from ordinary layers.
 
-    >>> import torch
-    >>> Linear(8, 2, weights="ternary", activations="int4")(torch.randn(3, 8)).shape
-    torch.Size([3, 2])
+    Args:
+        *args: For `nn.Linear`.
+        weights: A `Scheme` or a format's name, for the weight.
+        activations: The same for the input. None leaves it in floating point.
+        **kwargs: For `nn.Linear`.
+
+    Raises:
+        ValueError: A scheme is invalid.
+
+    Examples:
+        >>> import kbit, torch
+        >>> kbit.qat.Linear(8, 2, weights="ternary", activations="int4")(torch.randn(3, 8)).shape
+        torch.Size([3, 2])
     """
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer to `input`, with fake quantization."""
         return F.linear(self._rounded(input), self.quantized_weight(), self._bias())
 
     def _with_fixed_weight(self) -> Callable[[Tensor], Tensor]:
@@ -184,20 +195,21 @@ class _Conv(TrainingLayer):
     bias: Any
 
     def forward(self, input: Tensor) -> Tensor:
+        """Convolve `input`, with fake quantization."""
         x = self._rounded(input)
         return convolve(type(self), self, x, self.quantized_weight(), self._bias())
 
 
 class Conv1d(_Conv, nn.Conv1d):
-    """`nn.Conv1d`, with the keywords `weights` and `activations`."""
+    """`nn.Conv1d`, with the `weights` and `activations` of `Linear`."""
 
 
 class Conv2d(_Conv, nn.Conv2d):
-    """`nn.Conv2d`, with the keywords `weights` and `activations`."""
+    """`nn.Conv2d`, with the `weights` and `activations` of `Linear`."""
 
 
 class Conv3d(_Conv, nn.Conv3d):
-    """`nn.Conv3d`, with the keywords `weights` and `activations`."""
+    """`nn.Conv3d`, with the `weights` and `activations` of `Linear`."""
 
 
 class _ConvTranspose(TrainingLayer):
@@ -207,26 +219,32 @@ class _ConvTranspose(TrainingLayer):
         return swap_channels(self.weight, self.groups)
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        """Convolve `input`, with fake quantization. `output_size` is as in PyTorch."""
         x, weight = self._rounded(input), swap_channels(self.quantized_weight(), self.groups)
         return convolve_transposed(self, x, weight, self._bias(), output_size)
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
-    """`nn.ConvTranspose1d`, with the keywords `weights` and `activations`."""
+    """`nn.ConvTranspose1d`, with the `weights` and `activations` of `Linear`."""
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
-    """`nn.ConvTranspose2d`, with the keywords `weights` and `activations`."""
+    """`nn.ConvTranspose2d`, with the `weights` and `activations` of `Linear`."""
 
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
-    """`nn.ConvTranspose3d`, with the keywords `weights` and `activations`."""
+    """`nn.ConvTranspose3d`, with the `weights` and `activations` of `Linear`."""
 
 
 class Embedding(TrainingLayer, nn.Embedding):
-    """`nn.Embedding`, with the keyword `weights`. A channel is a row."""
+    """`nn.Embedding`, with the `weights` of `Linear`. Per-channel means a scale for each row.
+
+    Raises:
+        ValueError: `activations`, `max_norm` or `sparse` is set.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
+        """Return the fake-quantized rows at the indices `input`."""
         table = self.quantized_weight()
         return F.embedding(input, table, self.padding_idx, None, 2.0, self.scale_grad_by_freq)
 
@@ -262,4 +280,4 @@ def unsuited(layer: nn.Module, all_layers: bool = False) -> str | None:
         return obstacle(layer)
     if isinstance(layer, (*TWINS, *UNFUSED)) or is_linear(layer):
         return f"{kind} is a subclass, which may use its weight in other ways"
-    return f"{kind} is no linear, convolution or embedding layer"
+    return f"{kind} is not a linear, convolution or embedding layer"

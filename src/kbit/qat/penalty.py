@@ -13,9 +13,18 @@ _KINDS: dict[str, type[Quantizer]] = {"weights": WeightQuantizer, "activations":
 
 
 def size_penalty(model: nn.Module, of: Literal["weights", "activations"] = "weights") -> Tensor:
-    """The mean of the learned widths in bits, each weighted by how many values it applies to.
+    """Compute the loss term that drives learned bit widths down. Add a multiple of it to the loss.
 
-    Add a multiple of it to the loss. Activations count by their size in the last forward pass.
+    Args:
+        model: A model that was prepared with `Scheme(..., learn_bits=True)`.
+        of: `"weights"` or `"activations"`. Activations count by their size in the last forward
+            pass.
+
+    Returns:
+        The mean of the learned widths in bits, each weighted by how many values it applies to.
+
+    Raises:
+        ValueError: No such width is learned.
     """
     if of not in _KINDS:
         raise ValueError(f"a penalty is of 'weights' or 'activations', not {of!r}")

@@ -10,10 +10,16 @@ from kbit.tree.selection import SkippedLayer
 
 @dataclass(frozen=True)
 class QatReport:
-    """`quantized` describes each layer, by name. Byte counts cover the whole model.
+    """The result of `prepare` or `freeze`. Print it for a summary.
 
-    With an `example`, `folded` gives the layer that each BatchNorm folds into, `rounded` describes
-    the quantizers between layers, and `notes` says what could not be traced, folded or rounded.
+    Attributes:
+        quantized: A description of each layer's weights and activations, by the layer's name.
+        skipped: A record for each layer that stays in floating point, with the reason.
+        bytes_before: The size of the whole model before the call.
+        bytes_after: Its size afterwards.
+        folded: In a traced model, the layer that each BatchNorm folds into.
+        rounded: In a traced model, a description of each quantizer between layers.
+        notes: Each module that could not be traced, folded or quantized, with the reason.
     """
 
     quantized: Mapping[str, str]

@@ -24,19 +24,31 @@ GRIDS |= _GGUF
 
 @dataclass(frozen=True)
 class Scheme:
-    """Wherever one is expected, a format's name stands for its defaults.
+    """How a weight or an activation is quantized in training.
+
+    Wherever a scheme is expected, a format's name stands for its defaults.
 
     Args:
-        format: `"binary"`, `"ternary"`, `"int2"` to `"int8"`, or for weights `"nf4"`, or GGUF's
-            `"q4_0"`, `"q5_0"` or `"q8_0"`. The ending `"-fp16"` or `"-bf16"` trains a weight with
-            the 16-bit scales that other runtimes store.
-        granularity: What shares a scale: the `"tensor"`, an output `"channel"`, or a block of this
-            many values. Weights default to channels. An activation has one scale.
-        zero_point: Shift the integers to fit values that are not centred on zero.
-        scale: `"learned"` starts at the least squared error and trains. `"statistics"` follows the
-            values and adds no parameter.
-        learn_bits: Train the width too, between 2 and 8 bits; see `size_penalty`.
-        signed: For activations. By default, they are unsigned if calibration finds none below 0.
+        format: `"binary"`, `"ternary"` or `"int2"` to `"int8"`. For weights also `"nf4"`, or GGUF's
+            `"q4_0"`, `"q5_0"` or `"q8_0"`. The suffix `"-fp16"` or `"-bf16"` on one of the first
+            group trains a weight with the 16-bit scales that other runtimes store.
+        granularity: `"channel"` for per-channel scales, `"tensor"` for per-tensor, or a group size.
+            Weights default to per-channel. Activations are always per-tensor.
+        zero_point: Asymmetric quantization: shift the integers to fit values that are not centred
+            on zero.
+        scale: `"learned"` starts at the least squared error and is trained (LSQ). `"statistics"`
+            follows the values and adds no parameter.
+        learn_bits: Train the bit width too, between 2 and 8; see `size_penalty`.
+        signed: Whether activations have negative levels. By default they do if calibration finds a
+            value below 0.
+
+    Raises:
+        ValueError: The format is unknown, or the options do not go together.
+
+    Examples:
+        >>> from kbit.qat import Scheme
+        >>> print(Scheme("int4", granularity=128, zero_point=True))
+        int4 (blocks of 128, zero point)
     """
 
     format: str

@@ -1,4 +1,11 @@
-"""The primitives of Brevitas, under its names."""
+"""Building blocks for quantizers of your own, with the names and signatures of Brevitas.
+
+They are plain PyTorch modules and functions, which `kbit.qat.freeze` does not know.
+
+A name with `ste` is a straight-through estimator (STE): it has the value of an operation such as
+rounding, but passes the gradient to its input unchanged (Bengio et al., 2013). Each such function
+is also available with the suffix `_impl`.
+"""
 
 from kbit.qat.brevitas.bit_width import *
 from kbit.qat.brevitas.composable import *

@@ -18,7 +18,17 @@ def _check_width(name: str, width: int) -> None:
 
 
 class BitWidthConst(nn.Module):
-    """A fixed width. It is not in the state dict."""
+    """A fixed bit width. It is not in the state dict.
+
+    Args:
+        bit_width: The number of bits.
+        dtype: The dtype of the tensor that holds it.
+        device: That tensor's device.
+
+    Raises:
+        TypeError: `bit_width` is not an int.
+        ValueError: It is below 1.
+    """
 
     value: Tensor
 
@@ -31,14 +41,28 @@ class BitWidthConst(nn.Module):
         self.register_buffer("value", value, persistent=False)
 
     def forward(self) -> Tensor:
+        """Return the bit width, as a scalar tensor."""
         return self.value
 
 
 class BitWidthParameter(nn.Module):
-    """A learned width: `round(abs(bit_width_offset) + min_bit_width)`.
+    """A learned bit width: `round(abs(bit_width_offset) + min_bit_width)`.
 
-    The two `bit_width_offset_*_val` limit that final width. A checkpoint may have the offset, or
-    the width itself as `bit_width`; with `override_pretrained_bit_width`, both are ignored.
+    A checkpoint may have the parameter `bit_width_offset`, or the width itself as `bit_width`.
+
+    Args:
+        bit_width: The initial width.
+        min_bit_width: The width at an offset of zero.
+        restrict_bit_width_impl: Rounds the width. The default is `IntRestrictValue`.
+        bit_width_offset_min_val: A lower limit on the final width.
+        bit_width_offset_max_val: An upper limit on the final width.
+        override_pretrained_bit_width: Ignore the width in a checkpoint that is loaded.
+        dtype: The parameter's dtype.
+        device: The parameter's device.
+
+    Raises:
+        RuntimeError: `bit_width` is below `min_bit_width`.
+        ValueError: No width lies between the limits.
     """
 
     def __init__(
@@ -66,6 +90,7 @@ class BitWidthParameter(nn.Module):
         self.override_pretrained = override_pretrained_bit_width
 
     def forward(self) -> Tensor:
+        """Return the bit width, as a scalar tensor with a gradient."""
         width = abs_binary_sign_grad(self.bit_width_offset) + self.bit_width_base
         return scalar_clamp_ste(self.restrict_bit_width_impl(width), *self._limits)
 

@@ -46,13 +46,23 @@ class _SignQuant(_Delayed):
         return binary_sign_ste(x)
 
     def forward(self, x: Tensor) -> Quantized:
+        """Return `x` fake-quantized in its own dtype, the scale, the zero point and the width."""
         scale = self.scaling_impl(x)
         y = self._result(x, self._levels(x, scale) * scale)
         return y, scale, self.zero_point(), self.bit_width()
 
 
 class BinaryQuant(_SignQuant):
-    """`scale * binary_sign(x)`. The gradient of `x` is multiplied by the scale."""
+    """A 1-bit quantizer: `scale * binary_sign(x)`. The gradient of `x` is multiplied by the scale.
+
+    Args:
+        scaling_impl: Gives the scale when called with `x`, as `ConstScaling` does.
+        signed: Must be True.
+        quant_delay_steps: This many first calls return `x` unrounded.
+
+    Raises:
+        ValueError: `signed` is False, or `quant_delay_steps` is negative.
+    """
 
     def __init__(
         self, scaling_impl: nn.Module, signed: bool = True, quant_delay_steps: int = 0
@@ -63,7 +73,11 @@ class BinaryQuant(_SignQuant):
 
 
 class ClampedBinaryQuant(_SignQuant):
-    """`BinaryQuant` after a clamp to the scale, which stops the gradient beyond it."""
+    """`BinaryQuant` after a clamp to the scale, which stops the gradient beyond it.
+
+    Args:
+        tensor_clamp_impl: The clamp. The default is `TensorClamp`.
+    """
 
     def __init__(
         self,
@@ -79,7 +93,16 @@ class ClampedBinaryQuant(_SignQuant):
 
 
 class TernaryQuant(_SignQuant):
-    """`scale * sign(x)` where `abs(x) > threshold * scale`; elsewhere 0, with no gradient."""
+    """A quantizer to the levels -1, 0 and 1, times a scale.
+
+    The other arguments are those of `BinaryQuant`.
+
+    Args:
+        threshold: Values with `abs(x) <= threshold * scale` become 0, and get no gradient.
+
+    Raises:
+        ValueError: `threshold` is negative.
+    """
 
     def __init__(
         self, scaling_impl: nn.Module, threshold: float, quant_delay_steps: int | None = None
@@ -94,7 +117,16 @@ class TernaryQuant(_SignQuant):
 
 
 class IntQuant(_Delayed):
-    """`(clamp(round(x / scale + zero_point)) - zero_point) * scale`, in float32 or wider."""
+    """A uniform integer quantizer, which is given its scale, zero point and bit width in each call.
+
+    Args:
+        narrow_range: Give up one level: the lowest if signed, and otherwise the highest.
+        signed: Whether there are negative levels.
+        input_view_impl: Reshapes the input first, for example into groups.
+        float_to_int_impl: The rounding. The default is `RoundSte`.
+        tensor_clamp_impl: The clamp to the range of levels. The default is `TensorClamp`.
+        quant_delay_steps: This many first calls return the input unrounded.
+    """
 
     def __init__(
         self,
@@ -112,19 +144,32 @@ class IntQuant(_Delayed):
         self.tensor_clamp_impl = tensor_clamp_impl or TensorClamp()
 
     def min_int(self, bit_width: Tensor) -> Tensor:
+        """Return the lowest level at `bit_width`."""
         return min_int(self.signed, self.narrow_range, _wide(bit_width))
 
     def max_int(self, bit_width: Tensor) -> Tensor:
+        """Return the highest level at `bit_width`."""
         return max_int(self.signed, self.narrow_range, _wide(bit_width))
 
     def to_int(self, scale: Tensor, zero_point: Tensor, bit_width: Tensor, x: Tensor) -> Tensor:
-        """The levels, in floating point."""
+        """Quantize to integer levels, without scaling them back.
+
+        Args:
+            scale: The step between two levels.
+            zero_point: The level that stands for zero.
+            bit_width: The number of bits.
+            x: The values.
+
+        Returns:
+            `clamp(round(x / scale + zero_point))`, in float32 or wider.
+        """
         scaled = _wide(self.input_view_impl(x)) / (scale + (scale == 0)) + zero_point
         bounds = self.min_int(bit_width), self.max_int(bit_width)
         levels: Tensor = self.tensor_clamp_impl(self.float_to_int_impl(scaled), *bounds)
         return levels
 
     def forward(self, scale: Tensor, zero_point: Tensor, bit_width: Tensor, x: Tensor) -> Tensor:
+        """Fake-quantize: `(levels - zero_point) * scale`, with the arguments of `to_int`."""
         return self._result(x, (self.to_int(scale, zero_point, bit_width, x) - zero_point) * scale)
 
 
@@ -134,12 +179,30 @@ def _wide(x: Tensor) -> Tensor:
 
 
 class RescalingIntQuant(nn.Module):
-    """`IntQuant` with its bit width, scale and zero point from the given modules.
+    """A whole integer quantizer, put together from modules for each of its parts.
 
-    >>> from kbit.qat import ConstScaling
-    >>> parts = ConstScaling(1.0), IntScaling(False), ZeroZeroPoint(), BitWidthConst(4)
-    >>> RescalingIntQuant(IntQuant(False, True), *parts)(torch.tensor([-1.0, 0.3, 1.0]))[0]
-    tensor([-1.0000,  0.2500,  0.8750])
+    Args:
+        int_quant: Does the rounding.
+        scaling_impl: Gives the scale, as `ConstScaling` and `ParameterScaling` do.
+        int_scaling_impl: Gives the level at the end of the range, as `IntScaling` does.
+        zero_point_impl: Gives the zero point, as `ZeroZeroPoint` does.
+        bit_width_impl: Gives the bit width, as `BitWidthConst` and `BitWidthParameter` do.
+
+    Raises:
+        ValueError: The range is narrow and has 1 bit, which leaves a single level.
+
+    Examples:
+        >>> import torch
+        >>> from kbit import qat
+        >>> quantizer = qat.RescalingIntQuant(
+        ...     qat.IntQuant(narrow_range=False, signed=True),
+        ...     qat.ConstScaling(1.0),
+        ...     qat.IntScaling(narrow_range=False),
+        ...     qat.ZeroZeroPoint(),
+        ...     qat.BitWidthConst(4),
+        ... )
+        >>> quantizer(torch.tensor([-1.0, 0.3, 1.0]))[0]
+        tensor([-1.0000,  0.2500,  0.8750])
     """
 
     def __init__(
@@ -159,6 +222,7 @@ class RescalingIntQuant(nn.Module):
         self.msb_clamp_bit_width_impl = bit_width_impl  # its name in Brevitas' checkpoints
 
     def forward(self, x: Tensor) -> Quantized:
+        """Return `x` fake-quantized in its own dtype, the scale, the zero point and the width."""
         bit_width, extent = self.msb_clamp_bit_width_impl(), self.int_scaling_impl
         asks = isinstance(extent, IntScaling) and extent.signed is None
         threshold = extent(_wide(bit_width), *([self.int_quant.signed] if asks else []))

@@ -12,10 +12,19 @@ from kbit.qat.brevitas.ste import scalar_clamp_min_ste
 
 
 class ConstScaling(nn.Module):
-    """`max(abs(scaling_init), scaling_min_val) / threshold`. It is not in the state dict.
+    """A fixed scale for a quantizer. It is not in the state dict.
 
-    The three restrictions apply to that range, to the threshold (by default as to the range) and
-    to their quotient.
+    Args:
+        scaling_init: The largest magnitude that the quantizer is to cover: its range.
+        restrict_scaling_impl: Restricts the range, as `PowerOfTwoRestrictValue` does.
+        restrict_threshold_impl: Restricts the `threshold` of a call. By default, as the range.
+        restrict_scale_threshold_impl: Restricts their quotient, the scale.
+        scaling_min_val: A lower limit on the range.
+        dtype: The dtype of the tensor that holds the range.
+        device: That tensor's device.
+
+    Raises:
+        ValueError: `scaling_init` is not finite, or its restriction cannot hold it.
     """
 
     value: Tensor
@@ -42,6 +51,15 @@ class ConstScaling(nn.Module):
         self.register_buffer("value", stored, persistent=False)
 
     def forward(self, x: Tensor | None = None, threshold: Tensor | None = None) -> Tensor:
+        """Compute the scale.
+
+        Args:
+            x: The values to quantize, which are ignored.
+            threshold: The integer level at the end of the range. The default is 1.
+
+        Returns:
+            `max(abs(range), scaling_min_val) / threshold`.
+        """
         scale = self.restrict_scaling_impl(self.value).abs()
         if self.scaling_min_val is not None:
             scale = scalar_clamp_min_ste(scale, self.scaling_min_val)
@@ -57,7 +75,15 @@ def _restricted(value: Tensor, restriction: FloatRestrictValue) -> Tensor:
 
 
 class ParameterScaling(ConstScaling):
-    """As `ConstScaling`, but learned, in the parameter `value`."""
+    """`ConstScaling` with a range that is learned, in the parameter `value`.
+
+    Args:
+        scaling_shape: The parameter's shape, such as `(channels, 1)` for per-channel scales. By
+            default, that of `scaling_init`.
+
+    Raises:
+        RuntimeError: `scaling_init` is neither a scalar nor of that shape.
+    """
 
     def __init__(
         self,
@@ -81,13 +107,20 @@ class ParameterScaling(ConstScaling):
 
 
 class IntScaling(nn.Module):
-    """The level that a range's end falls on. With `signed=None`, the quantizer tells it."""
+    """Gives the integer level at the end of a quantizer's range, such as 128 for 8 signed bits.
+
+    Args:
+        narrow_range: Whether the quantizer gives up one level, as in `IntQuant`.
+        signed: Whether it has negative levels. With None, each call must say so, as those of
+            `RescalingIntQuant` do.
+    """
 
     def __init__(self, narrow_range: bool, signed: bool | None = None) -> None:
         super().__init__()
         self.narrow_range, self.signed = narrow_range, signed
 
     def forward(self, bit_width: Tensor, signed: bool | None = None) -> Tensor:
+        """Return that level for `bit_width`. A `signed` here replaces the constructor's."""
         signed = self.signed if signed is None else signed
         if signed is None:
             raise ValueError("IntScaling needs `signed`, in its constructor or in the call")
@@ -97,7 +130,7 @@ class IntScaling(nn.Module):
 
 
 class ZeroZeroPoint(nn.Module):
-    """The zero point of a symmetric quantizer."""
+    """The zero point of a symmetric quantizer: a scalar 0 of `dtype` on `device`."""
 
     value: Tensor
 
@@ -108,4 +141,5 @@ class ZeroZeroPoint(nn.Module):
     def forward(
         self, x: Tensor | None = None, scale: Tensor | None = None, bit_width: Tensor | None = None
     ) -> Tensor:
+        """Return the zero, whatever `x`, `scale` and `bit_width` are."""
         return self.value

@@ -26,57 +26,63 @@ def _through(x: Tensor, value: Tensor) -> Tensor:
 
 
 def round_ste(x: Tensor) -> Tensor:
-    """Ties go to the even number."""
+    """Round `x` to the nearest whole number, ties to even, with a straight-through gradient."""
     return _through(x, x.round())
 
 
 def ceil_ste(x: Tensor) -> Tensor:
+    """Round `x` up, with a straight-through gradient."""
     return _through(x, x.ceil())
 
 
 def floor_ste(x: Tensor) -> Tensor:
+    """Round `x` down, with a straight-through gradient."""
     return _through(x, x.floor())
 
 
 def round_to_zero_ste(x: Tensor) -> Tensor:
+    """`round_to_zero` with a straight-through gradient."""
     return _through(x, round_to_zero(x))
 
 
 def dpu_round_ste(x: Tensor) -> Tensor:
+    """`dpu_round` with a straight-through gradient."""
     return _through(x, dpu_round(x))
 
 
 def binary_sign_ste(x: Tensor) -> Tensor:
+    """`binary_sign` with a straight-through gradient."""
     return _through(x, binary_sign(x))
 
 
 def ternary_sign_ste(x: Tensor) -> Tensor:
-    """-1, 0 or 1. A NaN gives 0."""
+    """Return the sign of `x` as -1, 0 or 1, with a straight-through gradient. A NaN gives 0."""
     return _through(x, ternary_sign(x))
 
 
 def tensor_clamp_ste(x: Tensor, min_val: Tensor, max_val: Tensor) -> Tensor:
-    """The bounds get no gradient."""
+    """`tensor_clamp` with a straight-through gradient. The bounds get none."""
     return _through(x, tensor_clamp(x, min_val, max_val))
 
 
 def tensor_clamp_ste_(x: Tensor, min_val: Tensor, max_val: Tensor) -> Tensor:
-    """Overwrites `x`, even a parameter."""
+    """`tensor_clamp_ste` in place. It overwrites `x`, even a parameter."""
     x.detach().copy_(tensor_clamp(x, min_val, max_val).detach())
     return x
 
 
 def scalar_clamp_ste(x: Tensor, min_val: float, max_val: float) -> Tensor:
-    """If the bounds cross, the upper one wins."""
+    """`tensor_clamp_ste` with numbers as bounds. If they cross, the upper one wins."""
     return _through(x, torch.clamp(x, min_val, max_val))
 
 
 def scalar_clamp_min_ste(x: Tensor, min_val: float) -> Tensor:
+    """`scalar_clamp_ste` with a lower bound only."""
     return _through(x, x.clamp_min(min_val))
 
 
 def abs_binary_sign_grad(x: Tensor) -> Tensor:
-    """`abs`, with a slope of 1 and not 0 at zero."""
+    """Return the magnitude of `x`, with a gradient of 1 and not 0 at zero."""
     return _through(x * binary_sign(x), x.abs())
 
 
