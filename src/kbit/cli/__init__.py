@@ -26,7 +26,8 @@ __all__ = ["main"]
 _EXPECTED = (ValueError, OSError, ImportError, BackendUnavailableError, torch.OutOfMemoryError)
 
 _app = typer.Typer(
-    help="Quantize models to few bits, and run them.",
+    help="Quantize models to fewer bits, and evaluate, convert and run them.\n\n"
+    "To begin: kbit quantize MODEL --output DIR. For a command's options: kbit COMMAND --help.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -50,28 +50,49 @@ _MODES: dict[str, tuple[Any, Callable[..., Iterator[suite.LayerTiming]], object]
 
 def bench(
     model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="Time this language model instead.")
+        str | None,
+        typer.Argument(
+            metavar="[MODEL]", help="A language model to time, in place of single layers."
+        ),
     ] = None,
     shape: Annotated[
-        list[str] | None, typer.Option(help="A weight, as OUTxIN; with --qat, an MLP's widths.")
+        list[str] | None,
+        typer.Option(
+            help="A weight's shape as OUTxIN, such as 4096x4096; with --qat, an MLP's widths, such "
+            "as 784x256x10. May be repeated."
+        ),
     ] = None,
     rows: Annotated[
-        list[int] | None, typer.Option(min=1, help="Rows of input; with --optim, tensors.")
+        list[int] | None,
+        typer.Option(
+            min=1, help="The batch size; with --optim, the number of tensors. May be repeated."
+        ),
     ] = None,
     format_name: options.FormatName = "nf4",
     block_size: options.BlockSize = None,
     nested: options.Nested = False,
-    dtype: Annotated[str | None, typer.Option(help="[default: bfloat16; CPU: float32]")] = None,
-    codec: Annotated[bool, typer.Option(help="Also time quantize and dequantize.")] = True,
+    dtype: Annotated[
+        str | None,
+        typer.Option(help="The dtype to compute in. [default: by device; float32 on a CPU]"),
+    ] = None,
+    codec: Annotated[
+        bool, typer.Option(help="Also time quantizing and dequantizing a tensor.")
+    ] = True,
     train: Annotated[bool, typer.Option("--train", help="Time int8 training instead.")] = False,
     optim: Annotated[bool, typer.Option("--optim", help="Time AdamW8bit instead.")] = False,
-    qat: Annotated[bool, typer.Option("--qat", help="Time a W4A4 training step instead.")] = False,
+    qat: Annotated[
+        bool, typer.Option("--qat", help="Time W4A4 quantization-aware training instead.")
+    ] = False,
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     device: options.DeviceName = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time a model, or layers beside dense PyTorch and peers. --shape and --rows may repeat."""
+    """Measure the speed of a model, or of single layers.
+
+    Layers are compared with unquantized PyTorch, and with other quantization libraries that are
+    installed.
+    """
     modes = [mode for mode, on in zip(_MODES, (train, optim, qat), strict=True) if on]
     if len(modes) > 1:
         raise ValueError(f"choose one of {' and '.join(modes)}")

@@ -16,7 +16,7 @@ from kbit.ptq import evaluation
 
 def chat(
     model: options.Model,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
     max_tokens: speaker.MaxTokens = 512,
     temperature: speaker.Temperature = 0,
     seed: speaker.Seed = None,
@@ -24,7 +24,10 @@ def chat(
     subfolder: options.Subfolder = None,
     device: options.DeviceName = None,
 ) -> None:
-    """Chat with a model, a line for each message. /clear starts again, and /exit or Ctrl-D ends."""
+    """Chat with a model in the terminal.
+
+    Each line is a message. /clear starts again, and /exit or Ctrl-D ends.
+    """
     network, tokenizer = speaker.open_model(model, revision, subfolder, device, seed)
     if not tokenizer.chat_template:
         raise ValueError(f"{model} has no chat template; try kbit generate")

@@ -29,11 +29,16 @@ def convert(
     output: options.OutputOrFile,
     runtime: options.Runtime = None,
     requantize: Annotated[
-        bool, typer.Option("--requantize", help="Decode the weights and round them again.")
+        bool,
+        typer.Option(
+            "--requantize", help="Dequantize the weights and quantize them again, which adds error."
+        ),
     ] = False,
     format_name: Annotated[
         str | None,
-        options.format_option("--format", help="With --requantize. [default: by runtime]"),
+        options.format_option(
+            "--format", help="The new format, with --requantize. [default: nf4, or by --for]"
+        ),
     ] = None,
     block_size: options.BlockSize = None,
     pre_tokenizer: options.PreTokenizer = None,
@@ -41,7 +46,11 @@ def convert(
     subfolder: options.Subfolder = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a checkpoint in another layout, with the same weights."""
+    """Convert a checkpoint for another runtime.
+
+    Every weight keeps its value, unless you give --requantize. Without --for or a .gguf output,
+    the result is kbit's usual checkpoint.
+    """
     if not requantize and (format_name or block_size):
         raise ValueError("--format and --block-size round the weights again; add --requantize")
     runtime = runtimes.runtime_of(runtime, output)

@@ -20,7 +20,10 @@ _PACKAGES = ("torch", "triton", "cuda-bindings", "safetensors", "transformers", 
 
 
 def doctor(as_json: options.Json = False) -> None:
-    """Show versions, devices and backends, and try each kind of kernel on each device."""
+    """Check the installation.
+
+    It shows versions, devices and backends, and tries each kind of kernel on each device.
+    """
     statuses = {name: dispatch.status(name) for name in dispatch.BACKENDS}
     backends = {
         name: {"available": status.backend is not None, "detail": status.detail}
@@ -50,7 +53,7 @@ def doctor(as_json: options.Json = False) -> None:
         )
         terminal.show(f"\nKBIT_BACKEND forces {forced}\n" if forced else "")
         terminal.show_table(
-            ["Device", "Name", "Backend at one row", "Check"],
+            ["Device", "Name", "Backend at batch size 1", "Check"],
             [(name, *found.values()) for name, found in devices.items()],
             numeric=False,
         )

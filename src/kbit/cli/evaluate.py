@@ -19,18 +19,24 @@ _MOST_TOKENS = 2**18
 
 def evaluate(
     first: Annotated[
-        str, typer.Argument(metavar="ORIGINAL", help="A folder, a GGUF file, or a name on the Hub.")
+        str, typer.Argument(metavar="ORIGINAL", help=f"The original model: {options.SOURCES}")
     ],
-    second: Annotated[str, typer.Argument(metavar="MODEL", help="Likewise.")],
+    second: Annotated[
+        str, typer.Argument(metavar="MODEL", help="The quantized model, given in the same way.")
+    ],
     text: options.Text = None,
     inputs: options.Inputs = None,
     tokens: Annotated[
-        int, typer.Option(min=2, max=_MOST_TOKENS, help="How much of the text to use.")
+        int, typer.Option(min=2, max=_MOST_TOKENS, help="How many tokens of the text to use.")
     ] = evaluation.MAX_TOKENS,
     device: options.DeviceName = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare a quantized model with its original. In either order, that is the less quantized."""
+    """Compare a quantized model with its original.
+
+    For a language model, it reports perplexity, KL divergence and how often the likeliest token
+    stays the same. The two may come in either order: the less quantized counts as the original.
+    """
     if text and inputs:
         raise ValueError("give --text or --inputs, not both")
     target, given = options.parse_device(device), text or inputs

@@ -10,11 +10,16 @@ from kbit.ptq import evaluation
 
 def generate(
     model: options.Model,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A message or an opening.")],
+    prompt: Annotated[
+        str,
+        typer.Argument(metavar="PROMPT", help="A message to a chat model, or a text to continue."),
+    ],
     max_tokens: speaker.MaxTokens = 128,
     temperature: speaker.Temperature = 0,
     seed: speaker.Seed = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt as it is, without the chat template.")
+    ] = False,
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
     device: options.DeviceName = None,

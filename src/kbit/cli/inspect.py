@@ -16,7 +16,7 @@ def inspect(
     subfolder: options.Subfolder = None,
     as_json: options.Json = False,
 ) -> None:
-    """List a checkpoint's layers with their formats, bytes and bits per weight."""
+    """List a checkpoint's layers with their formats and sizes."""
     items, by_format = inventory(hub.locate(model, revision, subfolder)), defaultdict(list)
     for item in items:
         by_format[item.format].append(item)

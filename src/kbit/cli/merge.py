@@ -22,23 +22,31 @@ def merge(
         list[str],
         typer.Argument(
             metavar="[MODEL] ADAPTER",
-            help="Paths, or names on the Hub. MODEL is by default the one that ADAPTER names.",
+            help="The base model and its peft adapter, as paths or names on the Hugging Face Hub. "
+            "Without MODEL, the one in the adapter's configuration is used.",
         ),
     ],
     output: options.OutputOrFile,
     requantize: Annotated[
-        bool, typer.Option("--requantize", help="Keep each layer's format, and do not go to float.")
+        bool,
+        typer.Option(
+            "--requantize", help="Keep the result quantized. By default it is in floating point."
+        ),
     ] = False,
     original: Annotated[
-        str | None, typer.Option(help="The float model that was quantized, to add the update to.")
+        str | None,
+        typer.Option(
+            help="The unquantized model that MODEL was made from. The adapter is then merged into "
+            "its weights, which is more accurate with --requantize."
+        ),
     ] = None,
     pre_tokenizer: options.PreTokenizer = None,
     revision: options.Revision = None,
     subfolder: options.Subfolder = None,
-    device: options.DeviceName = "cpu",
+    device: Annotated[str | None, typer.Option(help=options.DEVICES)] = "cpu",
     as_json: options.Json = False,
 ) -> None:
-    """Merge a LoRA adapter into its quantized or float model, and save that."""
+    """Merge a LoRA adapter into its base model, and save the result."""
     if len(sources) > 2:
         raise ValueError(f"expected a model and an adapter, not {len(sources)} names")
     target, as_gguf = options.parse_device(device), output.suffix.lower() == ".gguf"

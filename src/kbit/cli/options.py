@@ -17,32 +17,69 @@ from kbit.layouts.header import DTYPES_BY_NAME
 
 # llama.cpp spells its types in capitals.
 format_option = functools.partial(typer.Option, callback=lambda name: name and name.lower())
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file, or a name on the Hub.")
-]
-FORMATS = "nf4, fp4, int8, nf3, mxfp4, nvfp4, fp8, int2 to int6, ternary, binary, or a GGUF type."
+SOURCES = "a folder, a GGUF file, or a name on the Hugging Face Hub."
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=f"The model: {SOURCES}")]
+FORMATS = (
+    "How weights are stored: nf4, fp4, int8, nf3, mxfp4, nvfp4, fp8, int2 to int6, ternary, "
+    "binary, or a GGUF type such as q4_k."
+)
 FormatName = Annotated[str, format_option("--format", help=FORMATS)]
-BlockSize = Annotated[int | None, typer.Option(help="Weights per scale. [default: by format]")]
-Nested = Annotated[bool, typer.Option("--nested", help="Store scales in 8 bits.")]
-Output = Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")]
+BlockSize = Annotated[
+    int | None,
+    typer.Option(help="The group size: how many weights share a scale. [default: by format]"),
+]
+Nested = Annotated[
+    bool, typer.Option("--nested", help="Double quantization: store the scales in 8 bits.")
+]
+Output = Annotated[
+    Path, typer.Option("--output", "-o", help="Where to save: a new or empty folder.")
+]
 OutputOrFile = Annotated[
-    Path, typer.Option("--output", "-o", help="A new or empty folder, or a new .gguf file.")
+    Path,
+    typer.Option(
+        "--output", "-o", help="Where to save: a new or empty folder, or a new .gguf file."
+    ),
 ]
 Runtime = Annotated[
     str | None,
-    typer.Option("--for", metavar="RUNTIME", help="vllm, llama.cpp or transformers: what runs it."),
+    typer.Option(
+        "--for",
+        metavar="RUNTIME",
+        help="What will run the result: vllm, llama.cpp or transformers. "
+        "The format and the file layout are chosen to suit it.",
+    ),
 ]
 PreTokenizer = Annotated[
-    str | None, typer.Option(help="For GGUF, llama.cpp's name for it. [default: recognised]")
+    str | None,
+    typer.Option(
+        help="For GGUF: llama.cpp's name for how the tokenizer splits text, such as llama-bpe. "
+        "[default: detected]"
+    ),
 ]
-Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
-Subfolder = Annotated[str | None, typer.Option(help="The folder within MODEL that has it.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of MODEL on the Hub.")]
+Subfolder = Annotated[
+    str | None, typer.Option(help="The folder within MODEL that has the weights, such as unet.")
+]
+DEVICES = "Where to compute: cpu, cuda, cuda:N, mps or xpu."
 DeviceName = Annotated[
-    str | None, typer.Option(help="cpu, cuda, cuda:N, mps or xpu. [default: CUDA if there is one]")
+    str | None,
+    typer.Option(help=f"{DEVICES} [default: cuda if available]"),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Text = Annotated[Path | None, typer.Option(help="Evaluate on this file, folder or dataset.")]
-Inputs = Annotated[Path | None, typer.Option(help="Evaluate on these images, recordings or texts.")]
+Text = Annotated[
+    Path | None,
+    typer.Option(
+        help="The text to evaluate on: a file, a folder or a dataset on the Hub. "
+        "[default: a built-in text]"
+    ),
+]
+Inputs = Annotated[
+    Path | None,
+    typer.Option(
+        help="If the model does not generate text: a file or folder of images, recordings or "
+        "texts to evaluate on. [default: a built-in sample]"
+    ),
+]
 
 
 def parse_size(text: str) -> float:

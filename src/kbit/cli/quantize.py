@@ -43,40 +43,83 @@ def quantize(
         options.format_option("--format", help=f"{options.FORMATS} [default: nf4, or by --for]"),
     ] = None,
     method: Annotated[
-        str, typer.Option(help="rtn, search, or the calibrated gptq (with --for) and distill.")
+        str,
+        typer.Option(
+            help="How weights are rounded, from fastest to most accurate: rtn (round to nearest), "
+            "search (for better scales), or with calibration data gptq and distill. With --for "
+            "or a .gguf output, the default is gptq."
+        ),
     ] = "search",
-    bits: Annotated[float | None, typer.Option(help="Mix formats to meet this average.")] = None,
-    size: Annotated[str | None, typer.Option(help="Or to meet this file size, as in 4GB.")] = None,
-    calibration: Annotated[
-        Path | None, typer.Option(help="A text to calibrate on. [default: the model's own]")
+    bits: Annotated[
+        float | None,
+        typer.Option(
+            help="Mixed precision: choose each layer's format to average this many bits per weight."
+        ),
     ] = None,
-    calibration_tokens: Annotated[int | None, typer.Option(help="How much of it to use.")] = None,
+    size: Annotated[
+        str | None, typer.Option(help="Mixed precision to fit a file size, such as 4GB or 700MiB.")
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(
+            help="Calibration data for gptq, distill, --bits and --size: a text file, a folder or "
+            "a dataset on the Hub. [default: text that the model generates]"
+        ),
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None, typer.Option(help="How many tokens to calibrate on.")
+    ] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Continue a run that was cut off.")
+        bool,
+        typer.Option(
+            "--resume", help="Continue an interrupted calibrated run with the same options."
+        ),
     ] = False,
     block_size: options.BlockSize = None,
     nested: options.Nested = False,
-    threshold: Annotated[float | None, typer.Option(help="For int8 outliers. [default: 6]")] = None,
-    activations: Annotated[
-        str | None, typer.Option(help="fp8, for W8A8 with --format fp8.")
+    threshold: Annotated[
+        float | None,
+        typer.Option(
+            help="For int8 (LLM.int8): input features that reach this magnitude stay in floating "
+            "point. 0 turns that off. [default: 6]"
+        ),
     ] = None,
-    skip: Annotated[list[str] | None, typer.Option(help="A module to leave in float.")] = None,
-    head: Annotated[str | None, options.format_option(help="A format for the output head.")] = None,
+    activations: Annotated[
+        str | None,
+        typer.Option(help="Quantize activations too (W8A8). Only fp8, with --format fp8."),
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Modules to leave in floating point, by name or pattern, such as layers.0 or "
+            "'*_proj'. May be repeated."
+        ),
+    ] = None,
+    head: Annotated[
+        str | None, options.format_option(help="Quantize the output head too, to this format.")
+    ] = None,
     embeddings: Annotated[
-        str | None, options.format_option(help="A format for the embeddings.")
+        str | None, options.format_option(help="Quantize the embeddings too, to this format.")
     ] = None,
     convolutions: Annotated[
-        str | None, options.format_option(help="A format for the convolutions.")
+        str | None, options.format_option(help="Quantize convolutions too, to this format.")
     ] = None,
     override: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATTERN=FORMAT", help="A format, or float, for some modules."),
+        typer.Option(
+            metavar="PATTERN=FORMAT",
+            help="Another format, or float, for the modules that match, such as down_proj=int8. "
+            "May be repeated.",
+        ),
     ] = None,
     text: options.Text = None,
     inputs: options.Inputs = None,
-    no_eval: Annotated[bool, typer.Option("--no-eval", help="Only quantize and save.")] = False,
+    no_eval: Annotated[
+        bool, typer.Option("--no-eval", help="Skip the comparison with the original.")
+    ] = False,
     plot_file: Annotated[
-        Path | None, typer.Option("--plot", help="Draw each layer's error.")
+        Path | None,
+        typer.Option("--plot", help="Plot each layer's error to this .png, .svg or .pdf file."),
     ] = None,
     pre_tokenizer: options.PreTokenizer = None,
     revision: options.Revision = None,
@@ -84,7 +127,7 @@ def quantize(
     device: options.DeviceName = None,
     as_json: options.Json = False,
 ) -> None:
-    """Quantize a Hugging Face model, save it, and compare it with the original."""
+    """Quantize a model, save it, and compare it with the original."""
     asked: dict[str, Any] = {"format": format_name, "block_size": block_size, "bits": bits}
     asked |= {"nested": nested or None, "method": method, "threshold": threshold}
     asked |= {"skip": skip or (), "overrides": _parse_overrides(override or ())}
@@ -105,7 +148,9 @@ def quantize(
             f"{'--text' if text else '--inputs'} is for the evaluation, which --no-eval turns off"
         )
     if calibration and not recipe.needs_data:
-        raise ValueError(f"--calibration is for gptq, distill and --bits; {method} uses none")
+        raise ValueError(
+            f"--calibration is for gptq, distill, --bits and --size; {method} uses none"
+        )
     if plot_file:
         plot.check(plot_file)
     options.quiet_transformers()
@@ -250,7 +295,8 @@ def _parse_overrides(given: Sequence[str]) -> dict[str, str | None]:
 def _check_apart(material: str, content: str) -> None:
     if material[:_OPENING_SIZE] in content or content[:_OPENING_SIZE] in material:
         raise ValueError(
-            "the calibration text overlaps the evaluation text, which would flatter it"
+            "the calibration text overlaps the evaluation text, so the results would look too "
+            "good; give another --calibration or --text"
         )
 
 

@@ -12,9 +12,11 @@ from kbit.model import load, optimize
 from kbit.ptq import evaluation
 from kbit.tree.running import working_dtype
 
-MaxTokens = Annotated[int, typer.Option(min=1, help="New tokens at most.")]
-Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
-Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+MaxTokens = Annotated[int, typer.Option(min=1, help="The most tokens to generate.")]
+Temperature = Annotated[
+    float, typer.Option(min=0, help="The sampling temperature. 0 always takes the likeliest token.")
+]
+Seed = Annotated[int | None, typer.Option(help="A random seed, which makes sampling repeatable.")]
 
 
 def open_model(
