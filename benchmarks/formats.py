@@ -18,6 +18,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
+import report
+import tables
 import torch
 from torch import Tensor, nn
 
@@ -35,14 +37,14 @@ from kbit.kernels.reference.rounding import rounded_to_fp8
 from kbit.kernels.triton import fp8_matmul
 
 DEVICE, DTYPE, TOLERANCE = torch.device("cuda"), torch.bfloat16, 2**-7
-SYMMETRIC, W8A8 = "int4", "fp8_w8a8"
-NAMES = [SYMMETRIC, "affine4", "int4-bf16:128", "uint4-fp16:128", "uint4-fp16:32", *GGUF_PRESETS]
+W8A8 = "fp8_w8a8"
+NAMES = ["int4", "affine4", "int4-bf16:128", "uint4-fp16:128", "uint4-fp16:32", *GGUF_PRESETS]
 NAMES += ["uint4-fp16-actorder:128", "uint8-fp16:128", "fp8_tiles", W8A8]
 ROTATED_BYTES = 2**28
+SHAPE, ROWS = (14336, 4096), [1, 8, 16, 64, 256, 4096]
 
 Shape = tuple[int, int]
-Times = dict[int, float]
-"""Microseconds, by rows."""
+Row = dict[str, Any]
 
 
 def format_of(name: str, width: int) -> Format:
@@ -102,56 +104,32 @@ def chosen(rows: int, shape: Shape, format: Format) -> Kernel | None:
     return many_rows.choose(*case) or few_rows.choose(*case)
 
 
-def compare(names: Sequence[str], shape: Shape, inputs: dict[int, Tensor]) -> bool:
-    """Whether all results were right."""
+def compare(names: Sequence[str], shape: Shape, inputs: dict[int, Tensor]) -> Iterator[Row]:
+    """Speed against the dense layer, whose row has microseconds."""
     formats = {name: format_of(name, shape[1]) for name in names}
     precompile(chosen(rows, shape, each) for each in formats.values() for rows in inputs)
     count = copy_count(math.prod(shape) * DTYPE.itemsize)
     floats = [nn.Linear(*shape[::-1], False, DEVICE, DTYPE) for _ in range(count)]
     dense = {rows: time_of(floats, x) for rows, x in inputs.items()}
-    print_row("Speed against bf16; rows", inputs, "d", "worst error")
-    print_row("bf16, in microseconds", dense.values(), ".1f")
-    times, sizes, all_right = dict[str, Times](), dict[str, int](), True
+    yield {"Rows": "Dense, µs"} | {str(rows): time for rows, time in dense.items()}
     for name, format in formats.items():
         case = Case(format, shape)
-        errors = {rows: case.error(x) for rows, x in inputs.items()}
-        wrong = [f"{rows} rows" for rows, error in errors.items() if not error <= TOLERANCE]
-        wrong += [] if case.decodes_exactly() else ["dequantize"]
-        times[name] = {rows: time_of(case.layers, x) for rows, x in inputs.items()}
-        sizes[name], all_right = case.weight.nbytes, all_right and not wrong
-        note = f"{max(errors.values()):.1e}" + f"  WRONG: {', '.join(wrong)}" * bool(wrong)
-        print_row(name, (dense[rows] / times[name][rows] for rows in inputs), ".2f", note)
-    summarize(formats, dense, times, sizes)
-    return all_right
+        if not (
+            case.decodes_exactly() and all(case.error(x) <= TOLERANCE for x in inputs.values())
+        ):
+            raise AssertionError(f"{name} gives wrong results")
+        speeds = {str(rows): dense[rows] / time_of(case.layers, x) for rows, x in inputs.items()}
+        yield {"Rows": f"`{name}`, {8 * case.weight.nbytes / math.prod(shape):.2f} bits"} | speeds
 
 
-def summarize(
-    formats: dict[str, Format], dense: Times, times: dict[str, Times], sizes: dict[str, int]
-) -> None:
-    if SYMMETRIC in times:
-        print("\n4 bits with zero points or offsets, against symmetric int4, up to 256 rows")
-        for name, format in formats.items():
-            if format.bits == 4 and format._parts.offset.numbers:
-                ratios = (
-                    times[SYMMETRIC][rows] / times[name][rows] for rows in dense if rows <= 256
-                )
-                print_row(name, ratios, ".2f")
-    source = torch.randn(ROTATED_BYTES, dtype=DTYPE, device=DEVICE)
-    bandwidth = 2 * source.nbytes / time_of([torch.empty_like(source).copy_], source)
-    print(f"\nK-quants, share of the floor at {bandwidth / 1e6:.2f} TB/s, up to 8 rows")
-    for name in (name for name in times if name.endswith("_k")):
-        shares = (sizes[name] / bandwidth / times[name][rows] for rows in dense if rows <= 8)
-        print_row(name, shares, ".0%")
-    if W8A8 in times:
-        rows = max(dense)
-        print(f"\nW8A8 in FP8, against bf16 at {rows} rows: {dense[rows] / times[W8A8][rows]:.2f}")
-    few = [(dense[r] / own[r], name, r) for name, own in times.items() for r in own if r <= 16]
-    if few:
-        print("Slowest up to 16 rows: {:.2f} of bf16, {} at {}".format(*min(few)))
+def inputs_for(rows: Iterable[int], width: int) -> dict[int, Tensor]:
+    return {count: torch.randn(count, width).to(DEVICE, DTYPE) for count in rows}
 
 
-def print_row(label: str, values: Iterable[float], style: str, note: str = "") -> None:
-    print(f"{label:26}", *(f"{value:7{style}}" for value in values), note, flush=True)
+@torch.no_grad()
+def formats() -> list[Row]:
+    """For measure.py."""
+    return [*compare(NAMES, SHAPE, inputs_for(ROWS, SHAPE[1]))]
 
 
 def alternatives(rows: int, shape: Shape, format: Format) -> Iterator[Kernel | None]:
@@ -216,8 +194,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*", default=NAMES)
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 16, 64, 256, 4096])
-    parser.add_argument("--shape", nargs=2, type=int, default=[14336, 4096], metavar=("OUT", "IN"))
+    parser.add_argument("--rows", nargs="+", type=int, default=ROWS)
+    parser.add_argument("--shape", nargs=2, type=int, default=SHAPE, metavar=("OUT", "IN"))
     parser.add_argument("--sweep", action="store_true")
     given = parser.parse_args()
     if given.shape[0] % TILE or given.shape[1] % 256:
@@ -227,9 +205,10 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     print(torch.cuda.get_device_name(), "{} x {}".format(*given.shape))
-    inputs = {rows: torch.randn(rows, given.shape[1]).to(DEVICE, DTYPE) for rows in given.rows}
-    run = sweep if given.sweep else compare
-    sys.exit(0 if run(given.names, tuple(given.shape), inputs) else "some results are wrong")
+    case = given.names, tuple(given.shape), inputs_for(given.rows, given.shape[1])
+    if given.sweep:
+        sys.exit(0 if sweep(*case) else "some results are wrong")
+    print(report.markdown(tables.from_rows([*compare(*case)])))
 
 
 if __name__ == "__main__":

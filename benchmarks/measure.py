@@ -4,6 +4,7 @@
 
 Each part is saved in benchmarks/results, from which report.py then rewrites the page. All parts
 need bitsandbytes; some also Brevitas, GemLite, torchao, ONNX Runtime, transformers or peft.
+On a CPU, `generate` includes llama.cpp if its `llama-bench` is on the PATH.
 """
 
 import argparse
@@ -137,6 +138,9 @@ PARTS: dict[str, Callable[[], Any]] = {
     "codec": codec,
     "optimizers": optimizers,
     "qat": qat,
+    "generate": from_module("whole_models", "generate" if ON_GPU else "generate_on_cpu"),
+    "experts": from_module("whole_models", "experts"),
+    "fine_tuning": from_module("training", "fine_tuning"),
 }
 if ON_GPU:
     PARTS |= {
@@ -144,12 +148,22 @@ if ON_GPU:
         "narrow_layers": narrow_layers,
         "gemlite": lambda: layers(NF4, [LARGE], [1, 16, 64], only=[], GemLite=peers.gemlite_int4),
         "training": lambda: plain(suite.time_training((16384, 4096), [16384], torch.half, DEVICE)),
+        "formats": from_module("formats", "formats"),
+        "older_gpus": from_module("older_gpus", "older_gpus"),
+        **{name: from_module("whole_models", name) for name in ("generate_cases", "calibration")},
         **{name: from_module("costs", name) for name in ("first_calls", "growth")},
         **{name: from_module("llama", name) for name in ("eager", "replayed", "qlora")},
         **{name: from_module("llama", name) for name in ("compiled", "compiled_step")},
     }
 else:
     PARTS["instruction_sets"] = from_module("instruction_sets", "each")
+
+
+def save(part: str, figures: Any) -> None:
+    result = {"device": device_name(DEVICE), "torch": torch.__version__, "figures": figures}
+    exact = json.dumps(result, default=list)  # some parts are generators
+    rounded = json.loads(exact, parse_float=lambda text: float(f"{float(text):.5g}"))
+    tables.file(DEVICE.type, part).write_text(json.dumps(rounded) + "\n")
 
 
 def main() -> None:
@@ -161,15 +175,7 @@ def main() -> None:
     logging.disable(logging.WARNING)  # bitsandbytes would spend its time on one in each call
     for part in parts:
         print(part, flush=True)
-        result = {
-            "device": device_name(DEVICE),
-            "torch": torch.__version__,
-            "figures": PARTS[part](),
-        }
-        rounded = json.loads(
-            json.dumps(result), parse_float=lambda text: float(f"{float(text):.5g}")
-        )
-        tables.file(DEVICE.type, part).write_text(json.dumps(rounded) + "\n")
+        save(part, PARTS[part]())
         torch.cuda.empty_cache()
     report.main()
 

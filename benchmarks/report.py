@@ -2,7 +2,8 @@
 
     python benchmarks/report.py
 
-A table follows a comment such as `<!-- table: gpu_layers -->`, which names a function of tables.py.
+A table follows a comment such as `<!-- table: gpu_layers -->`, which names a function of tables.py,
+or such as `<!-- table: cuda-experts -->`, which names a result that is a table already.
 """
 
 import re
@@ -29,9 +30,15 @@ def markdown(table: tables.Table) -> str:
 
 def rewritten(page: str) -> str:
     def table(found: re.Match[str]) -> str:
-        return f"<!-- table: {found[1]} -->\n{markdown(getattr(tables, found[1])())}\n"
+        name = found[1]
+        own = (
+            tables.from_rows(tables.load(*name.split("-")))
+            if "-" in name
+            else getattr(tables, name)()
+        )
+        return f"<!-- table: {name} -->\n{markdown(own)}\n"
 
-    return re.sub(r"<!-- table: (\w+) -->\n(\|.*\n)*", table, page)
+    return re.sub(r"<!-- table: ([\w-]+) -->\n(\|.*\n)*", table, page)
 
 
 def plot_quality(file: Path, model: str = "HuggingFaceTB/SmolLM2-135M") -> None:

@@ -46,8 +46,11 @@ def _speed(timing: Timing | None, name: str = "kbit", eager: bool = False) -> st
 
 
 def _dense(timing: Timing, unit: float = 1, eager: bool = False) -> str:
-    time = times(timing, eager)["dense"] / unit
-    return f"{time:.0f}" if time >= 100 else f"{time:.1f}" if time >= 10 else f"{time:.2f}"
+    return _three_digits(times(timing, eager)["dense"] / unit)
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
 def _of_floor(timing: Timing, bits: float, ceilings: dict[str, float]) -> str:
@@ -55,6 +58,13 @@ def _of_floor(timing: Timing, bits: float, ceilings: dict[str, float]) -> str:
     moving = values * bits / 8 / ceilings["bytes"]
     multiplying = 2 * values * timing["rows"] / ceilings["operations"]
     return f"{max(moving, multiplying) / times(timing)['kbit']:.0%}"
+
+
+def from_rows(rows: list[dict[str, Any]]) -> Table:
+    """For a part that gives its table's rows."""
+    yield [*rows[0]]
+    for row in rows:
+        yield [cell if isinstance(cell, str) else _three_digits(cell) for cell in row.values()]
 
 
 def machines() -> Table:

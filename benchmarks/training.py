@@ -1,7 +1,7 @@
-"""Time a QLoRA step and its peak memory: python benchmarks/training.py [MODEL [--curves]]
+"""The time and the peak memory of a QLoRA step, for measure.py. Each contestant gets a process.
 
-On a GPU, the model has Llama-3-8B's shape and random weights, and bitsandbytes with Liger takes
-part if both are installed. On a CPU, name a real model. Each contestant gets a process.
+On a GPU, the model has Llama-3-8B's shape and random weights, and peers take part if they are
+installed. On a CPU it is real. As a script, this compares the losses of two runs instead.
 """
 
 import argparse
@@ -9,33 +9,51 @@ import importlib.util
 import inspect
 import multiprocessing
 import re
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import peft
 import torch
-import transformers
 
 import kbit
 from kbit.bench.timing import eager_us
 from kbit.checkpoint.pages import trim_heap
 
-SHAPE = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
-PEER = "bitsandbytes with Liger"
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M"
+OWN = "kbit", "kbit, optimized"
+PEERS = {"bitsandbytes with Liger": "liger_kernel", "Unsloth": "unsloth"}
 
 
-def build(name, contestant, checkpointing=True):
+def with_unsloth():
+    """It must be imported before transformers, and opens only a folder with a tokenizer."""
+    from unsloth import FastLanguageModel  # noqa: I001
+    import bitsandbytes
+    import transformers
+    from whole_models import llama, random_model
+
+    with tempfile.TemporaryDirectory() as folder:
+        random_model(llama()).save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(REAL_MODEL).save_pretrained(folder)
+        model, _ = FastLanguageModel.from_pretrained(
+            folder, 8192, torch.bfloat16, load_in_4bit=True
+        )
+    # Its own kind of checkpointing would move activations to RAM.
+    model = FastLanguageModel.get_peft_model(model, r=16, use_gradient_checkpointing=True).train()
+    trained = [each for each in model.parameters() if each.requires_grad]
+    return model, bitsandbytes.optim.AdamW8bit(trained, lr=3e-4)
+
+
+def build(contestant, checkpointing=True, is_real=False):
     """Rank 16 on all linear layers of a model in NF4 with double quantization, and AdamW8bit."""
+    if contestant == "Unsloth":
+        return with_unsloth()
+    import peft
+    from whole_models import llama, random_model
+
     torch.manual_seed(0)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    library, models = kbit, transformers.AutoModelForCausalLM
-    if name:
-        model = models.from_pretrained(name, dtype=torch.float32)
-    else:
-        with torch.device("cuda"):
-            model = models.from_config(transformers.LlamaConfig(**SHAPE), dtype=torch.bfloat16)
-    if contestant == PEER:
+    library, is_real = kbit, is_real or not torch.cuda.is_available()
+    model = kbit.load(REAL_MODEL, dtype=torch.float32) if is_real else random_model(llama())
+    if contestant in PEERS:
         import bitsandbytes as library
         from liger_kernel.transformers import apply_liger_kernel_to_llama
         from llama import converted
@@ -66,10 +84,10 @@ def resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def measure(name, contestant, checkpointing, shapes):
+def measure(model, optimizer):
     """On a GPU the memory includes the weights. On a CPU it is what the steps add."""
-    (model, optimizer), cells = build(name, contestant, checkpointing), []
-    for shape in shapes:
+    cells = {}
+    for shape in [(2, 256)] if model.device.type == "cpu" else [(2, 512), (2, 2048), (1, 8192)]:
         ids = torch.randint(1000, 30000, shape, device=model.device)
         if ids.is_cuda:
             torch.cuda.reset_peak_memory_stats()
@@ -78,14 +96,20 @@ def measure(name, contestant, checkpointing, shapes):
         before = resident("VmRSS")
         time = eager_us({"": [lambda ids=ids: step(model, optimizer, ids)]}, ids.device, 3, 1)[""]
         peak = torch.cuda.max_memory_allocated() if ids.is_cuda else resident("VmHWM") - before
-        cells.append(f"{time / 1e3:.0f} ms, {peak / 2**30:.2f} GiB")
+        cells["{} x {} tokens".format(*shape)] = f"{time / 1e3:.0f} ms, {peak / 2**30:.2f} GiB"
     return cells
 
 
-def curve(name, contestant):
+def row(contestant, checkpointing):
+    label = contestant if checkpointing else f"{contestant}, without checkpointing"
+    return {"QLoRA step": label} | measure(*build(contestant, checkpointing))
+
+
+def curve(contestant):
     """The losses of 200 steps on Python's `argparse`, in windows of 64 tokens."""
-    model, optimizer = build(name, contestant, checkpointing=False)
-    tokens = kbit.load_tokenizer(name)(inspect.getsource(argparse), return_tensors="pt").input_ids
+    model, optimizer = build(contestant, checkpointing=False, is_real=True)
+    tokenizer = kbit.load_tokenizer(REAL_MODEL)
+    tokens = tokenizer(inspect.getsource(argparse), return_tensors="pt").input_ids.to(model.device)
     return [step(model, optimizer, ids).item() for ids in tokens.split(64, 1)[:200]]
 
 
@@ -94,26 +118,15 @@ def alone(function, *args):
         return pool.submit(function, *args).result()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?")
-    parser.add_argument("--curves", action="store_true", help="Compare two runs' losses instead.")
-    options, contestants = parser.parse_args(), ["kbit", "kbit, optimized"]
-    if options.curves:
-        losses = torch.tensor([alone(curve, options.model, each) for each in contestants])
-        for contestant, own in zip(contestants, losses, strict=True):
-            print(contestant, *(f"{part.mean():.4f}" for part in own.split(50)), sep=" | ")
-        print(f"The largest difference in a step is {losses.diff(dim=0).abs().max():.4f}")
-        return
-    shapes = [(2, 256)] if options.model else [(2, 512), (2, 2048), (1, 8192)]
-    if not options.model and all(map(importlib.util.find_spec, ("bitsandbytes", "liger_kernel"))):
-        contestants.append(PEER)
-    print("Contestant | Checkpointing", *(f"{a} x {b} tokens" for a, b in shapes), sep=" | ")
-    for checkpointing in (True, False) if options.model else (True,):
-        for each in contestants:
-            cells = alone(measure, options.model, each, checkpointing, shapes)
-            print(each, "yes" if checkpointing else "no", *cells, sep=" | ", flush=True)
+def fine_tuning():
+    if not torch.cuda.is_available():
+        return [alone(row, each, checkpointing) for checkpointing in (True, False) for each in OWN]
+    peers = [name for name, package in PEERS.items() if importlib.util.find_spec(package)]
+    return [alone(row, each, True) for each in (*OWN, *peers)]
 
 
 if __name__ == "__main__":
-    main()
+    losses = torch.tensor([alone(curve, each) for each in OWN])
+    for name, own in zip(OWN, losses, strict=True):
+        print(name, *(f"{part.mean():.4f}" for part in own.split(50)), sep=" | ")
+    print(f"The largest difference in a step is {losses.diff(dim=0).abs().max():.4f}")

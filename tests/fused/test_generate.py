@@ -4,6 +4,7 @@ import concurrent.futures
 import copy
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from fused_support import assert_generates_like, decoder, expecting, generated, 
 from support import assert_close, assert_equal, logits, save_tiny_model, through_disk
 
 import kbit
-from kbit.fused import decoding
+from kbit.fused import decoding, prefill
 
 
 @pytest.fixture
@@ -235,3 +236,15 @@ def test_int8_activations_are_opt_in():
         rounded = torch.stack(generated(fast, 3).logits)
         want = torch.stack(generated(plain, 3).logits)
     assert (rounded - want).norm() < 0.5 * (exact - want).norm()
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_long_prompt_gets_fused_attention_unless_it_has_a_mask(name, rows):
+    fast, given = optimized(plain := decoder(name)), prompts(plain, rows, 45)
+    with (
+        mock.patch.object(prefill, "Prefill", wraps=prefill.Prefill) as spy,
+        torch.inference_mode(),
+    ):
+        assert_close(fast(**given).logits, plain(**given).logits, 1e-4)
+    assert spy.call_count == {"llama": 2, "gemma3_text": 1}[name] * (rows == 1)

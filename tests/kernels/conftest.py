@@ -62,7 +62,8 @@ def pytest_collection_modifyitems(items):
 
 def _use_instruction_set(name, monkeypatch):
     monkeypatch.setattr(cpu, "_best", lambda: (name, cpu.library.available()[name]))
-    monkeypatch.setattr(cpu, "_dense_wins", lambda *_: False)
+    for reason in "_dense_wins", "_lags_behind_pytorch":
+        monkeypatch.setattr(cpu, reason, lambda *_: False)
 
 
 @pytest.fixture(params=_SETS, ids="cpu-{}".format)

@@ -57,7 +57,7 @@ def test_int8_matmul_is_exact_at_both_ends_of_the_range():
 @pytest.mark.parametrize(("width", "block_size"), [(1320, 1320), (672, 32), (8, 8)])
 def test_many_rows_at_the_ends_of_tiles(name, width, block_size):
     weight = kbit.quantize_tensor(torch.randn(203, width), name, block_size=block_size)
-    for rows, dtype in (97, torch.half), (290, torch.float32):
+    for rows, dtype in (97, torch.half), (290, torch.float32), (70, torch.bfloat16):
         x, bias = torch.randn(rows, width).to(dtype), torch.randn(203).to(dtype)
         assert_close(kbit.linear(x, weight, bias), exact_linear(x, weight, bias))
 
@@ -89,7 +89,7 @@ def test_pytorchs_instruction_set_is_the_limit(monkeypatch):
 def test_many_rows_go_to_a_faster_dense_matmul(unit, dtype, most_rows, monkeypatch):
     monkeypatch.setattr(interface, "BFLOAT16_UNIT", unit)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", cpu.load().upper)
-    weight = kbit.quantize_tensor(torch.randn(8, 256))
+    weight = kbit.quantize_tensor(torch.randn(8, 256), "sint8")  # which is never taken in pairs
     for rows in 32, 33, 64, 65, 1024:
         kernel = cpu.plan_linear(torch.zeros(rows, 256, dtype=dtype), weight)
         assert (kernel is not None) == (most_rows is None or rows <= most_rows)

@@ -75,7 +75,7 @@ def test_triton_does_not_compile(monkeypatch, warned):
     offered = dispatch.status("triton").backend.OFFERS
     assert {site.operation for site in failures.causes} >= offered.keys() - {"plan_fp8_linear"}
     left = {*offered["plan_step"]} - {site.kind for site in failures.causes}
-    assert left == {steps.Project, steps.Experts}
+    assert left == {steps.Project, steps.Experts, steps.Prefill}
 
 
 def test_triton_does_not_launch_a_kernel_that_ran_before(monkeypatch, warned):

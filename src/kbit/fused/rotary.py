@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from kbit._torch import quick_apply, version_of
-from kbit.fused import rows
+from kbit.fused import prefill, rows
 from kbit.fused.surrogate import noise
 from kbit.kernels import dispatch
 from kbit.kernels.reference.steps import run_step
@@ -56,7 +56,8 @@ def _rotate(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     tables = vars(cos).setdefault("_kbit_turns", {})  # all blocks share one
     if (key := (sin, version_of(cos), version_of(sin))) not in tables:
         tables[key] = torch.stack([cos, sin], 2).float().contiguous()
-    return _with_gradient(tables[key], q, k)
+    q, k = _with_gradient(tables[key], q, k)
+    return prefill.marked(q), k
 
 
 def _suits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:

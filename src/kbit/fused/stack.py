@@ -64,7 +64,10 @@ class Stack:
         self._steps = _with_hints([*self._all_steps(blueprint)])
         self._runs: list[Run] = dispatch.plan_steps(self._steps)
         self._awaits_capture = like.is_cuda and dispatch.can_capture(self._steps)
-        self.is_graph = False
+        self.can_be_kept = False
+        """Whether it holds no weight, and so would keep none alive."""
+        if all(hasattr(run, "joined") for run in self._runs):  # these know only addresses
+            self._steps, self.can_be_kept = [], True
 
     def _all_steps(self, blueprint: Blueprint) -> Iterator[Step]:
         def project(x: Tensor, layers: Sequence[Weights], outs: Sequence[Tensor]) -> Iterator[Step]:
@@ -108,8 +111,7 @@ class Stack:
                 graph.capture_end()
         if not dispatch.can_capture(self._steps):  # or in the capture
             return
-        # From here on it holds no weight, so it can be kept without keeping one alive.
-        self._runs, self._steps, self.is_graph = [graph.replay], [], True
+        self._runs, self._steps, self.can_be_kept = [graph.replay], [], True
 
 
 @functools.cache

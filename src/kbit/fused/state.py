@@ -161,7 +161,8 @@ def borrowed_stack(model: nn.Module, blueprint: Blueprint) -> Iterator[Stack]:
     with torch.inference_mode(False), torch.no_grad():  # it may be used outside that mode later
         stack = stack or Stack(blueprint)
     yield stack
-    if stack.is_graph:
-        torch.cuda.current_stream(stack.hidden.device).synchronize()
+    if stack.can_be_kept:
+        if stack.hidden.is_cuda:
+            torch.cuda.current_stream(stack.hidden.device).synchronize()
         with _lock:
             idle[:] = [(key, stack), *idle][:_MOST_GRAPHS]

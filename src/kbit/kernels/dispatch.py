@@ -113,10 +113,18 @@ def _import_backend(name: str) -> Backend:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Force a backend for the block, in every thread. `KBIT_BACKEND` does so for a whole process.
+    """Within a `with` block, run kbit's operations on one backend, in every thread.
 
-    `name` is `"cuda"`, `"triton"`, `"cpu"` or `"reference"`. A tensor on a device that it cannot
-    use raises. An operation that it does not have goes to the next backend for that device.
+    An operation that the backend lacks goes to the next one for that device. `KBIT_BACKEND` does
+    the same for a whole process.
+
+    Args:
+        name: `"cuda"`, `"triton"`, `"cpu"`, or `"reference"` for plain PyTorch.
+
+    Raises:
+        ValueError: The name is unknown.
+        BackendUnavailableError: The backend cannot run here, or an operation in the block gets a
+            tensor on a device that it cannot use.
     """
     _require(name)
     with _switching:

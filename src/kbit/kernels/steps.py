@@ -220,6 +220,20 @@ class Attend(NamedTuple):
     sinks: Tensor | None = None
 
 
+class Prefill(NamedTuple):
+    """Causal attention of whole sequences, in float32.
+
+    `x`, the queries, and `k` and `v` are (batch, heads, tokens, head size), and may be strided but
+    for the last. Several query heads may share a key head. In `out`, tokens come before heads.
+    """
+
+    x: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    out: Tensor
+
+
 class Rotate(NamedTuple):
     """The rotary embedding of whole sequences; or with `backward`, its gradient.
 
@@ -312,6 +326,7 @@ Step = (
     | Adapt
     | Gate
     | Attend
+    | Prefill
     | Route
     | Experts
     | Combine

@@ -130,12 +130,14 @@ def quantize(
     parts = head, embeddings, convolutions, overrides
     recipe = make_recipe(*usual, *parts, activations, size, among, calibration_tokens)
     if calibration is not None and not recipe.needs_data:
-        raise ValueError(f"calibration data are for gptq, distill and bits; {method} uses none")
+        raise ValueError(
+            f"calibration data are for gptq, distill, bits and size; {method} uses none"
+        )
     if calibration is not None and calibration_tokens:
         raise ValueError("calibration_tokens is for a model's own text; give fewer batches instead")
     check_model(model)
     if isinstance(model, nn.Linear) or is_linear(model):
-        raise TypeError("a lone layer cannot be replaced in place; use QuantLinear.from_linear")
+        raise TypeError("a single layer cannot be replaced in place; use QuantLinear.from_linear")
     job = Job(None if compute_device is None else torch.device(compute_device))
     return follow_recipe(model, recipe, calibration, job, progress)
 

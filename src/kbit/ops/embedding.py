@@ -1,12 +1,13 @@
 """Look up rows of a quantized matrix, decoding only those."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kbit.formats.format import with_plain_scales
+from kbit.formats.format import Format, with_plain_scales
 from kbit.formats.packing import codes_at
 from kbit.formats.tensor import (
     TensorSpec,
@@ -15,8 +16,12 @@ from kbit.formats.tensor import (
     block_scales,
     block_zeros,
     in_order,
+    part_specs,
 )
+from kbit.ops.codec import dequantize_directly
 from kbit.ops.registry import implement
+
+_ROWS_TRIED = 4096  # enough to show any rounding up of one row's parts
 
 
 def _check(indices: Tensor, parts: list[Tensor]) -> None:
@@ -28,10 +33,35 @@ def _check(indices: Tensor, parts: list[Tensor]) -> None:
         )
 
 
+@functools.cache
+def _row_lengths(format: Format, width: int) -> list[int] | None:
+    """Of each part, with 0 for the codebook. None if rows share blocks or bytes."""
+    one, many = (part_specs(format, (height, width)) for height in (1, _ROWS_TRIED))
+    lengths = {name: length for name, (_, length) in one.items() if name != "codebook"}
+    is_apart = all(0 < length * _ROWS_TRIED == many[name][1] for name, length in lengths.items())
+    return [lengths.get(name, 0) for name in one] if is_apart else None
+
+
+def _whole_rows(
+    indices: Tensor, parts: list[Tensor], spec: TensorSpec, dtype: Any
+) -> Tensor | None:
+    """The usual case, in a fraction of the calls."""
+    height, width = spec.shape
+    if not (lengths := _row_lengths(spec.format, width)) or len(lengths) != len(parts):
+        return None
+    pairs, rows = [*zip(parts, lengths, strict=True)], indices.reshape(-1)
+    if any(length and part.shape != (height * length,) for part, length in pairs):
+        return None
+    own = [p.view(height, n).index_select(0, rows).view(-1) if n else p for p, n in pairs]
+    return dequantize_directly(own, *spec[:3], (*indices.shape, width), dtype)
+
+
 def _embedding(indices: Tensor, parts: list[Tensor], *description: Any) -> Tensor:
     *fields, dtype = description
-    weight = assemble(TensorSpec(*fields), parts, dtype)
     _check(indices, parts)
+    if (found := _whole_rows(indices, parts, TensorSpec(*fields), dtype)) is not None:
+        return found
+    weight = assemble(TensorSpec(*fields), parts, dtype)
     (height, width), format, rows = weight.shape, weight.format, indices.reshape(-1).long()
     shape = (*indices.shape, width)
     if not width:

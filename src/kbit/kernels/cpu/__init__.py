@@ -13,7 +13,7 @@ from kbit.formats.blocks import ceil_div
 from kbit.formats.grid import Grid
 from kbit.formats.levels import Levels
 from kbit.formats.packing import packed_size
-from kbit.formats.tensor import assemble
+from kbit.formats.tensor import assemble, block_length
 from kbit.kernels import interface
 from kbit.kernels.cpu import library, steps
 from kbit.kernels.cpu.weights import can_multiply, weight_args
@@ -38,6 +38,7 @@ from kbit.kernels.steps import (
     GateGradient,
     Matrix,
     Merge,
+    Prefill,
     Project,
     Reorder,
     RoundToFp8,
@@ -135,7 +136,7 @@ def plan_rounded_linear(x: Tensor, weight: QuantizedTensor, grid: Grid) -> Linea
 
 
 def _fuses(rows: int, dtype: torch.dtype, weight: QuantizedTensor) -> bool:
-    return can_multiply(weight) and not _dense_wins(rows, weight.shape[1], dtype)
+    return can_multiply(weight) and not _dense_wins(rows, weight, dtype)
 
 
 def _takes_int8(weight: QuantizedTensor) -> bool:
@@ -143,13 +144,19 @@ def _takes_int8(weight: QuantizedTensor) -> bool:
     return is_plain and can_multiply(weight) and bool(_best()[1].int8_activation_linear)
 
 
-def _dense_wins(rows: int, width: int, dtype: torch.dtype) -> bool:
+def _lags_behind_pytorch() -> bool:
+    """Whether that has other instructions, such as wider vectors or a matrix unit on Arm."""
+    return not load().startswith(torch.backends.cpu.get_cpu_capability().lower())
+
+
+def _dense_wins(rows: int, weight: QuantizedTensor, dtype: torch.dtype) -> bool:
     """Whether PyTorch multiplies enough faster than the core to pay for dequantizing."""
     unit = interface.BFLOAT16_UNIT if dtype == torch.bfloat16 else None
-    if unit == "amx_bf16" or not load().startswith(torch.backends.cpu.get_cpu_capability().lower()):
+    if unit == "amx_bf16" or _lags_behind_pytorch():
         return rows > 32
-    # The core adds up a register's lanes for each output, which narrow weights feel first.
-    return bool(unit) and rows > min(max(width // 4, 32), 512)
+    # As `suits_pairs`. Otherwise the core multiplies in float32, at half of PyTorch's rate.
+    in_pairs = load() == "avx512" and weight.format.bits <= 4 and block_length(weight) % 32 == 0
+    return bool(unit) and not in_pairs and rows > min(max(weight.shape[1] // 4, 32), 512)
 
 
 def plan_int8_activations(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
@@ -208,6 +215,8 @@ def plan_step(step: Step) -> Run | None:
         records = [_product(step.x, matrix, out, step.in_int8) for matrix, out in pairs]
     elif isinstance(step, Experts):
         records = [_grouped_product(step)]
+    elif isinstance(step, Prefill):
+        records = [b"" if _lags_behind_pytorch() else steps.prefill_record(step)]
     elif isinstance(step, TrainingStep):
         records = [steps.training_record(step)]
     else:

@@ -10,7 +10,7 @@ from kbit._torch import LIBRARY
 from kbit.kernels.interface import BackendUnavailableError
 
 INSTRUCTION_SETS = ("avx512", "avx512bw", "avx2", "neon", "portable")  # best first
-_INTERFACE_VERSION = 5
+_INTERFACE_VERSION = 6
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
 

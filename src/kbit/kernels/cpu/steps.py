@@ -18,13 +18,14 @@ from kbit.kernels.steps import (
     Matrix,
     Norm,
     NormGradient,
+    Prefill,
     Route,
     TrainingStep,
 )
 
 # StepKind of api.h
 _ADD_NORM, _GATE, _ATTEND, _ADAPT, _DENSE, PACKED, PACKED_IN_INT8 = range(7)
-_ROUTE, GROUPED, _COMBINE, _ROTATE, _NORM_GRADIENT, _GATE_GRADIENT = range(7, 13)
+_ROUTE, GROUPED, _COMBINE, _ROTATE, _NORM_GRADIENT, _GATE_GRADIENT, _PREFILL = range(7, 14)
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,12 @@ def _norm(norm: Norm | None) -> bytes:
 def dense_record(x: Tensor, matrix: Matrix, out: Tensor) -> bytes:
     sizes = _sizes(len(x), *matrix.shape, like=x)
     return record(_DENSE, _at(x, matrix.parts[0], matrix.bias, out) + sizes)
+
+
+def prefill_record(step: Prefill) -> bytes:
+    heads = b"".join(_at(each) + struct.pack("3q", *each.stride()[:3]) for each in step[:3])
+    sizes = struct.pack("5qd", *step.x.shape, step.k.shape[1], step.scale)
+    return record(_PREFILL, heads + _at(step.out) + sizes)
 
 
 def training_record(step: TrainingStep) -> bytes:

@@ -302,7 +302,7 @@ struct AllArgs {
 #endif
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     few_rows(const __grid_constant__ AllArgs all) {
   int which = 0, block = blockIdx.x;
 #pragma unroll

@@ -14,17 +14,16 @@ from kbit.kernels.cuda.launcher import Kernel
 # On an H100, dequantizing for a dense matmul catches up at about this many rows.
 _MAX_ROWS = 128
 _MAX_TILES = 7  # with 4 batches, more sums than this spill from registers
-_EARLY_BYTES = 2**16
-_RESIDENT = 1
-_FOLD_FROM = 8
+_EARLY_BYTES = 2**15
+_MAX_IN_ONE_WAVE = 14
 # Warps and depth, by batches: the best of a sweep on an H100, for widths from 576 to 28672.
 _RINGS = {1: (16, 2), 2: (8, 3), 3: (8, 4), 4: (8, 4)}
 _DEPTHS = {8: 2, 2: 3, 1: 4}  # for slots of other sizes than the sweep's
 
 
 def _is_folded(group: int, batches: int, has_offsets: bool) -> bool:
-    """Folding takes 32 operations for each 128 columns, and each sum that is scaled takes 4."""
-    return group < 32 or 128 // group * batches * (1 + has_offsets) >= _FOLD_FROM
+    """On an H100, folding wins from 16 sums that 128 columns would have to scale."""
+    return group < 32 or 128 // group * batches * (1 + has_offsets) >= 16
 
 
 def _shared_bytes(
@@ -52,14 +51,17 @@ def choose(
     height, width = shape
     slices = ceil_div(rows, 32)
     batches = ceil_div(rows, 8 * slices)
-    best, depth = _RINGS[batches]
-    depth = _DEPTHS.get(format.bits, depth) if device.architecture >= 80 else 1
     longest = 128 if batches == 1 else 64  # long groups stage fewer scales, but take registers
     group, is_by_row = weight.group_size(width, format, longest), weight.by_row(width, format)
     is_folded = not is_by_row and _is_folded(group, batches, weight.has_offsets(format))
-    work = ceil_div(height, 16) * slices * times
+    # Folding leaves the registers for twice the warps.
+    best, depth = _RINGS[1 if is_folded and (batches, format.bits) == (2, 4) else batches]
+    depth = _DEPTHS.get(format.bits, depth) if device.architecture >= 80 else 1
+    work, tallest = ceil_div(height, 16) * slices * times, _MAX_TILES
+    if (batches, format.bits, times) == (1, 4, 1) and work <= _MAX_IN_ONE_WAVE * device.processors:
+        tallest = _MAX_IN_ONE_WAVE  # a second wave would set up while the memory idles
     # Fewer warps make room for the scales of a wide weight, where shared memory is small.
-    for warps, most in itertools.product((best, best // 2, 4), range(_MAX_TILES, 0, -1)):
+    for warps, most in itertools.product((best, best // 2, 4), range(tallest, 0, -1)):
         tiles = ceil_div(work, device.processors * ceil_div(work, device.processors * most))
         shared_bytes = _shared_bytes(tiles, warps, depth, width, format, group, is_folded)
         if shared_bytes <= device.shared_limit:
@@ -72,7 +74,6 @@ def choose(
                 "FOLDED": int(is_folded),
                 "WEIGHTS": 1,
                 "EARLY": 0,
-                "RESIDENT": _RESIDENT,
                 "GROUPED": 0,
             }
             grid = ceil_div(height, 16 * tiles), ceil_div(rows, 8 * batches)

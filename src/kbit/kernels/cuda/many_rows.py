@@ -53,7 +53,9 @@ def choose(
         return None
     few = 64 if values <= 2**20 else 16 if values < 48e6 else 8
     if format.bits != 4 and format.codebook is not None:  # these take longer to decode here
-        few = max(few, 16 if format.block_size == 16 else 32)  # short groups spill there
+        few = max(few, 32)
+    if weight.group_size(shape[1], format) <= 32:  # and so do short groups
+        few = max(few, 32 if weight.has_offsets(format) or format.block_size == 16 else 16)
     if not few < rows <= _MAX_ROWS:
         return None
     time, tiling, split = min(_estimates(rows, shape, device))

@@ -14,7 +14,7 @@ from kbit.kernels.cuda.weight import linear_args
 from kbit.kernels.memory import address_of
 from kbit.kernels.steps import Project, Run, Step
 
-_FOLLOWING_BYTES = 2**23
+_FOLLOWING_BYTES = 2**22
 _MOST_ROWS = 16  # beyond these, many_rows.cu gains more than a shared launch does
 
 

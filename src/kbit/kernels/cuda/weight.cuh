@@ -10,6 +10,7 @@
 //   OFFSETS      1 if there are offsets or zero points
 //   OFFSET_SIGN  the factor from the stored offsets, or 0 for zero points
 //   GROUP        a run of columns that never crosses a block
+//   IN_RUNS      1 if a group is a block, and the scales of several are loaded together
 //   SCALE_* and ZERO_*, each with TYPE, BITS, LOWEST and PER_OUTER: the parameters of `Numbers`
 #pragma once
 
@@ -129,10 +130,8 @@ using ScaleNumbers = Numbers<kRun, SCALE_TYPE, SCALE_BITS, SCALE_LOWEST, SCALE_P
 template <int kRun>
 using ZeroNumbers = Numbers<kRun, ZERO_TYPE, ZERO_BITS, ZERO_LOWEST, ZERO_PER_OUTER>;
 
-// Packed scales share bytes and an outer scale, so those of several groups are loaded together.
-// Their blocks are as long as a group.
 template <int kColumns>
-constexpr int kRunWithin = SCALE_BITS ? kColumns / GROUP : 1;
+constexpr int kRunWithin = IN_RUNS ? kColumns / GROUP : 1;
 
 // The scales and offsets of a run of blocks, in two steps as in `Numbers`.
 template <int kRun>

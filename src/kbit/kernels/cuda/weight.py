@@ -44,6 +44,13 @@ def group_size(width: int, format: Format, longest: int = 64) -> int:
     return math.gcd(longest, width, format.block_size or 0)
 
 
+def _in_runs(width: int, format: Format) -> bool:
+    """Packed scales share bytes and an outer scale. Other short blocks at least share an index."""
+    is_short = (format.block_size or width) <= 32 and _span(width, format) == _BLOCKS
+    is_regular = width % 128 == 0 and not format.nested
+    return isinstance(format._parts.scales, PackedScales) or (is_short and is_regular)
+
+
 def table_bytes(format: Format) -> int:
     is_computed = format.codebook is None or format.bits in (5, 6)
     return 0 if is_computed else 128 * min(int(4**format.bits), 256)
@@ -66,6 +73,7 @@ def defines(width: int, format: Format, dtype: torch.dtype, longest: int = 64) -
         "LOWEST": lowest,
         "NESTED": int(format.nested),
         "GROUP": group_size(width, format, longest),
+        "IN_RUNS": int(_in_runs(width, format)),
         "SPAN": _span(width, format),
         "BY_ROW": int(by_row(width, format)),
         "OFFSETS": int(has_offsets(format)),

@@ -22,6 +22,7 @@ from kbit.kernels.steps import (
     Merge,
     Norm,
     NormGradient,
+    Prefill,
     Project,
     Reorder,
     Rotate,
@@ -197,6 +198,13 @@ def _combine(step: Combine) -> None:
         share = 1 if step.shared_gate is None else step.shared_gate.float().sigmoid()
         total += step.shared * share
     step.out.copy_(total)
+
+
+@run_step.register
+def _prefill(step: Prefill) -> None:
+    attention = torch.nn.functional.scaled_dot_product_attention
+    mixed = attention(*step[:3], is_causal=True, scale=step.scale, enable_gqa=True)
+    step.out.copy_(mixed.transpose(1, 2))
 
 
 def _heads(x: Tensor, norm: Norm | None, step: Attend) -> Tensor:

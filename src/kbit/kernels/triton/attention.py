@@ -19,7 +19,6 @@ from kbit.kernels.triton.rows import norm_fields
 
 LARGEST_HEAD = 256
 _MOST_SPLITS = 32
-_TOKENS, _EARLY, _STAGES, _WARPS = 64, 1, 2, 4
 
 
 @triton.jit
@@ -87,7 +86,6 @@ def attend_kernel(
     TILE_G: tl.constexpr,
     TILE_D: tl.constexpr,
     TILE_T: tl.constexpr,
-    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     pair, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -96,8 +94,6 @@ def attend_kernel(
 
     # `Slots.table` says what these are. Tokens are counted from the cache's first slot.
     # A matmul lies between this kernel and any that writes the table, so it need not wait yet.
-    if not EARLY:
-        await_previous_kernel(OVERLAP)
     first, start = tl.load(layer + 3), pair * tl.load(layer + 2) * SIZE
     keys = tl.multiple_of(tl.load(layer).to(q.dtype), 16) + start
     values = tl.multiple_of(tl.load(layer + 1).to(q.dtype), 16) + start
@@ -107,14 +103,11 @@ def attend_kernel(
     share = tl.cdiv(length - oldest, splits * TILE_T) * TILE_T
     begin = (oldest + split * share).to(tl.int32)
     end = tl.minimum(begin + share, length).to(tl.int32)
-    if EARLY:
-        if begin < end:
-            lines = tl.minimum(
-                begin * SIZE + tl.arange(0, TILE_T * TILE_D // 64) * 64, end * SIZE - 1
-            )
-            prefetch(keys + lines, OVERLAP)
-            prefetch(values + lines, OVERLAP)
-        await_previous_kernel(OVERLAP)
+    if begin < end:
+        lines = tl.minimum(begin * SIZE + tl.arange(0, TILE_T * TILE_D // 64) * 64, end * SIZE - 1)
+        prefetch(keys + lines, OVERLAP)
+        prefetch(values + lines, OVERLAP)
+    await_previous_kernel(OVERLAP)
 
     at = q + row * q_stride + (head * GROUP + g[:, None]) * SIZE
     real = g[:, None] < GROUP
@@ -184,13 +177,15 @@ def attend(step: Attend) -> None:
     processors = (
         torch.cuda.get_device_properties(q.device).multi_processor_count if q.is_cuda else 6
     )
-    splits = min(ceil_div(2 * processors, rows * kv_heads), _MOST_SPLITS)
+    # With a program on each processor at most, the next matmul sets up sooner.
+    is_alone = 16 * (pairs := rows * kv_heads) <= processors
+    splits = min(processors // pairs if is_alone else ceil_div(2 * processors, pairs), _MOST_SPLITS)
     tile, overlap = max(tile_for(size), 16), overlap_options(q.device)
     partials = q.new_empty(rows, heads, splits, tile + 4, dtype=torch.float32)
     weights = [norm.weight if norm else None for norm in (step.q_norm, step.k_norm)]
     launch(
         attend_kernel,
-        (rows * kv_heads, splits),
+        (pairs, splits),
         [q, step.k, step.v, *weights, step.rotary, table, table[1 + step.layer], partials],
         *(each.stride(0) for each in (q, step.k, step.v)),
         *(*norm_fields(step.q_norm), *norm_fields(step.k_norm), float(step.scale)),
@@ -201,10 +196,9 @@ def attend(step: Attend) -> None:
         SOFTCAP=float(step.softcap),
         TILE_G=max(tile_for(heads // kv_heads), 16),
         TILE_D=tile,
-        TILE_T=max(min(_TOKENS, 2**14 // (tile * q.itemsize)), 16),
-        EARLY=_EARLY,
-        num_stages=_STAGES,
-        num_warps=_WARPS,
+        TILE_T=max(min(64, 2**14 // (tile * q.itemsize)), 16),
+        num_stages=2,
+        num_warps=8 if is_alone else 4,
         **overlap,
     )
     options: dict[str, Any] = {**overlap, "SIZE": size, "TILE_D": tile, "TILE_S": _MOST_SPLITS}

@@ -41,7 +41,7 @@ static bool has_dot_products() {
 }
 #endif
 
-int kbit_interface_version() { return 5; }
+int kbit_interface_version() { return 6; }
 
 const kbit::Kernels* kbit_kernels(const char* instruction_set) {
 #ifdef KBIT_X86

@@ -172,7 +172,8 @@ enum StepKind : int64_t {
   kCombine,
   kRotate,
   kNormGradient,
-  kGateGradient
+  kGateGradient,
+  kPrefill
 };
 
 // Its arguments follow it, and then the next step. A size of 0 ends the list.
@@ -211,6 +212,18 @@ struct RotateArgs {
   int64_t batch, tokens, heads, size, batch_stride, token_stride, head_stride;
   int64_t tables, turning, backward;
   Dtype dtype;
+};
+
+struct Heads {
+  const float* start;
+  int64_t batch_stride, head_stride, token_stride;
+};
+
+struct PrefillArgs {
+  Heads q, k, v;
+  float* out;
+  int64_t batch, heads, tokens, size, kv_heads;
+  double scale;
 };
 
 struct NormGradientArgs {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "strips.h"
+#include "tiles.h"
 
 namespace kbit {
 namespace {
@@ -28,8 +29,8 @@ bool suits_pairs(const LinearArgs& args) {
 }
 
 // `kRuns` runs share a scale, which goes into their table.
-template <int kBits, int kRuns>
-bool multiply_in_pairs(const LinearArgs& args, const Panels<InPairs>& x) {
+template <int kBits, int kRuns, class X>
+bool multiply_in_pairs(const LinearArgs& args, const X& x) {
   const Vec codebook = load(Table(args.weight).values);
   const auto decode = [=](const uint8_t* packed, int64_t, int64_t, auto scale,
                           Vec(&values)[kRuns]) {
@@ -43,8 +44,10 @@ bool multiply_in_pairs(const LinearArgs& args, const Panels<InPairs>& x) {
   return multiply_scaled<kBits, kRuns * kRun>(args, x, decode);
 }
 
-bool multiply_in_pairs(const LinearArgs& args) {
-  const Panels<InPairs> x(args.rows, args.in_features);
+// X is Panels or Tiles.
+template <class X>
+bool multiply_in_pairs_as(const LinearArgs& args) {
+  const X x(args.rows, args.in_features);
   const auto input = [&](int64_t row, int64_t column) {
     const BFloat* from = static_cast<const BFloat*>(args.x) + row * args.in_features + column;
     const __mmask32 within = (1ull << lesser(kRun, args.in_features - column)) - 1;
@@ -54,6 +57,11 @@ bool multiply_in_pairs(const LinearArgs& args) {
            return RowScales::shift_for(args) > 5 ? multiply_in_pairs<bits.value, 2>(args, x)
                                                  : multiply_in_pairs<bits.value, 1>(args, x);
          });
+}
+
+bool multiply_in_pairs(const LinearArgs& args) {
+  if (suits_tiles(args)) return multiply_in_pairs_as<Tiles<InPairs>>(args);
+  return multiply_in_pairs_as<Panels<InPairs>>(args);
 }
 
 }  // namespace

@@ -94,7 +94,7 @@ bool multiply(const LinearArgs& args) {
 #endif
 #if KBIT_LANES >= 8
   if (suits_tiles(args)) {
-    const Tiles x(args.rows, args.in_features);
+    const Tiles<InFloats> x(args.rows, args.in_features);
     return fill(args, x) && multiply_rows(args, x);
   }
 #endif

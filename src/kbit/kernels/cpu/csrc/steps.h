@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
+#include "prefill.h"
 #include "training.h"
 
 namespace kbit {
@@ -43,6 +44,8 @@ bool run_step(StepKind kind, const void* args) {
       return run_typed<NormGradientArgs>(args);
     case kGateGradient:
       return run_typed<GateGradientArgs>(args);
+    case kPrefill:
+      return prefill(*static_cast<const PrefillArgs*>(args));
   }
   return false;
 }

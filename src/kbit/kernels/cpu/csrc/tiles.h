@@ -1,7 +1,8 @@
 // Many rows of x by a weight, as sums of outer products, over the transpose of the including file.
 //
 // A lane has a row of x, and each weight is broadcast. So unlike in strips.h no lanes are added up,
-// which in a narrow weight takes as long as the products do.
+// which in a narrow weight takes as long as the products do. A Product is as in strips.h. If its
+// lanes hold pairs of columns, depths and strides count those.
 #pragma once
 
 #include "matmul.h"
@@ -15,16 +16,23 @@ constexpr int kBlockHeight = 96, kDepth = 320;   // of the weight, decoded at a 
 constexpr int kBlockStride = kDepth + kLongRun + 16;  // with room for a last run, and no aliasing
 constexpr int kBandTiles = 256 / kTileRows;           // which share a decoded block
 
-// From times on a Xeon. The wider a weight, the more rows it takes to pay for transposing.
+// The wider a weight, the more rows it takes to pay for transposing. The limits are from times on a
+// Xeon and on Zen 5.
 inline bool suits_tiles(const LinearArgs& args) {
+#if KBIT_LANES == 16
+  if (__builtin_cpu_is("amd")) return args.rows >= 28 && args.rows >= args.in_features / 48;
+#endif
   return args.rows >= 60 && args.rows >= args.in_features / 14;
 }
 
 // x transposed, in tiles. Rows past the last one repeat it.
+template <class Product>
 struct Tiles {
+  static constexpr int kPerLane = Product::kColumns / kLanes;
+
   Tiles(int64_t rows, int64_t width)
       : rows(rows),
-        length(ceil_div(width, kLanes) * kLanes),
+        length(ceil_div(width, Product::kColumns) * kLanes),
         count(ceil_div(rows, kTileRows)),
         columns(count * length) {}
 
@@ -40,7 +48,8 @@ struct Tiles {
             const int64_t top = tile * kTileRows + half * kLanes;
             Ints square[kLanes];
 #pragma GCC unroll 16
-            for (int r = 0; r < kLanes; r++) square[r] = Ints(input(lesser(top + r, rows - 1), k));
+            for (int r = 0; r < kLanes; r++)
+              square[r] = Ints(input(lesser(top + r, rows - 1), k * kPerLane));
             transpose(square);
             for (int i = 0; i < kLanes; i++) to[i][half] = Vec(square[i]);
           }
@@ -57,6 +66,7 @@ struct Tiles {
 };
 
 // `later` is what a coming call will read of x, of which this one fetches a part.
+template <class Product>
 [[gnu::noinline]] void add_outer_products(const float* weights, const Vec (*x)[2], int64_t depth,
                                           const char* later, bool is_first, Vec (*sums)[2]) {
   Vec totals[kTileHeight][2] = {};
@@ -68,8 +78,8 @@ struct Tiles {
 #pragma GCC unroll 12
       for (int r = 0; r < kTileHeight; r++) {
         const Vec weight = in_register(splat(weights[r * kBlockStride + k + step]));
-        totals[r][0] = fma(weight, low, totals[r][0]);
-        totals[r][1] = fma(weight, high, totals[r][1]);
+        totals[r][0] = Product::add(totals[r][0], weight, low);
+        totals[r][1] = Product::add(totals[r][1], weight, high);
       }
     }
   }
@@ -110,8 +120,9 @@ inline void prefetch_outputs(const LinearArgs& args, int64_t tile, int64_t first
 }
 
 // `decode` is as in strips.h. The width is a multiple of 8.
-template <int kBits, int kLength, class Decode>
-bool multiply_scaled(const LinearArgs& args, const Tiles& x, Decode decode) {
+template <int kBits, int kLength, class Product, class Decode>
+bool multiply_scaled(const LinearArgs& args, const Tiles<Product>& x, Decode decode) {
+  constexpr int kPer = Tiles<Product>::kPerLane, kCount = kLength / Product::kColumns;
   const int64_t width = args.in_features, blocks = ceil_div(args.out_features, kBlockHeight);
   const int64_t bands = ceil_div(x.count, kBandTiles), band_tiles = ceil_div(x.count, bands);
   const auto multiply = [=, &x](int64_t begin, int64_t end) {
@@ -123,31 +134,33 @@ bool multiply_scaled(const LinearArgs& args, const Tiles& x, Decode decode) {
       const int64_t first = task % blocks * kBlockHeight, top = task / blocks * band_tiles;
       const int64_t count = lesser(kBlockHeight, args.out_features - first);
       const float* const scales = row_scales.of_rows(first, count);
-      for (int64_t column = 0; column < width; column += kDepth) {
-        const int64_t depth = lesser(kDepth, width - column);
-        const bool is_last = column + depth == width;
+      for (int64_t column = 0; column < width; column += kDepth * kPer) {
+        const int64_t span = lesser(kDepth * kPer, width - column), from = column / kPer;
+        // Pairs are in an order of their own within a register, so the last one counts whole.
+        const int64_t depth = kPer == 1 ? span : lesser(kDepth, x.length - from);
+        const bool is_last = column + span == width;
         for (int64_t r = 0; r < ceil_div(count, kTileHeight) * kTileHeight; r++) {
           const int64_t row = first + lesser(r, count - 1);  // rows past the last one repeat it
           const float* const own = scales + (row - first) * row_scales.stride;
-          prefetch(args.weight.codes + ((row + 4) * width + column) * kBits / 8, depth * kBits / 8);
-          for (int64_t k = column; k < column + depth; k += kLength) {
+          prefetch(args.weight.codes + ((row + 4) * width + column) * kBits / 8, span * kBits / 8);
+          for (int64_t k = column; k < column + span; k += kLength) {
             const Run<kBits, kLength> run(args.weight.codes, row * width + k,
                                           args.out_features * width);
-            Vec values[kLength / kLanes];
+            Vec values[kCount];
             decode(
                 run.packed, row, k, [&](int i) { return own[(k + i) >> row_scales.shift]; },
                 values);
-            for (int v = 0; v < kLength / kLanes; v++)
-              store(block.data + r * kBlockStride + k - column + v * kLanes, values[v]);
+            for (int v = 0; v < kCount; v++)
+              store(block.data + r * kBlockStride + (k - column) / kPer + v * kLanes, values[v]);
           }
         }
         for (int64_t tile = top; tile < lesser(top + band_tiles, x.count); tile++) {
-          const auto* later = reinterpret_cast<const char*>(x.at((tile + 1) % x.count, column));
+          const auto* later = reinterpret_cast<const char*>(x.at((tile + 1) % x.count, from));
           for (int64_t r = 0; r < count; r += kTileHeight) {
             if (is_last) prefetch_outputs(args, tile, first, r);
-            add_outer_products(block.data + r * kBlockStride, x.at(tile, column), depth,
-                               later + depth * sizeof(Vec[2]) * r / kBlockHeight, !column,
-                               sums.data[tile - top] + r);
+            add_outer_products<Product>(block.data + r * kBlockStride, x.at(tile, from), depth,
+                                        later + depth * sizeof(Vec[2]) * r / kBlockHeight, !column,
+                                        sums.data[tile - top] + r);
           }
           if (!is_last) continue;
           with_dtype(args.dtype, [&](auto element) {
