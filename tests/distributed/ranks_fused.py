@@ -32,7 +32,8 @@ def test_gradients_and_logits(mesh, device, engine, head):
         for each, rows in (wrapped, own_rows(ids)), (plain, ids):
             outputs.append(output := each(input_ids=rows, labels=rows, use_cache=False))
             (output.loss + (share and share * output.logits.square().mean())).backward()
-        assert {"_Project", "_Summed"} <= {*nodes(outputs[0].loss)}
+        is_whole = device.type == "cuda" and engine != "fsdp"
+        assert {"_Replay" if is_whole else "_Project", "_Summed"} <= {*nodes(outputs[0].loss)}
         with torch.no_grad():
             assert_close(outputs[0].logits.clone(), own_rows(outputs[1].logits), 1e-4)
         got, want = whole(gradients(fast)), gradients(plain)

@@ -151,7 +151,7 @@ def largest_tiles(dtype):
 def main(name, extent):
     triton.runtime.driver.set_active(IdleDriver(name))
     gpu.architecture = lambda device: GPUS[name].architecture
-    launcher.current_gpu = lambda: -1
+    launcher.current_gpu, launcher.current_stream = lambda: -1, lambda device: 0
     each_kernel(torch.float16, 1, 1, ["uint6-bf16"])
     if extent == "all":
         others = "binary", "affine3", "nvfp4", "fp8"

@@ -118,7 +118,8 @@ def table_of(batch: Batch, tile: int) -> tuple[bytes, list[int]]:
     table, width = fixed[:], len(fixed) // len(tiles)
     if batch.seeds:
         table[1::width] = array("q", batch.seeds)
-    table[2::width] = array("q", [*map(address_of, batch.grads)])
+    addresses = [*map(Tensor.data_ptr, batch.grads)]
+    table[2::width] = array("q", addresses if all(addresses) else map(address_of, batch.grads))
     return table.tobytes(), tiles
 
 

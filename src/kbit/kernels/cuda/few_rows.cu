@@ -364,7 +364,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const float entry = load_entry(args);
 #pragma unroll
   for (int slot = 0; slot < DEPTH; slot++) fetch(slot, warp, slot);
-  const float factor = FOLDED && !BF16 ? codebook_size(args, entry) : 1;
+  const float factor = FOLDED ? codebook_size(args, entry) : 1;
   if (!BY_ROW) stage_scales(args, first_row, factor, scales);
 #if EARLY
   prefetch_codes(codes, min((last_row + 1) * kRowBytes, EARLY));

@@ -51,7 +51,7 @@ def choose(
     values = shape[0] * shape[1]
     if device.architecture != 90 or shape[1] * format.bits % 128:  # rows of whole 16 bytes
         return None
-    few = 64 if values <= 2**20 else 16 if values < 48e6 else 8
+    few = 64 if values <= 2**20 else 16 if values < 48e6 or weight.has_offsets(format) else 8
     if format.bits != 4 and format.codebook is not None:  # these take longer to decode here
         few = max(few, 32)
     if weight.group_size(shape[1], format) <= 32:  # and so do short groups

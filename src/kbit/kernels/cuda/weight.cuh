@@ -56,7 +56,7 @@ __device__ inline float load_entry(const Args& args) {
 // The power of two that, taken out of the codebook and put into the scales, gives those the size of
 // the weights. They then fit in fp16 whenever the weights do.
 __device__ inline float codebook_size(const Args& args, float entry) {
-  if (BY_ROW || !TABLE) return 1;
+  if (BF16 || BY_ROW || !TABLE) return 1;
   u32 exponent = __float_as_uint(entry) & 0x7f800000;
   for (int i = threadIdx.x % 32; BITS == 8 && i < 256; i += 32)
     exponent = max(exponent, __float_as_uint(args.codebook[i]) & 0x7f800000);

@@ -125,12 +125,16 @@ def attend_kernel(
         total += 1
         sums += value.to(tl.float32)
 
+    # The mask is read a tile ahead, since Triton does that only for the operands of a matmul.
+    coming = tl.load(
+        mask + begin + tl.arange(0, TILE_T), begin + tl.arange(0, TILE_T) < end, other=0
+    )
     for tile in range(begin, end, TILE_T):
         t = tile + tl.arange(0, TILE_T)
         offsets, inside = t[:, None] * SIZE + d, (t[:, None] < end) & (d < SIZE)
         old_keys = tl.load(keys + offsets, inside, other=0)
         old_values = tl.load(values + offsets, inside, other=0)
-        seen = tl.load(mask + t, t < end, other=0)[None, :] != 0
+        seen, coming = coming[None, :] != 0, tl.load(mask + t + TILE_T, t + TILE_T < end, other=0)
         scores = tl.dot(queries, tl.trans(old_keys), input_precision="ieee") * scale
         scores = tl.where(seen, _capped(scores, SOFTCAP), -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
@@ -197,7 +201,7 @@ def attend(step: Attend) -> None:
         TILE_G=max(tile_for(heads // kv_heads), 16),
         TILE_D=tile,
         TILE_T=max(min(64, 2**14 // (tile * q.itemsize)), 16),
-        num_stages=2,
+        num_stages=3,  # with 2, a tile's loads would wait for the last one's matmuls
         num_warps=8 if is_alone else 4,
         **overlap,
     )
