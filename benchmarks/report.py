@@ -88,9 +88,25 @@ def plot_speed(file: Path) -> None:
     figure.savefig(file, dpi=100)
 
 
+def plot_models(file: Path) -> None:
+    figure = Figure(figsize=(10, 2.8), layout="constrained")
+    rates = {row["Model"]: row["Batch size 1"] for row in tables.load("cuda", "generate")}
+    steps = tables.load("cuda", "fine_tuning")
+    times = {row["QLoRA step"]: float(row["2 x 2048 tokens"].split()[0]) for row in steps}
+    labels = "Generation at batch size 1, tokens/s", "QLoRA step on 2 x 2048 tokens, ms"
+    for axes, bars, label in zip(figure.subplots(1, 2), (rates, times), labels, strict=True):
+        colors = ["C0" if name.endswith("optimized") else "darkgray" for name in bars]
+        axes.bar_label(axes.barh([*bars], [*bars.values()], color=colors), fmt="%.0f", padding=3)
+        axes.set(xlabel=label, xmargin=0.15)
+        axes.invert_yaxis()
+    figure.suptitle("Llama-3-8B's shape on an H100")
+    figure.savefig(file, dpi=100)
+
+
 def main() -> None:
     for page in PAGES:
         page.write_text(rewritten(page.read_text("utf-8")), "utf-8")
+    plot_models(ROOT / "docs" / "models.png")
     plot_speed(ROOT / "docs" / "speed.png")
     plot_quality(ROOT / "docs" / "quality.png")
 

@@ -13,7 +13,7 @@ from fused_support import assert_generates_like, decoder, expecting, generated, 
 from support import assert_close, assert_equal, logits, save_tiny_model, through_disk
 
 import kbit
-from kbit.fused import decoding, prefill
+from kbit.fused import decoding, generation, prefill
 
 
 @pytest.fixture
@@ -248,3 +248,9 @@ def test_a_long_prompt_gets_fused_attention_unless_it_has_a_mask(name, rows):
     ):
         assert_close(fast(**given).logits, plain(**given).logits, 1e-4)
     assert spy.call_count == {"llama": 2, "gemma3_text": 1}[name] * (rows == 1)
+
+
+def test_an_argmax_by_runs_takes_the_first_of_equal_scores(device):
+    scores = torch.randn(3, 128256, device=device)
+    scores[1, [700, 701, 90000]], scores[2, 128255] = 9, torch.nan
+    assert_equal(generation._argmax_by_runs(scores), scores.argmax(-1))

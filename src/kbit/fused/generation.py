@@ -139,8 +139,11 @@ def _quicker(processor: Any) -> Any:
 
 def _argmax(scores: Tensor) -> Tensor:
     """Below 2^17 columns, PyTorch leaves a row to a single one of a GPU's processors."""
-    if not (scores.is_cuda and 2**16 < scores.shape[1] < 2**17 and scores.shape[1] % _RUN == 0):
-        return scores.argmax(-1)
+    is_slow = scores.is_cuda and 2**16 < scores.shape[1] < 2**17
+    return _argmax_by_runs(scores) if is_slow and not scores.shape[1] % _RUN else scores.argmax(-1)
+
+
+def _argmax_by_runs(scores: Tensor) -> Tensor:
     tops, within = scores.reshape(len(scores), -1, _RUN).max(2)
     run = tops.argmax(1, keepdim=True)
     return within.gather(1, run).add_(run, alpha=_RUN)[:, 0]

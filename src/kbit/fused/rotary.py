@@ -30,24 +30,29 @@ def fuse_rotary(attention: nn.Module) -> None:
 
 def attend(attention: Any, /, *args: Any, **kwargs: Any) -> Any:
     forward = type(attention).forward
-    return (forward if is_compiling() else _rebound(forward))(attention, *args, **kwargs)
+    if not is_compiling():
+        kind = getattr(vars(attention).get("config"), "_attn_implementation", None)
+        forward = _rebound(forward, kind == "sdpa")
+    return forward(attention, *args, **kwargs)
 
 
-def _rebound(function: Any) -> Any:
+def _rebound(function: Any, is_sdpa: bool) -> Any:
     """A copy that calls `_rotate`, within copies of its decorators."""
     if not isinstance(function, FunctionType):
         return function
     names, cells = function.__globals__, function.__closure__ or ()
     if inner := getattr(function, "__wrapped__", None):
-        cells = tuple(CellType(_rebound(inner)) if c == CellType(inner) else c for c in cells)
+        cells = tuple(
+            CellType(_rebound(inner, is_sdpa)) if c == CellType(inner) else c for c in cells
+        )
     elif _NAME in names:
-        names = names | {_NAME: functools.partial(_rotate, names[_NAME])}
+        names = names | {_NAME: functools.partial(_rotate, names[_NAME], is_sdpa)}
     copy = FunctionType(function.__code__, names, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
-def _rotate(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _rotate(original: Any, is_sdpa: bool, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 4 or kwargs or not _suits(*args):
         return original(*args, **kwargs)
     q, k, cos, sin = args
@@ -57,7 +62,7 @@ def _rotate(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (key := (sin, version_of(cos), version_of(sin))) not in tables:
         tables[key] = torch.stack([cos, sin], 2).float().contiguous()
     q, k = _with_gradient(tables[key], q, k)
-    return prefill.marked(q), k
+    return prefill.marked(q) if is_sdpa else q, k
 
 
 def _suits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
