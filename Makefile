@@ -10,12 +10,15 @@ DRIVER := tests/core_driver.cpp
 
 LM_EVAL := lm-eval sacrebleu portalocker colorama tabulate lxml more_itertools
 
-.PHONY: demo test test-thorough test-llama-cpp test-producers test-lm-eval test-peers
+.PHONY: demo docs test test-thorough test-llama-cpp test-producers test-lm-eval test-peers
 .PHONY: lint format sanitize sanitize-gpu check-install test-arm test-windows test-gpu-builds test-lowest
 
 demo: .venv/installed
 	rm -rf build/demo
 	$(BIN)/kbit quantize HuggingFaceTB/SmolLM2-135M-Instruct --format nf4 --method gptq --output build/demo
+
+docs: .venv/installed
+	$(BIN)/mkdocs build
 
 # Tests are dealt out two at a time, or one worker would get all the slow ones.
 test: .venv/installed

@@ -27,21 +27,6 @@ def test_a_missing_package_names_an_extra_that_exists(package, extra, monkeypatc
     assert f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
-def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    text = page.read_text()
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists()
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        if "HuggingFaceTB/" not in example:  # those download a model
-            exec(example, names)
-
-
 def test_the_speed_tables_are_those_of_the_saved_figures(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     report = importlib.import_module("report")

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, sanitize, check-install]
+        target: [lint, docs, test, sanitize, check-install]
         include:
           - target: test-arm
             packages: g++-aarch64-linux-gnu clang qemu-user
