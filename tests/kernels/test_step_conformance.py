@@ -151,7 +151,7 @@ def test_merge(random, dtype, format, rank):
 
 
 @ON_GPU
-@pytest.mark.parametrize(("rows", "rank"), [(1, 16), (150, 5), (33, 40)])
+@pytest.mark.parametrize(("rows", "rank"), [(1, 16), (150, 5), (33, 70)])
 def test_adapter_gradient(random, dtype, rows, rank):
     x, grad = random(rows, 200)[:, :160], random(rows, 200)[:, 61:]
     down, up = random(rank, 256).float(), random(150, rank).float()

@@ -14,8 +14,8 @@ from kbit.kernels.triton.decoding import decoding_of, load_runs, part_dtypes, sp
 from kbit.kernels.triton.launcher import keep, launchers, planned, tile_for
 
 _MERGE = {"ROWS": 16, "COLUMNS": 128, "STEPS": 4, "num_warps": 1, "num_stages": 1}
-_NARROW = {"ROWS": 32, "COLUMNS": 128, "num_warps": 4, "num_stages": 4}
-_OUTER = {"ROWS": 128, "COLUMNS": 64, "num_warps": 4, "num_stages": 4}
+_NARROW = {"ROWS": 32, "num_warps": 4, "num_stages": 4}
+_OUTER = {"COLUMNS": 64, "num_warps": 4, "num_stages": 4}
 
 
 @triton.jit
@@ -223,19 +223,20 @@ def _plan_gradient(step: AdapterGradient) -> Callable[..., None]:
     sizes = rows, step.x.stride(0), step.grad.stride(0), *step.corner, height, width
     between = dtype if dtype == torch.bfloat16 else torch.float32
     options: dict[str, Any] = {"WIDTH": step.down.shape[1], **_ranks(len(step.down))}
+    depth = 128 if options["RANKS"] <= 64 else 32  # or a T4's shared memory would not do
     narrow = planned(
         narrow_kernel,
         (ceil_div(rows, _NARROW["ROWS"]), 2),
         [dtype, dtype, step.down.dtype, step.up.dtype, between],
         *sizes,
-        **options | _NARROW,
+        **options | _NARROW | {"COLUMNS": depth},
     )
     outer = planned(
         outer_kernel,
         (ceil_div(width, _OUTER["COLUMNS"]) + ceil_div(height, _OUTER["COLUMNS"]),),
         [dtype, dtype, torch.float32, torch.float32, between],
         *(*sizes, float(step.factor)),
-        **options | _OUTER,
+        **options | _OUTER | {"ROWS": depth},
     )
 
     def run(x: Any, grad: Any, down: Any, up: Any, down_grad: Any, up_grad: Any) -> None:
