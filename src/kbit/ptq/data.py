@@ -34,8 +34,8 @@ def calibration_batches(
         return [_in_dtype_of(model, batch) for batch in data]
     if not layers.is_pretrained(model) or evaluation.why_not_language_model(model, True):
         raise ValueError(
-            f"{type(model).__name__} is not a causal language model, so it cannot generate its own text; "
-            "give calibration data"
+            f"{type(model).__name__} is not a causal language model, so it cannot generate its own "
+            "text; give calibration data"
         )
     length, count = _length(model), _SEQUENCES
     if recipe.calibration_tokens:
