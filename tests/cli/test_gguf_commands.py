@@ -53,6 +53,7 @@ def test_quantize_takes_a_float_file(run, file, tmp_path, monkeypatch, name, for
     assert "quantized already" in run("quantize", file, *options, status=1)
     run("quantize", source, *options)
     tables = {"head": format, "embeddings": format} if format == "q8_0" else {}
+    model.name_or_path = str(source)  # for the chat template, in which it writes its text
     kbit.quantize(model, format, method="gptq", **tables)
     assert_close(logits(kbit.load(tmp_path / name)), logits(model), 1e-5)
     assert kbit.load_tokenizer(tmp_path / name).chat_template == TEMPLATE
