@@ -29,7 +29,7 @@ from kbit.bench.timing import device_us
 from kbit.formats.presets import GGUF_PRESETS
 from kbit.formats.rows import join_rows
 from kbit.formats.scales import TILE
-from kbit.kernels import dispatch
+from kbit.kernels import backends
 from kbit.kernels.cuda import compiler, few_rows, many_rows
 from kbit.kernels.cuda.driver import properties
 from kbit.kernels.cuda.launcher import Kernel
@@ -162,9 +162,9 @@ def forced(kernel: Kernel | None, in_fp8: bool = False) -> Iterator[None]:
         mock.patch.object(few_rows, "choose", return_value=kernel),
         mock.patch.object(fp8_matmul, "_FEW_ROWS", 0 if in_fp8 else math.inf),
     ):
-        dispatch.plans.clear()
+        backends.plans.clear()
         yield
-    dispatch.plans.clear()
+    backends.plans.clear()
 
 
 def sweep(names: Sequence[str], shape: Shape, inputs: dict[int, Tensor]) -> bool:

@@ -46,12 +46,12 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _no_kernel_stays_retired():
     """Or it would fail one test, and leave the later ones to another backend."""
-    from kbit.kernels import dispatch, failures
+    from kbit.kernels import backends, failures
 
     yield
     if failures.causes:
         failures.causes.clear()
-        dispatch.plans.clear()
+        backends.plans.clear()
 
 
 @pytest.fixture(params=["cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)] * HAS_GPU])

@@ -11,7 +11,7 @@ from support import COMPACT_FORMATS, DTYPES, assert_close, assert_equal, exact_l
 import kbit
 from kbit import Format
 from kbit.formats.tensor import parts_of, spec_of
-from kbit.kernels import dispatch
+from kbit.kernels import backends, dispatch
 from kbit.kernels.steps import Matrix, Project
 from kbit.ops.grouped import grouped_linear
 
@@ -70,7 +70,7 @@ def test_linear(backend_device, format, dtype, counts):
 @pytest.mark.parametrize("name", ["uint4-bf16", "int5-fp16", "uint8-fp16", "fp8-bf16"])
 @runs("plan_linear")
 def test_a_scale_per_row(backend_device, name):
-    counts = [1, 70] if dispatch.forced() == "cuda" else [1]
+    counts = [1, 70] if backends.forced() == "cuda" else [1]
     check_linear(backend_device, random_weight(Format(name, 384), 11, 384), HALF, counts)
 
 

@@ -22,7 +22,7 @@ from kbit.formats.grid import Grid
 from kbit.formats.levels import levels_of
 from kbit.formats.presets import BLOCK_SIZES
 from kbit.formats.tensor import parts_of, spec_of
-from kbit.kernels import dispatch, reference
+from kbit.kernels import backends, dispatch, reference
 from kbit.kernels.interface import Rounding, Search
 from kbit.kernels.reference import rounding as reference_rounding
 from kbit.methods.scales import nest_scales
@@ -160,7 +160,7 @@ def test_codes_are_the_nearest(backend_device):
 
 
 def is_triton(weight):
-    return dispatch.pick("plan_dequantize", weight.device, 4)[0] == "triton"
+    return backends.pick("plan_dequantize", weight.device, 4)[0] == "triton"
 
 
 def check_linear(device, rows, shape, format=NF4, dtype=torch.float16, with_bias=True):

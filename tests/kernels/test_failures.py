@@ -14,7 +14,7 @@ from support import assert_close, exact_linear
 import kbit
 from kbit.cli import trials
 from kbit.cli.doctor import doctor
-from kbit.kernels import dispatch, failures, steps
+from kbit.kernels import backends, dispatch, failures, steps
 
 triton = pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
@@ -32,7 +32,7 @@ OUT_OF_RESOURCES = 701  # CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
 def warned(monkeypatch):
     """Starts with nothing planned or failed, and gives a function that lists kbit's warnings."""
     monkeypatch.setattr(failures, "causes", {})
-    monkeypatch.setattr(dispatch, "plans", {})
+    monkeypatch.setattr(backends, "plans", {})
     monkeypatch.setattr(triton_launcher, "launchers", {})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -72,7 +72,7 @@ def test_triton_does_not_compile(monkeypatch, warned):
     (message,) = warned()
     assert "quantize_kernel: ValueError: no such instruction" in message
     # So `kbit doctor` tries everything that Triton offers, but what PyTorch multiplies.
-    offered = dispatch.status("triton").backend.OFFERS
+    offered = backends.status("triton").backend.OFFERS
     assert {site.operation for site in failures.causes} >= offered.keys() - {"plan_fp8_linear"}
     left = {*offered["plan_step"]} - {site.kind for site in failures.causes}
     assert left == {steps.Project, steps.Experts, steps.Prefill}
@@ -134,7 +134,7 @@ def test_attention_that_fell_back_is_not_captured(monkeypatch, warned):
 
 def test_doctor_says_which_and_why(monkeypatch, warned, capsys):
     replace_triton_run(monkeypatch, raising(RuntimeError("ptxas [is] missing")))
-    monkeypatch.setitem(dispatch._PREFERENCE, "cpu", ("triton", "cpu"))
+    monkeypatch.setitem(backends._PREFERENCE, "cpu", ("triton", "cpu"))
     doctor(as_json=True)
     failed = json.loads(capsys.readouterr().out)["failed_kernels"]
     cause = "gate_kernel: RuntimeError: ptxas [is] missing"
@@ -151,8 +151,8 @@ def _cuda_first(monkeypatch, tmp_path):
     monkeypatch.setattr(int8_matmul, "_plan", int8_matmul._plan.__wrapped__)
     if DEVICE.type == "cuda":
         return
-    monkeypatch.setitem(dispatch._statuses, "cuda", dispatch.Status(cuda, ""))
-    monkeypatch.setitem(dispatch._PREFERENCE, "cpu", ("cuda", "cpu"))
+    monkeypatch.setitem(backends._statuses, "cuda", backends.Status(cuda, ""))
+    monkeypatch.setitem(backends._PREFERENCE, "cpu", ("cuda", "cpu"))
     monkeypatch.setattr(cuda, "runs_on", lambda _: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     for module in launcher, linear, grouped, int8_matmul, cuda.steps:

@@ -14,7 +14,7 @@ from support import run_python
 from kbit import Format
 
 pytest.importorskip("cuda.bindings")
-from kbit.kernels import cuda, dispatch, gpu
+from kbit.kernels import backends, cuda, gpu
 from kbit.kernels.cuda import compiler, few_rows, many_rows
 from kbit.kernels.cuda.driver import Device
 from kbit.kernels.cuda.int8_matmul import choose, choose_gather
@@ -178,12 +178,12 @@ def test_an_amd_gpu_is_not_taken_for_the_nvidia_one_of_its_number(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     assert gpu.architecture.__wrapped__(torch.device("cuda")) == 0
-    monkeypatch.setattr(dispatch, "_statuses", {"triton": dispatch.Status(mock.MagicMock(), "")})
-    dispatch.status("triton").backend.OFFERS = {"plan_linear": [4]}
+    monkeypatch.setattr(backends, "_statuses", {"triton": backends.Status(mock.MagicMock(), "")})
+    backends.status("triton").backend.OFFERS = {"plan_linear": [4]}
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert dispatch.pick("plan_linear", torch.device("cuda"), 4)[0] == "triton"
-    assert dispatch.status("cuda") == (None, "it needs an NVIDIA GPU")
+        assert backends.pick("plan_linear", torch.device("cuda"), 4)[0] == "triton"
+    assert backends.status("cuda") == (None, "it needs an NVIDIA GPU")
 
 
 def test_tiling_fits_a_small_gpu_or_declines():

@@ -10,7 +10,7 @@ from support import assert_close, assert_equal, exact_linear
 
 import kbit
 from kbit import Format
-from kbit.kernels import dispatch, reference
+from kbit.kernels import backends, reference
 from kbit.kernels.interface import Scaling
 from kbit.ops import int8
 
@@ -37,10 +37,10 @@ def _on_sm_90():
 def force(monkeypatch):
     def force(tiling, split):
         monkeypatch.setattr(many_rows, "_estimates", lambda *_: [(0, tiling, split)])
-        dispatch.plans.clear()
+        backends.plans.clear()
 
     yield force
-    dispatch.plans.clear()
+    backends.plans.clear()
 
 
 @pytest.mark.parametrize("format", [NESTED, Format("int8")], ids=str)

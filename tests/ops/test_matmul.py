@@ -5,7 +5,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import kbit
-from kbit.kernels import dispatch
+from kbit.kernels import backends, dispatch
 from kbit.ops import planning
 
 
@@ -34,7 +34,7 @@ def test_weight_without_columns_gives_the_bias(device):
 
 @pytest.fixture(params=["in C++", "in Python"])
 def _either_guard(request, monkeypatch):
-    dispatch.plans.clear()
+    backends.plans.clear()
     if request.param == "in Python":
         monkeypatch.setattr(planning, "TensorGuards", None)
 

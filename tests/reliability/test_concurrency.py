@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import kbit
-from kbit.kernels import dispatch
+from kbit.kernels import backends
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_threads_share_layers_from_their_first_call(device):
             return [(y := model(x), torch.autograd.grad(y.sum(), x)) for x in inputs]
 
     expected = [*map(work, range(4))]
-    dispatch.plans.clear()
+    backends.plans.clear()
     assert_equal(at_once(work), expected)
 
 

@@ -12,7 +12,7 @@ from kbit.bench import contestants
 from kbit.bench.timing import Calls, device_us, eager_us
 from kbit.formats import Format, QuantizedTensor
 from kbit.formats.blocks import ceil_div
-from kbit.kernels import dispatch
+from kbit.kernels import backends
 from kbit.methods import quantize_tensor
 from kbit.ops import which_backend
 from kbit.ops.int8_linear import has_few_rows
@@ -85,7 +85,7 @@ def time_layers(
 
 def _backend(x: Tensor, weight: QuantizedTensor) -> str:
     if weight.format._parts.activations == "token" and not has_few_rows(x, weight.shape[1]):
-        return f"{dispatch.pick('int8_matmul', x.device, 'int8')[0]}, int8 activations"
+        return f"{backends.pick('int8_matmul', x.device, 'int8')[0]}, int8 activations"
     return str(which_backend(x, weight))
 
 
@@ -111,7 +111,7 @@ def time_training(
             for name, layer in layers.items()
         }
         yield LayerTiming(
-            shape, rows, dispatch.pick("int8_matmul", device, "int8")[0], eager_us(calls, device)
+            shape, rows, backends.pick("int8_matmul", device, "int8")[0], eager_us(calls, device)
         )
 
 
@@ -145,7 +145,7 @@ def time_qat(
             times = eager_us(calls, device)
         finally:
             torch.set_float32_matmul_precision(precision)
-        yield LayerTiming(widths, rows, dispatch.pick("fake_quantize", device, "int8")[0], times)
+        yield LayerTiming(widths, rows, backends.pick("fake_quantize", device, "int8")[0], times)
 
 
 def time_optimizers(
@@ -164,7 +164,7 @@ def time_optimizers(
             for param in params:
                 param.grad = torch.randn_like(param)
             calls[name] = [make(params).step]
-        backend = dispatch.pick("update", device, 8)[0]
+        backend = backends.pick("update", device, 8)[0]
         yield LayerTiming(shape, count, backend, eager_us(calls, device))
 
 

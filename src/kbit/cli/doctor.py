@@ -12,7 +12,7 @@ import typer
 
 from kbit._version import __version__
 from kbit.cli import options, terminal, trials
-from kbit.kernels import dispatch, failures
+from kbit.kernels import backends, failures
 from kbit.methods import quantize_tensor
 from kbit.ops import which_backend
 
@@ -24,8 +24,8 @@ def doctor(as_json: options.Json = False) -> None:
 
     It shows versions, devices and backends, and tries each kind of kernel on each device.
     """
-    statuses = {name: dispatch.status(name) for name in dispatch.BACKENDS}
-    backends = {
+    statuses = {name: backends.status(name) for name in backends.BACKENDS}
+    loaded = {
         name: {"available": status.backend is not None, "detail": status.detail}
         for name, status in statuses.items()
     }
@@ -40,7 +40,7 @@ def doctor(as_json: options.Json = False) -> None:
     ]
     forced = os.environ.get("KBIT_BACKEND") or None
     if as_json:
-        found = {"versions": versions(), "backends": backends, "devices": devices}
+        found = {"versions": versions(), "backends": loaded, "devices": devices}
         terminal.show_json({**found, "forced": forced, "failed_kernels": failed})
     else:
         rows = [(name, version or "not installed") for name, version in versions().items()]

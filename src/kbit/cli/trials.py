@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kbit.formats import grid
 from kbit.formats.tensor import parts_of, spec_of
-from kbit.kernels import dispatch, steps
+from kbit.kernels import backends, dispatch, steps
 from kbit.kernels.interface import Rounding, Scaling
 from kbit.methods import quantize_tensor
 from kbit.ops import linear
@@ -133,7 +133,7 @@ def _results(name: str, device: torch.device, dtype: torch.dtype) -> list[Tensor
 def fault_of(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """What is wrong with the trial's results, if anything."""
     found = _results(name, device, dtype)
-    with dispatch.use_backend("reference"):
+    with backends.use_backend("reference"):
         pairs = zip(found, _results(name, torch.device("cpu"), dtype), strict=True)
     error = float(torch.stack([(got - want).norm() / want.norm() for got, want in pairs]).max())
     return None if error < _TOLERANCE else f"wrong: {name} has a relative error of {error:.2g}"

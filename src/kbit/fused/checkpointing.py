@@ -16,7 +16,7 @@ from kbit.fused.modules import knows_of_training
 from kbit.fused.projection import Projection, read_projection
 from kbit.fused.replay import Parts, replayed
 from kbit.fused.structure import Block, Unfusable, find_parts
-from kbit.kernels import dispatch
+from kbit.kernels import backends
 from kbit.kernels.interface import KERNEL_TYPES, kind_of
 from kbit.kernels.steps import HIGHEST_MERGED_RANK, Merge
 from kbit.nn import Linear4bit, QuantLinear
@@ -68,7 +68,7 @@ def _checkpoint(layer: nn.Module, usual: Any, function: Any, /, *args: Any) -> A
 
 def _pays_on(device: torch.device) -> bool:
     """A CPU multiplies by packed weights faster than by decoded ones."""
-    return device.type == "cuda" and dispatch.pick("plan_step", device, Merge)[0] == "triton"
+    return device.type == "cuda" and backends.pick("plan_step", device, Merge)[0] == "triton"
 
 
 def _read(layer: Any, x: Tensor, keywords: dict[str, Any]) -> Parts:

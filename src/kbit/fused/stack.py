@@ -12,7 +12,7 @@ from torch import Tensor
 from kbit.formats.tensor import TensorSpec
 from kbit.fused.blocks import BlockWeights, Buffers, Traits, Workspace, block_steps
 from kbit.fused.weights import Weights
-from kbit.kernels import dispatch
+from kbit.kernels import backends, dispatch
 from kbit.kernels.steps import Adapt, AddNorm, Attend, Norm, Project, RoundToFp8, Run, Slots, Step
 
 CAPTURING = threading.Lock()
@@ -39,7 +39,7 @@ def _key(value: Any) -> Hashable:
 def key_of(blueprint: Blueprint) -> Hashable:
     device = blueprint.norm.weight.device
     place = torch.cuda.current_stream(device) if device.type == "cuda" else device
-    return _key(blueprint), place, dispatch.forced()
+    return _key(blueprint), place, backends.forced()
 
 
 def _with_hints(steps: list[Step]) -> list[Step]:

@@ -1,30 +1,24 @@
-"""The one place that picks a backend."""
+"""Each operation as a call or a plan, composed from others where no backend has it whole."""
 
-import contextlib
 import functools
 import itertools
-import os
-import threading
-import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from kbit._extras import require
 from kbit.formats import QuantizedTensor
 from kbit.formats.activations import WEIGHT_ONLY, Activations
 from kbit.formats.levels import Levels
 from kbit.formats.rows import rows_of
 from kbit.formats.tensor import assemble, in_order, in_stored_order, parts_of, spec_of
-from kbit.kernels import failures, interface
+from kbit.kernels import interface
+from kbit.kernels.backends import call_first, first_result, guarded, pick, retire, serving
 from kbit.kernels.failures import Site
 from kbit.kernels.interface import (
     KERNEL_TYPES,
-    OFFERED_WITH,
     Backend,
-    BackendUnavailableError,
     DequantizeKernel,
     GroupedKernel,
     Grouping,
@@ -36,21 +30,10 @@ from kbit.kernels.interface import (
     Search,
     has_whole_runs,
     kind_of,
-    require_gpu,
 )
 from kbit.kernels.reference.grouped import by_expert
 from kbit.kernels.steps import Attend, Experts, Project, Reorder, Run, Step
 from kbit.kernels.update_args import Batch, Rule
-
-BACKENDS = ("cuda", "triton", "cpu", "reference")
-_PREFERENCE = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
-_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
-
-
-class Status(NamedTuple):
-    backend: Backend | None
-    detail: str
-    """What was loaded, or why nothing was."""
 
 
 class Plan(NamedTuple):
@@ -69,173 +52,6 @@ class GroupedPlan(NamedTuple):
     kernel: GroupedKernel
 
 
-plans: dict[Hashable, Any] = {}
-"""Planned kernels by call signature. They depend on the choice of backend, which clears them."""
-
-_forced = os.environ.get("KBIT_BACKEND") or None
-# Blocks of `use_backend` in several threads can end in any order.
-_open_blocks: dict[object, str | None] = {None: _forced}
-_switching = threading.Lock()
-_statuses: dict[str, Status] = {}
-_warned: set[str] = set()
-_loading = threading.RLock()
-
-
-def status(name: str) -> Status:
-    """Load a backend on first use. Triton and NVRTC are not imported before that."""
-    if name not in _statuses:
-        if name not in BACKENDS:
-            raise ValueError(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
-        with _loading:
-            try:
-                backend = _import_backend(name)
-                _statuses[name] = Status(backend, backend.load())
-            except (BackendUnavailableError, ImportError, OSError) as error:
-                _statuses[name] = Status(None, str(error))
-    return _statuses[name]
-
-
-def _is_foreign(name: str) -> bool:
-    """PyTorch calls AMD's GPUs "cuda" too."""
-    return name == "cuda" and bool(torch.version.hip)
-
-
-def _import_backend(name: str) -> Backend:
-    if _is_foreign(name):
-        raise BackendUnavailableError("it needs an NVIDIA GPU")
-    try:
-        return cast(Backend, require(f"kbit.kernels.{name}"))
-    except ImportError:
-        if name in _PREFERENCE["cuda"]:
-            require_gpu()  # without one, installing more would not help
-        raise
-
-
-@contextlib.contextmanager
-def use_backend(name: str) -> Iterator[None]:
-    """Within a `with` block, run kbit's operations on one backend, in every thread.
-
-    An operation that the backend lacks goes to the next one for that device. `KBIT_BACKEND` does
-    the same for a whole process.
-
-    Args:
-        name: `"cuda"`, `"triton"`, `"cpu"`, or `"reference"` for plain PyTorch.
-
-    Raises:
-        ValueError: The name is unknown.
-        BackendUnavailableError: The backend cannot run here, or an operation in the block gets a
-            tensor on a device that it cannot use.
-    """
-    _require(name)
-    with _switching:
-        _open_blocks[block := object()] = name
-        _force_newest()
-    try:
-        yield
-    finally:
-        with _switching:
-            del _open_blocks[block]
-            _force_newest()
-
-
-def forced() -> str | None:
-    return _forced
-
-
-def _force_newest() -> None:
-    global _forced
-    _forced = [*_open_blocks.values()][-1]
-    plans.clear()
-
-
-def _require(name: str) -> Backend:
-    backend, detail = status(name)
-    if backend is None:
-        raise BackendUnavailableError(f"the {name} backend is unavailable: {detail}")
-    return backend
-
-
-def candidates(operation: str, device: torch.device, codes: Kind) -> Iterator[tuple[str, Backend]]:
-    """The backends that have this operation for this kind of codes, best first."""
-    names: tuple[str, ...] = (*_PREFERENCE.get(device.type, ()), "reference")
-    if _forced:
-        if not _require(_forced).runs_on(device):
-            raise BackendUnavailableError(
-                f"the {_forced} backend is forced but cannot use {device}"
-            )
-        names = names[names.index(_forced) :] if _forced in names else (_forced, "reference")
-    for name in names:
-        backend, detail = status(name)
-        if backend is None and name not in _warned and not _is_foreign(name):
-            _warned.add(name)
-            message = f"kbit's {name} backend is unavailable, so a slower one runs: {detail}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        if backend is None or Site(name, operation, codes, device) in failures.causes:
-            continue
-        offered = backend.OFFERS.get(OFFERED_WITH.get(operation, operation), ())
-        if codes in offered and backend.runs_on(device):
-            yield name, backend
-
-
-def pick(operation: str, device: torch.device, codes: Kind) -> tuple[str, Backend]:
-    return next(candidates(operation, device, codes))
-
-
-def _serving(operation: str, device: torch.device, codes: Kind) -> list[tuple[Site, Backend]]:
-    """The `candidates`, remembered."""
-    key = operation, device, codes
-    if (found := plans.get(key)) is None:
-        offering = candidates(operation, device, codes)
-        found = [(Site(name, operation, codes, device), backend) for name, backend in offering]
-        plans[key] = found
-    return found
-
-
-def _retire(site: Site, error: KernelError) -> None:
-    try:
-        failures.record(site, error)
-    finally:  # its warning may be an error
-        plans.clear()
-
-
-def _first(offering: Iterable[tuple[Site, Backend]], *arguments: Any) -> tuple[Site, Any] | None:
-    """The result of the first backend that neither declines nor fails."""
-    for site, backend in offering:
-        try:
-            result = getattr(backend, site.operation)(*arguments)
-        except KernelError as error:
-            _retire(site, error)
-        else:
-            if result is not None or site.operation == "update":
-                return site, result
-    return None
-
-
-def _call(operation: str, device: torch.device, codes: Kind | None, *arguments: Any) -> Any:
-    """The reference takes any call that is left, and with `codes` of None it alone is asked."""
-    if codes is None:
-        return getattr(_require("reference"), operation)(*arguments)
-    found = _first(_serving(operation, device, codes), *arguments)
-    return found and found[1]
-
-
-def _guarded(site: Site, kernel: _Kernel, replan: Callable[..., _Kernel]) -> _Kernel:
-    """A planned GPU kernel can fail in any call. `replan` then gets the arguments of that."""
-    if site.backend not in _PREFERENCE["cuda"]:
-        return kernel
-
-    def run(*arguments: Any) -> Any:
-        nonlocal kernel
-        try:
-            return kernel(*arguments)
-        except KernelError as error:
-            _retire(site, error)
-        kernel = replan(*arguments)
-        return kernel(*arguments)
-
-    return cast(_Kernel, run)
-
-
 def _if_tuned(usable: object) -> Kind | None:
     return "int8" if usable else None
 
@@ -246,14 +62,16 @@ def quantize(
     if not values.numel():
         return values.new_empty(0, dtype=torch.uint8), values.new_empty(0, dtype=torch.float32)
     flat = (values if values.dtype in KERNEL_TYPES else values.float()).contiguous().view(-1)
-    codes, found = _call("quantize", flat.device, levels.bits, flat, levels, block_size, scales)
+    codes, found = call_first(
+        "quantize", flat.device, levels.bits, flat, levels, block_size, scales
+    )
     return codes, found
 
 
 def nest(scales: Tensor, levels: Levels, limit: float) -> tuple[list[Tensor], Tensor] | None:
     found: tuple[list[Tensor], Tensor] | None = None
     if scales.numel():
-        found = _call("nest", scales.device, levels.bits, scales.contiguous(), levels, limit)
+        found = call_first("nest", scales.device, levels.bits, scales.contiguous(), levels, limit)
     return found
 
 
@@ -261,18 +79,18 @@ def quantize_rows(
     x: Tensor, scales: Tensor | None, threshold: float = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
     kind = _if_tuned(x.numel() and x.dtype in KERNEL_TYPES)
-    codes, found, outliers = _call("quantize_rows", x.device, kind, x, scales, threshold)
+    codes, found, outliers = call_first("quantize_rows", x.device, kind, x, scales, threshold)
     return codes, found, outliers
 
 
 def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
     kind = _if_tuned(a.numel() and b.numel() and (not scaling or scaling.dtype in KERNEL_TYPES))
-    y: Tensor = _call("int8_matmul", a.device, kind, a.contiguous(), b.contiguous(), scaling)
+    y: Tensor = call_first("int8_matmul", a.device, kind, a.contiguous(), b.contiguous(), scaling)
     return y
 
 
 def fake_quantize(x: Tensor, how: Rounding) -> Tensor:
-    y: Tensor = _call("fake_quantize", x.device, _rounding_kind(x, how), x, how)
+    y: Tensor = call_first("fake_quantize", x.device, _rounding_kind(x, how), x, how)
     return y
 
 
@@ -280,7 +98,7 @@ def fake_quantize_backward(
     grad: Tensor, x: Tensor, how: Rounding, mask: bool
 ) -> tuple[Tensor, Tensor]:
     kind = _rounding_kind(x, how)
-    x_grad, sums = _call("fake_quantize_backward", x.device, kind, grad, x, how, mask)
+    x_grad, sums = call_first("fake_quantize_backward", x.device, kind, grad, x, how, mask)
     return x_grad, sums
 
 
@@ -290,12 +108,12 @@ def _rounding_kind(x: Tensor, how: Rounding) -> Kind | None:
 
 def rounded_to_fp8(x: Tensor) -> Tensor:
     kind = _if_tuned(x.dtype in KERNEL_TYPES)
-    y: Tensor = _call("rounded_to_fp8", x.device, kind, x.contiguous())
+    y: Tensor = call_first("rounded_to_fp8", x.device, kind, x.contiguous())
     return y
 
 
 def _searching(levels: Levels, size: int, device: torch.device) -> Iterator[tuple[Site, Backend]]:
-    offering = _serving("best_scales", device, "int8")
+    offering = serving("best_scales", device, "int8")
     return ((site, backend) for site, backend in offering if backend.can_search(levels, size))
 
 
@@ -304,17 +122,19 @@ def search_backend(levels: Levels, size: int, device: torch.device) -> str:
 
 
 def best_scales(search: Search) -> Tensor:
-    found = _first(_searching(search.levels, search.blocks.shape[1], search.blocks.device), search)
+    found = first_result(
+        _searching(search.levels, search.blocks.shape[1], search.blocks.device), search
+    )
     assert found, "the reference takes all"
     return cast(Tensor, found[1])
 
 
 def update(rule: Rule, batch: Batch) -> None:
-    _call("update", batch.params[0].device, _state_kind(batch), rule, batch)
+    call_first("update", batch.params[0].device, _state_kind(batch), rule, batch)
 
 
 def measure(rule: Rule, batch: Batch) -> Tensor:
-    found: Tensor = _call("measure", batch.params[0].device, _state_kind(batch), rule, batch)
+    found: Tensor = call_first("measure", batch.params[0].device, _state_kind(batch), rule, batch)
     return found
 
 
@@ -336,9 +156,9 @@ def plan_dequantize(weight: QuantizedTensor, dtype: torch.dtype) -> DequantizeKe
         narrow = plan_dequantize(weight, torch.float32)
         return lambda parts: narrow(parts).to(dtype)
     spec, kind = spec_of(weight), kind_of(weight.format)
-    found = _first(_serving("plan_dequantize", weight.device, kind), weight, dtype)
+    found = first_result(serving("plan_dequantize", weight.device, kind), weight, dtype)
     assert found, "the reference takes all"
-    kernel: DequantizeKernel = _guarded(
+    kernel: DequantizeKernel = guarded(
         *found, lambda parts: plan_dequantize(assemble(spec, parts, dtype), dtype)
     )
     return kernel
@@ -390,18 +210,18 @@ def _fused(
 ) -> Plan | None:
     if not (x.dtype in KERNEL_TYPES and x.numel() and weight.numel()):
         return None
-    offering, spec = _serving(operation, x.device, kind_of(weight.format)), spec_of(weight)
+    offering, spec = serving(operation, x.device, kind_of(weight.format)), spec_of(weight)
     if in_int8 := operation == "plan_int8_activations":
         offering = offering[:1]  # after a tuned one, the reference would be slower than floats
     grid = [activations.grid] * (operation == "plan_rounded_linear")
-    if not (found := _first(offering, x, weight, *grid)):
+    if not (found := first_result(offering, x, weight, *grid)):
         return None
 
     def replan(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> LinearKernel:
         return plan_linear(x, assemble(spec, parts, x.dtype), activations).kernel
 
     name = found[0].backend
-    return Plan(name, name != "reference", _guarded(*found, replan), in_int8)
+    return Plan(name, name != "reference", guarded(*found, replan), in_int8)
 
 
 def _dense(x: Tensor, weight: QuantizedTensor) -> Plan:
@@ -426,9 +246,9 @@ def plan_grouped(x: Tensor, weight: QuantizedTensor, how: Grouping) -> GroupedPl
         return plan_grouped(x, assemble(spec, parts, x.dtype), how).kernel
 
     if x.dtype in KERNEL_TYPES and how.pairs and weight.numel():
-        offering = _serving("plan_grouped", x.device, kind_of(weight.format))
-        if found := _first(offering, x, weight, how):
-            return GroupedPlan(True, _guarded(*found, replan))
+        offering = serving("plan_grouped", x.device, kind_of(weight.format))
+        if found := first_result(offering, x, weight, how):
+            return GroupedPlan(True, guarded(*found, replan))
     activations = Activations(int8="group") if how.in_int8 else WEIGHT_ONLY
 
     def in_turn(x: Tensor, ids: Tensor, parts: Any, bias: Tensor | None, out: Tensor) -> None:
@@ -479,10 +299,10 @@ def plan_steps(steps: Iterable[Step]) -> list[Run]:
 def can_capture(steps: Sequence[Step]) -> bool:
     """The reference has the cache's length and the routing in Python. A graph would freeze them."""
     step = next(step for step in steps if isinstance(step, Attend))
-    tuned = _serving("plan_step", step.x.device, Attend)[:-1]
+    tuned = serving("plan_step", step.x.device, Attend)[:-1]
     routed = (step for step in steps if isinstance(step, Experts))
     is_grouped = all(each.matrix.spec and _plan_experts(each).fused for each in routed)
-    return is_grouped and _first(tuned, step) is not None
+    return is_grouped and first_result(tuned, step) is not None
 
 
 def _in_turn(runs: Sequence[Run]) -> Run:
@@ -491,19 +311,19 @@ def _in_turn(runs: Sequence[Run]) -> Run:
 
 def run_step(step: Step) -> None:
     """Once, and so with less Python than a plan takes."""
-    for site, backend in _serving("plan_step", step.x.device, type(step)):
+    for site, backend in serving("plan_step", step.x.device, type(step)):
         try:
             if run := backend.plan_step(step):
                 run()
                 return
         except KernelError as error:
-            _retire(site, error)
+            retire(site, error)
     _in_turn(plan_step(step))()
 
 
 def plan_step(step: Step) -> list[Run]:
-    if found := _first(_serving("plan_step", step.x.device, type(step)), step):
-        return [_guarded(*found, lambda: _in_turn(plan_step(step)))]
+    if found := first_result(serving("plan_step", step.x.device, type(step)), step):
+        return [guarded(*found, lambda: _in_turn(plan_step(step)))]
     if isinstance(step, Experts):
         operands = step.x, step.ids, step.matrix.parts, step.matrix.bias, step.out
         return [functools.partial(_plan_experts(step).kernel, *operands)]

@@ -11,7 +11,7 @@ from kbit.formats.blocks import ceil_div
 from kbit.formats.levels import Levels, levels_for
 from kbit.formats.presets import BLOCK_SIZES
 from kbit.formats.tensor import TensorSpec, assemble, check_float_type
-from kbit.kernels import dispatch
+from kbit.kernels import backends, dispatch
 from kbit.kernels.interface import DequantizeKernel
 from kbit.ops.planning import contiguous, describe, remember
 from kbit.ops.registry import implement
@@ -57,7 +57,7 @@ def dequantize_directly(parts: Sequence[Tensor], *description: Any) -> Tensor:
     format_name, block_size, nested, shape, dtype = description
     spec = TensorSpec(format_name, block_size, nested, tuple(shape))
     key = (spec, dtype, *map(describe, parts))
-    kernel: DequantizeKernel | None = dispatch.plans.get(key)
+    kernel: DequantizeKernel | None = backends.plans.get(key)
     if kernel is None:
         kernel = remember(key, dispatch.plan_dequantize(assemble(spec, parts, dtype), dtype))
     return kernel(contiguous(parts))

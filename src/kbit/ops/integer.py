@@ -17,7 +17,7 @@ from kbit.formats import QuantizedTensor
 from kbit.formats.grid import Grid
 from kbit.formats.presets import INT8_MAX
 from kbit.formats.tensor import TensorSpec, block_scales, int8_codes
-from kbit.kernels import dispatch
+from kbit.kernels import backends, dispatch
 from kbit.kernels.interface import Scaling
 from kbit.ops.modes import is_observed, needs_gradient
 
@@ -37,7 +37,7 @@ def runs_in_integers(x: Tensor, bias: Tensor | None, spec: TensorSpec, grid: Gri
         and grid.kind == "integers"
         and grid.highest - grid.lowest < 256
         and x.numel() > 0
-        and dispatch.forced() != "reference"
+        and backends.forced() != "reference"
     )
 
 

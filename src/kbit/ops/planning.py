@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kbit._torch import TensorGuards
-from kbit.kernels import dispatch
+from kbit.kernels import backends
 from kbit.ops.modes import is_lazy
 
 _Kernel = TypeVar("_Kernel")
@@ -23,22 +23,22 @@ describe = operator.attrgetter("dtype", "nbytes", "device")
 
 
 def remember(key: Hashable, kernel: _Kernel) -> _Kernel:
-    if len(dispatch.plans) >= _MAX_PLANS:
-        dispatch.plans.clear()
-    dispatch.plans[key] = kernel
+    if len(backends.plans) >= _MAX_PLANS:
+        backends.plans.clear()
+    backends.plans[key] = kernel
     return kernel
 
 
 def recall_guarded(key: Hashable, tensors: Sequence[Tensor]) -> Any:
     """The kernel that was planned for such tensors, or None. A key must tell their number."""
-    for holds, kernel in dispatch.plans.get(key, ()):
+    for holds, kernel in backends.plans.get(key, ()):
         if holds(*tensors):
             return kernel
     return None
 
 
 def remember_guarded(key: Hashable, tensors: Sequence[Tensor], kernel: Any) -> None:
-    remember(key, [(guard(tensors), kernel), *dispatch.plans.get(key, ())][:_MAX_VARIANTS])
+    remember(key, [(guard(tensors), kernel), *backends.plans.get(key, ())][:_MAX_VARIANTS])
 
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:

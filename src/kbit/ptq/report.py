@@ -12,7 +12,7 @@ from kbit.formats import Format, QuantizedTensor
 from kbit.formats.blocks import CHUNK
 from kbit.formats.levels import levels_of
 from kbit.formats.tensor import block_length
-from kbit.kernels import dispatch
+from kbit.kernels import backends, dispatch
 from kbit.kernels.interface import kind_of
 from kbit.methods.search import squared_error
 from kbit.ptq.routed import FEW_TOKENS
@@ -162,4 +162,4 @@ def backend_of(weight: QuantizedTensor, method: str) -> str:
     if not weight.format._parts.codes.absmax:
         return "reference"
     operation = "quantize" if weight.format.codebook else "quantize_rows"
-    return dispatch.pick(operation, weight.device, kind_of(weight.format))[0]
+    return backends.pick(operation, weight.device, kind_of(weight.format))[0]

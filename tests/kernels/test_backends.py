@@ -6,7 +6,7 @@ import torch
 from support import assert_close, exact_linear, run_python
 
 import kbit
-from kbit.kernels import dispatch
+from kbit.kernels import backends
 
 
 @pytest.mark.parametrize("width", [576, 896, 11008])
@@ -46,16 +46,16 @@ def test_a_missing_gpu_package_is_named_only_if_it_would_help(monkeypatch, has_g
     monkeypatch.setitem(sys.modules, "triton", None)
     for name in [name for name in sys.modules if name.startswith("kbit.kernels.triton")]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setattr(dispatch, "_statuses", {})
+    monkeypatch.setattr(backends, "_statuses", {})
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
-    assert cause in dispatch.status("triton").detail
+    assert cause in backends.status("triton").detail
 
 
 def test_missing_core_warns_once_and_falls_back(monkeypatch):
-    monkeypatch.setitem(dispatch._statuses, "cpu", dispatch.Status(None, "it was not built"))
-    monkeypatch.setattr(dispatch, "_warned", set())
-    monkeypatch.setattr(dispatch, "plans", {})
+    monkeypatch.setitem(backends._statuses, "cpu", backends.Status(None, "it was not built"))
+    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr(backends, "plans", {})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         x, weight = torch.randn(2, 64), kbit.quantize_tensor(torch.randn(8, 64))
