@@ -159,7 +159,7 @@ class _UnfusedRecurrent(_Unfused, nn.RNNBase):
         """cuDNN has no part here."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        nn.Module.__setstate__(self, state)
+        nn.Module.__setstate__(self, state | {"_flat_weight_refs": []})  # the next copy needs it
 
     def _cell(self, gates: Tensor, recurrent: Tensor, state: State) -> State:
         raise NotImplementedError
