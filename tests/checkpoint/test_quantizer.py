@@ -87,6 +87,21 @@ def test_refusals(tmp_path):
     with pytest.raises(RuntimeError):
         read(tmp_path / "packed", intermediate_size=64)
     file = tmp_path / "packed" / "config.json"
-    file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(kbit.CheckpointError, match="version is 2"):
+    file.write_text(file.read_text().replace('"version": 1', '"version": 3'))
+    with pytest.raises(kbit.CheckpointError, match="version is 3"):
         read(tmp_path / "packed")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "version"),
+    [("llama", {}, 1), ("gpt2", {}, 1), ("mixtral", {}, 2), ("llama", {"embeddings": "int8"}, 2)],
+)
+def test_only_linear_layers_are_of_the_first_version(tmp_path, kind, options, version):
+    (model := tiny_model(kind)).save_pretrained(tmp_path / "float")
+    kbit.quantize(model, "int4", **options)
+    kbit.save(model, tmp_path / "saved")
+    config = kbit.KbitConfig("int4", **options)
+    read(tmp_path / "float", quantization_config=config).save_pretrained(tmp_path / "read")
+    for folder in "saved", "read":
+        assert f'"version": {version}' in (tmp_path / folder / "config.json").read_text()
+        assert_equal(logits(read(tmp_path / folder)), logits(model))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from kbit._extras import require
 from kbit.formats.activations import DEFAULT_THRESHOLD
 from kbit.layouts import bnb_int8, native, quantized_keys, read_tensor
-from kbit.layouts.header import VERSION, dtype_name
+from kbit.layouts.header import FOLDER_VERSION, VERSION, dtype_name
 from kbit.layouts.native import INPUT_GRID
 from kbit.tree import layers
 from kbit.tree.memory import memory_key
@@ -27,7 +27,9 @@ def describe(model: Any, state: dict[str, Tensor]) -> dict[str, Any] | None:
             "save this model to a .safetensors file"
         )
     if not (layers.is_pretrained(model) and _suits_bitsandbytes(model, state, keys)):
-        return {"quant_method": "kbit", "version": VERSION, "llm_int8_threshold": threshold}
+        owners = (model.get_submodule(key.rpartition(".")[0]) for key in keys)
+        version = VERSION if all(isinstance(o, nn.Linear) for o in owners) else FOLDER_VERSION
+        return {"quant_method": "kbit", "version": version, "llm_int8_threshold": threshold}
     first = read_tensor(state, keys[0]).format
     is_int8, packed = bnb_int8.holds(first), {key.removesuffix(".weight") for key in keys}
     dense = [n for n, m in model.named_modules() if layers.is_linear(m) and n not in packed]

@@ -18,7 +18,7 @@ from kbit.checkpoint.installer import check_dtypes, check_place, install, with_t
 from kbit.checkpoint.reader import Checkpoint, PackedWeight, checked_threshold, parse, widened
 from kbit.checkpoint.renaming import STATE_KEY_ENDINGS, StackRenaming, find_parameters
 from kbit.formats import Format
-from kbit.layouts.header import DTYPES_BY_NAME, VERSION, check_version
+from kbit.layouts.header import DTYPES_BY_NAME, FOLDER_VERSION, VERSION, check_version
 from kbit.layouts.untrusted import CheckpointError
 from kbit.methods import quantize_tensor
 from kbit.ptq.plan import make_plan
@@ -104,7 +104,7 @@ class KbitConfig(QuantizationConfigMixin):
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         """A checkpoint's tensors describe themselves, so the rest is only a record."""
-        check_version(config_dict.get("version"))
+        check_version(config_dict.get("version"), FOLDER_VERSION)
         config = cls()
         vars(config).update(dict.fromkeys(("format", "block_size", "nested", "method")))
         known = *vars(config), *_KINDS, "mix", "overrides"

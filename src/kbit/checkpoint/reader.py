@@ -15,7 +15,7 @@ from kbit.formats.activations import DEFAULT_THRESHOLD, Activations
 from kbit.formats.grid import Grid
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.layouts import quantized_keys, read_tensor, state_keys
-from kbit.layouts.header import DTYPES_BY_NAME, check_version
+from kbit.layouts.header import DTYPES_BY_NAME, FOLDER_VERSION, check_version
 from kbit.layouts.native import read_input_grid
 from kbit.layouts.untrusted import CheckpointError
 
@@ -93,7 +93,7 @@ def _check_method(description: Any, entries: Mapping[str, Tensor]) -> None:
     elif not isinstance(description, dict):
         raise CheckpointError(f"quantization_config in {CONFIG} is not a JSON object")
     elif (method := description.get("quant_method")) == "kbit":
-        check_version(description.get("version"))
+        check_version(description.get("version"), FOLDER_VERSION)
     elif not (description.get("load_in_4bit") or description.get("load_in_8bit")):
         raise CheckpointError(f"this checkpoint is quantized as {method}; {_KNOWN}")
 

@@ -1,5 +1,6 @@
 """The one writer: a model as a file or a folder that holds all that it replaces."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ from kbit.checkpoint.files import CONFIG, read_json
 from kbit.checkpoint.reader import THRESHOLD
 from kbit.layouts import quantized_keys, state_keys
 from kbit.layouts.compressed_tensors.schemes import METHOD
+from kbit.layouts.header import VERSION
 from kbit.tree import layers
 from kbit.tree.running import temporarily
 
@@ -116,7 +118,11 @@ def save_transformers(save: Callable[..., Any], model: Any, *args: Any, **option
     own, description = getattr(model.config, "quantization_config", None), describe(model, state)
     # The configuration that it was quantized by stays: a `KbitConfig`, or that of the alias.
     is_aliased = hasattr(own, "load_in_4bit") and not layers.has_packed(model)
-    if getattr(own, "format", None) or (is_aliased and "load_in_4bit" in (description or ())):
+    if getattr(own, "format", None):
+        version = (description or {}).get("version", VERSION)
+        description = copy.copy(own)
+        vars(description).update(version=version)
+    elif is_aliased and "load_in_4bit" in (description or ()):
         description = own
     state = _entries_to_save(model, state, options.get("save_original_format", True))
     with (

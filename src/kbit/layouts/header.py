@@ -12,6 +12,9 @@ from kbit.formats.tensor import FLOAT_TYPES, TensorSpec
 from kbit.layouts.untrusted import CheckpointError, flaw_of
 
 VERSION = 1  # of kbit's own layout
+# Of a folder in which more than linear layers are quantized. A reader of version 1 must refuse it:
+# it does not find experts under their published names, and leaves them random.
+FOLDER_VERSION = 2
 FIELDS = {"quant_type": str, "blocksize": int, "dtype": str, "shape": (list, tuple)}
 _MAX_HEADER_BYTES = 4096  # a real one has about 170
 _MAX_DIMENSIONS = 64
@@ -47,9 +50,9 @@ def decode_json(blob: object) -> dict[str, Any]:
     return header
 
 
-def check_version(version: object) -> None:
-    if type(version) is not int or not 1 <= version <= VERSION:
-        raise CheckpointError(f"its format version is {version!r}; this kbit reads up to {VERSION}")
+def check_version(version: object, newest: int = VERSION) -> None:
+    if type(version) is not int or not 1 <= version <= newest:
+        raise CheckpointError(f"its format version is {version!r}; this kbit reads up to {newest}")
 
 
 def check_shape(shape: Any) -> None:
