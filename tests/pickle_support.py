@@ -9,13 +9,14 @@ import tempfile
 from pathlib import Path
 
 import torch
-from golden_support import SCHEMES, output
+from golden_support import NETWORKS, SCHEMES, output, prepared, train
 from optim_support import NAMES, build, drive, start
 from support import LAYER_FORMATS, tiny_model
 from torch import nn
 
 import kbit
 from kbit import qat
+from kbit.optim.optimizer import Optimizer1State, Optimizer2State
 
 
 def call(layer, x):
@@ -28,7 +29,10 @@ def call(layer, x):
 
 
 def _own_layers():
-    found = {f"QuantLinear {f}": kbit.nn.QuantLinear(64, 2, format=f) for f in LAYER_FORMATS}
+    """A pickle holds all formats alike, so these are one for each set of parts."""
+    names = "nf4", "int8", "affine4", "nvfp4", "q4_k", "uint4-fp16-actorder", "fp8_w8a8"
+    formats = [*map(kbit.Format, names), *LAYER_FORMATS[-3:]]
+    found = {f"QuantLinear {f}": kbit.nn.QuantLinear(64, 2, format=f) for f in formats}
     found["threshold"] = kbit.nn.QuantLinear(64, 2, format="int8", threshold=1.5)
     for n in 1, 2, 3:
         found[f"QuantConv{n}d"] = getattr(kbit.nn, f"QuantConv{n}d")(5, 1, 4, format="int4")
@@ -53,18 +57,35 @@ def _named_layers():
 
 
 def _trained_layers(x):
-    found = {
-        f"qat {name}": qat.Linear(64, 2, weights=weights, activations=activations)
-        for name, (weights, activations) in SCHEMES.items()
-    }
+    found = {f"qat {name}": prepared(name) for name in SCHEMES}
     found["qat int8"] = qat.Linear(64, 2, weights="int8", activations="int8")
     found["qat Embedding"] = qat.Embedding(5, 24)
     for n in 1, 2, 3:
         found[f"qat Conv{n}d"] = getattr(qat, f"Conv{n}d")(5, 1, 4, activations="int4")
+        found[f"qat ConvTranspose{n}d"] = getattr(qat, f"ConvTranspose{n}d")(5, 1, 1)
     for name, layer in list(found.items()):
         call(layer, x)
         qat.freeze(found.setdefault(f"frozen {name}", copy.deepcopy(layer.eval())))
     return found
+
+
+class Scaled(nn.Embedding):
+    """Someone's subclass, whose own arithmetic is kept when it is packed."""
+
+    def forward(self, ids):
+        return super().forward(ids) * 3
+
+
+def _networks(x):
+    """Whole models, with their hooks. They name classes of the tests too."""
+    import pickle_support  # or a class would be pickled as one of `__main__`
+
+    found = {f"qat {name}": train(prepared(name), x) for name in NETWORKS}
+    for name, network in list(found.items()):
+        qat.freeze(found.setdefault(f"frozen {name}", copy.deepcopy(network)))
+    kbit.quantize(model := nn.Sequential(pickle_support.Scaled(5, 32)), embeddings="int8")
+    found["subclass"] = model[0]
+    return {name: (network, x, output(network, x)) for name, network in found.items()}
 
 
 def _primitives():
@@ -93,12 +114,13 @@ def _values(x):
         "QuantState": kbit.functional.quantize_nf4(x[:2], compress_statistics=True),
         "Format": kbit.Format("mxfp4"),
         "Scheme": qat.Scheme("int4", granularity=32),
-        "Route": kbit.which_backend(x, weight),
+        "Route": kbit.which_backend(x[:, :63], kbit.quantize_tensor(x[:2, :63])),
         "Report": kbit.quantize(copy.deepcopy(model)),
         "qat.Report": qat.prepare(model),
         "MergeReport": kbit.MergeReport(0.9, 0.1, {"a": 0.9}),
         "CheckpointError": kbit.CheckpointError("a is missing"),
         "BackendUnavailableError": kbit.BackendUnavailableError("no GPU"),
+        "OptimizeReport": kbit.OptimizeReport(("a",), {"b": "it has hooks"}, None),
         "functions": [getattr(qat, name) for name in qat.__all__],
     }
 
@@ -111,16 +133,23 @@ def _from_transformers():
         tiny_model().save_pretrained(folder)
         config = kbit.KbitConfig("int4", skip="mlp")
         read = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+    kbit.optimize(optimized := copy.deepcopy(read))
+    block = optimized.model.layers[0]
+    fused = [vars(part)["forward"].func for part in (block.input_layernorm, block.mlp)]
     packed, trained = (nn.Sequential(transformers.Conv1D(2, 64)) for _ in range(2))
     kbit.quantize(packed)
     qat.prepare(trained)
-    return {"Conv1D": packed[0], "qat Conv1D": trained[0]}, read.hf_quantizer
+    return {"Conv1D": packed[0], "qat Conv1D": trained[0]}, {
+        "quantizer": read.hf_quantizer,
+        "fused": fused,
+    }
 
 
 def _optimizers():
-    found = {}
-    for name in NAMES:
-        optimizer = build(name, start(shapes=[(4, 4)]), min_8bit_size=8)
+    found = {name: build(name, start(shapes=[(4, 4)]), min_8bit_size=8) for name in NAMES}
+    for kind, rule in (Optimizer2State, "adam"), (Optimizer1State, "momentum"):
+        found[kind.__name__] = kind(rule, start(shapes=[(4, 4)]), optim_bits=8, min_8bit_size=8)
+    for name, optimizer in found.items():
         drive(optimizer, 2)
         found[name] = optimizer, [p.data for p in drive(copy.deepcopy(optimizer), [2])]
     return found
@@ -130,12 +159,13 @@ def write(folder):
     folder.mkdir(parents=True)
     torch.manual_seed(0)
     x = torch.randn(70, 64)
-    primitives, (transposed, quantizer) = _primitives(), _from_transformers()
+    primitives, (transposed, others) = _primitives(), _from_transformers()
     layers = _own_layers() | _named_layers() | _trained_layers(x) | transposed
     outputs = {name: call(copy.deepcopy(layer).eval(), x) for name, layer in layers.items()}
     outputs |= {name: call_primitive(each, x) for name, each in primitives.items()}
     torch.save((layers, primitives, x, outputs), folder / "layers.pt")
-    torch.save(_values(x) | {"quantizer": quantizer}, folder / "values.pt")
+    torch.save(_values(x) | others, folder / "values.pt")
+    torch.save(_networks(x[:5].clone()), folder / "networks.pt")
     torch.save(_optimizers(), folder / "optimizers.pt")
 
 

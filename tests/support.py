@@ -105,6 +105,7 @@ def tiny_model(kind="llama", **overrides):
         "mixtral": (transformers.MixtralForCausalLM, wide | {"num_key_value_heads": 2}),
         "qwen3_moe": (transformers.Qwen3MoeForCausalLM, experts | {"num_experts": 4}),
         "gpt_oss": (transformers.GptOssForCausalLM, experts | {"num_local_experts": 4}),
+        "llama4": (transformers.Llama4ForCausalLM, experts | {"intermediate_size_mlp": 32}),
         "t5": (transformers.T5ForConditionalGeneration, {"d_ff": 96, "decoder_start_token_id": 0}),
     }[kind]
     return model_class(model_class.config_class(**sizes | extra | overrides)).eval()

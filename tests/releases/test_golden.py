@@ -1,34 +1,51 @@
 """Files that a released version wrote must open, and mean the same, in every later one."""
 
-from pathlib import Path
-
 import pytest
 import torch
-from golden_support import MODELS, OPTIMIZERS, layers, output
+from golden_support import (
+    FORMATS,
+    GATHERED,
+    MODELS,
+    OPTIMIZERS,
+    SETS,
+    expected_in,
+    layer_name,
+    layers,
+    model_output,
+    output,
+)
 from optim_support import build, moved
 from safetensors.torch import load_file
-from support import LAYER_FORMATS, assert_close, assert_equal, logits
+from support import assert_close, assert_equal
 
 import kbit
 
-SETS = sorted((Path(__file__).parents[1] / "golden").iterdir())
+in_each_set = pytest.mark.parametrize("folder", SETS, ids=lambda folder: folder.name)
 
 
-@pytest.fixture(params=SETS, ids=lambda folder: folder.name)
-def folder(request):
-    return request.param
+def entries(table):
+    return [(folder, name) for folder in SETS for name in expected_in(folder)[table]]
+
+
+def for_each(table):
+    cases = [pytest.param(*entry, id=f"{entry[0].name}-{entry[1]}") for entry in entries(table)]
+    return pytest.mark.parametrize(("folder", "name"), cases)
 
 
 @pytest.fixture
 def expected(folder, device):
-    return torch.load(folder / "expected.pt", device, weights_only=True)
+    return expected_in(folder, device)
 
 
-def test_every_format_has_a_golden_file():
-    saved = [torch.load(folder / "expected.pt", weights_only=True)["weights"] for folder in SETS]
-    assert {f"linear {format}" for format in LAYER_FORMATS} <= set().union(*saved)
+@pytest.mark.parametrize(
+    ("table", "names"),
+    [("weights", [*map(layer_name, FORMATS)]), ("logits", MODELS), ("steps", OPTIMIZERS)],
+)
+def test_each_kind_has_a_golden_file(table, names):
+    assert {*names} == {name for _, name in entries(table)}
 
 
+@in_each_set
 def test_layers(folder, expected, device):
     model = kbit.load(folder / "layers.safetensors", layers(expected["outputs"]), device=device)
     for name, weight in expected["weights"].items():
@@ -36,23 +53,29 @@ def test_layers(folder, expected, device):
     with torch.backends.cudnn.flags(allow_tf32=False):
         found = {name: output(layer, expected["x"]) for name, layer in model.items()}
     torch.testing.assert_close(found, expected["outputs"])
-    assert model["Linear8bitLt"].state.threshold == 3
+    if "Linear8bitLt" in model:
+        assert model["Linear8bitLt"].state.threshold == 3
 
 
+@in_each_set
 def test_state_that_was_gathered_from_shards(folder, expected, device):
-    layer = kbit.nn.QuantLinear(64, 4, device=device)
+    (name,) = expected["outputs"].keys() & GATHERED
+    layer = kbit.nn.QuantLinear.from_linear(layers([name])[name].to(device))
     layer.load_state_dict(load_file(folder / "gathered.safetensors"))
-    assert_close(layer(expected["x"]), expected["outputs"]["frozen ternary"])
+    assert_close(output(layer, expected["x"]), expected["outputs"][name])
 
 
-@pytest.mark.parametrize("name", MODELS)
+@for_each("logits")
 def test_models(folder, expected, device, name):
-    torch.testing.assert_close(
-        logits(kbit.load(folder / name, device=device)), expected["logits"][name], rtol=0, atol=1e-3
-    )
+    if name == "kbit-convolutions":
+        pytest.importorskip("diffusers")
+    model = kbit.load(folder / name, device=device, dtype=torch.float32)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        found = model_output(model)
+    torch.testing.assert_close(found, expected["logits"][name], rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@for_each("steps")
 def test_optimizers(folder, expected, name):
     before, grads, after = expected["steps"][name]
     params = [torch.nn.Parameter(values.clone()) for values in before]
