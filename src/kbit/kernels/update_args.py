@@ -82,7 +82,7 @@ class Batch(NamedTuple):
     codes: tuple[MomentCode, ...]
     """One for each moment, or none if they are float32."""
     seeds: Sequence[int] | None = None
-    """32 bits for each parameter. With them, slow 8-bit moments are rounded stochastically."""
+    """One for each parameter, of which 32 bits count. They round slow moments stochastically."""
     stochastic: bool = False
     """Whether the parameters are too, which must then be bfloat16."""
     factors: Tensor | None = None

@@ -1,5 +1,6 @@
 """An optimizer step on many parameters at once, and the checks that make it safe."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -105,10 +106,9 @@ def step(
     batch, norms = Batch(params, grads, states, cast(Sequence[Row], rows), codes), None
     stochastic = bool(how.stochastic) and params[0].dtype == torch.bfloat16
     if stochastic or (codes and rule.slow):
-        # No generator is involved, so replicas agree and a resumed run repeats itself.
-        seeds = [(count * 0x9E3779B1 + position * 0x7FEB352D) % 2**32 for position in positions]
-        for index, whole in enumerate(wholes):  # a value's noise is the same in any shard
-            seeds[index] = (seeds[index] + dtensor.first_index(whole)) % 2**32
+        seeds = _seeds(count, positions)
+        if wholes:  # a value's noise is the same in any shard
+            seeds = [*map(operator.add, seeds, map(dtensor.first_index, wholes))]
         batch = batch._replace(seeds=seeds, stochastic=stochastic)
     whole_scales = bool(codes) and not how.block_wise
     if how.lr is not None or how.percentile < HISTORY or how.max_unorm or whole_scales:
@@ -132,6 +132,14 @@ def step(
         dispatch.update(rule, batch)
     torch.autograd.graph.increment_version(params)
     return norms
+
+
+def _seeds(count: int, positions: Sequence[int]) -> Sequence[int]:
+    """No generator is involved, so replicas agree and a resumed run repeats itself."""
+    first, gap = count * 0x9E3779B1 % 2**32, 0x7FEB352D
+    if isinstance(positions, range):  # the usual case, without a loop in Python
+        return range(first + positions.start * gap, first + positions.stop * gap, gap)
+    return [first + position * gap for position in positions]
 
 
 def _without_empty(batch: Batch) -> tuple[Batch, list[int] | slice]:
