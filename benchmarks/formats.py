@@ -30,7 +30,7 @@ from kbit.formats.presets import GGUF_PRESETS
 from kbit.formats.rows import join_rows
 from kbit.formats.scales import TILE
 from kbit.kernels import backends
-from kbit.kernels.cuda import compiler, few_rows, many_rows
+from kbit.kernels.cuda import compiler, few_rows, many_rows, persistent
 from kbit.kernels.cuda.driver import properties
 from kbit.kernels.cuda.launcher import Kernel
 from kbit.kernels.reference.rounding import rounded_to_fp8
@@ -101,7 +101,7 @@ def precompile(kernels: Iterable[Kernel | None]) -> None:
 
 def chosen(rows: int, shape: Shape, format: Format) -> Kernel | None:
     case = rows, shape, format, DTYPE, properties(0)
-    return many_rows.choose(*case) or few_rows.choose(*case)
+    return persistent.choose(*case) or many_rows.choose(*case) or few_rows.choose(*case)
 
 
 def compare(names: Sequence[str], shape: Shape, inputs: dict[int, Tensor]) -> Iterator[Row]:
@@ -141,7 +141,8 @@ def alternatives(rows: int, shape: Shape, format: Format) -> Iterator[Kernel | N
         with mock.patch.multiple(few_rows, _RINGS=rings, _DEPTHS={}, _MAX_TILES=tiles):
             kernel = few_rows.choose(*case) if rows <= 64 else None
         yield kernel
-    if properties(0).architecture == 90 and shape[1] * format.bits % 128 == 0:
+    if many_rows.can_run(shape[1], format, properties(0)):
+        yield persistent._kernel(*case) if rows > 128 else None
         for _, tiling, split in sorted(many_rows._estimates(rows, shape, properties(0)))[:6]:
             yield many_rows._kernel(tiling, split, *case)
 
@@ -158,6 +159,7 @@ def label_of(kernel: Kernel | None) -> str:
 @contextlib.contextmanager
 def forced(kernel: Kernel | None, in_fp8: bool = False) -> Iterator[None]:
     with (
+        mock.patch.object(persistent, "choose", return_value=None),
         mock.patch.object(many_rows, "choose", return_value=None),
         mock.patch.object(few_rows, "choose", return_value=kernel),
         mock.patch.object(fp8_matmul, "_FEW_ROWS", 0 if in_fp8 else math.inf),

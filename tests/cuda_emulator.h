@@ -32,7 +32,7 @@ struct float4 {
 };
 
 alignas(1024) u8 shared[256 * 1024];
-uint2 threadIdx, blockIdx, blockDim;
+uint2 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
@@ -159,13 +159,15 @@ void land(u32 pending) {
 
 u32 swizzled(u32 address) { return address ^ address / 128 % 8 * 16; }
 
-void copy_box(u32 target, const u64* map, u64 column, u64 row) {
-  const u8* matrix = reinterpret_cast<const u8*>(map[0]);
-  const u64 height = map[1], width = map[2], box_rows = map[3];
-  if (target % 1024 || column % 16 || width % 16) outcome = kMisaligned;
+void copy_box(u32 place, const u64* map, u64 column, u64 row, bool is_store) {
+  u8* matrix = reinterpret_cast<u8*>(map[0]);
+  const u64 height = map[1], width = map[2] * map[4], box_rows = map[3], byte = column * map[4];
+  if (place % 1024 || byte % 16 || width % 16) outcome = kMisaligned;
   for (u32 i = 0; i < box_rows * 128; i++) {
-    const u64 r = row + i / 128, c = column + i % 128;
-    shared[swizzled(target + i)] = r < height && c < width ? matrix[r * width + c] : 0;
+    const u64 r = row + i / 128, c = byte + i % 128;
+    u8 outside = 0, &far = r < height && c < width ? matrix[r * width + c] : outside;
+    u8& near = shared[swizzled(place + i)];
+    is_store ? far = near : near = far;
   }
 }
 
@@ -195,6 +197,12 @@ void ptx(const char* text, std::initializer_list<Operand> outs = {},
     show(given, 1);
     for (int i = 0; i < 4; i++)
       out[i].set(shared_word(*words_of(8 * i + lane() / 4) + lane() % 4 * 4));
+  } else if (is("stmatrix.sync.aligned.m8n8.x4.trans.shared")) {
+    show(given, 1);
+    for (int i = 0; i < 8; i++) {
+      const u32 pair = in(1 + i / 2) >> i % 2 * 16;
+      memcpy(shared + *words_of(i / 2 * 8 + lane() % 4 * 2 + i % 2) + lane() / 4 * 2, &pair, 2);
+    }
   } else if (is("mma.sync.aligned.m16n8k16")) {
     show(given, 6);
     multiply(out,
@@ -218,8 +226,11 @@ void ptx(const char* text, std::initializer_list<Operand> outs = {},
     own.groups++;
   } else if (is("cp.async.wait_")) {
     land(ins.size() ? in(0) : 0);
-  } else if (is("cp.async.bulk.tensor.2d")) {
-    copy_box(in(0), reinterpret_cast<const u64*>(in(1)), in(2), in(3));
+  } else if (is("cp.async.bulk.tensor.2d.shared")) {
+    copy_box(in(0), reinterpret_cast<const u64*>(in(1)), in(2), in(3), false);
+  } else if (is("cp.async.bulk.tensor.2d.global")) {
+    copy_box(in(3), reinterpret_cast<const u64*>(in(0)), in(1), in(2), true);
+  } else if (is("cp.async.bulk.wait_group") || is("fence.") || is("createpolicy")) {
   } else if (is("mbarrier.init")) {
     in_memory[in(0) / 8] = {0, 0, u32(in(1))};
   } else if (is("mbarrier.arrive")) {
@@ -265,7 +276,7 @@ Outcome launch(void (*kernel)(Args), const void* bytes, uint2 grid, u32 count, u
   static Args args;
   static auto function = kernel;
   memcpy(&args, bytes, sizeof args);
-  body = [] { function(args); }, blockDim.x = count, outcome = kDone;
+  body = [] { function(args); }, blockDim.x = count, gridDim = grid, outcome = kDone;
   for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
     for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++)
       if (const Outcome result = run_block(shared_bytes)) return result;
@@ -286,6 +297,10 @@ emulator::Operand asm_output(T& value) {
 template <class A, class B>
 std::common_type_t<A, B> min(A a, B b) {
   return a < b ? a : b;
+}
+template <class T>
+T __ldcs(const T* address) {
+  return *address;
 }
 u32 max(u32 a, u32 b) { return a > b ? a : b; }
 uint2 make_uint2(u32 x, u32 y) { return {x, y}; }

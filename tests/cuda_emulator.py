@@ -76,8 +76,8 @@ def emulate(monkeypatch, device):
 
         return launch
 
-    def mapper(_, shape, box):
-        return lambda address: struct.pack("4Q96x", address, *shape, box[0])
+    def mapper(_, shape, box, item_bytes=1):
+        return lambda address: struct.pack("5Q88x", address, *shape, box[0], item_bytes)
 
     def allocator(shape, dtype, _):
         return lambda: torch.full(shape, torch.nan, dtype=dtype)
@@ -86,5 +86,6 @@ def emulate(monkeypatch, device):
         monkeypatch.setattr(module, "launcher", launcher)
         monkeypatch.setattr(module, "properties", lambda _: device)
     monkeypatch.setattr(linear, "allocator", allocator)
-    monkeypatch.setattr(many_rows, "mapper", mapper)
+    for module in linear, many_rows:
+        monkeypatch.setattr(module, "mapper", mapper)
     return launched

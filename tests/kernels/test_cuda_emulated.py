@@ -16,7 +16,7 @@ import kbit
 from kbit import Format
 from kbit.formats.tensor import parts_of, spec_of
 from kbit.kernels import cuda
-from kbit.kernels.cuda import many_rows
+from kbit.kernels.cuda import many_rows, persistent
 from kbit.kernels.cuda.driver import Device
 from kbit.kernels.cuda.weight import can_read
 from kbit.kernels.interface import Grouping
@@ -76,6 +76,13 @@ def test_many_rows(launched, format):
     assert [kernel.name for kernel in launched] == ["many_rows"]
 
 
+@pytest.mark.parametrize("format", sample(FORMATS[:2], "nf4"), ids=str)
+def test_persistent_with_a_last_round_of_half_tiles(launched, monkeypatch, format):
+    monkeypatch.setattr(persistent, "choose", persistent._kernel)
+    check(random_weight(format, 328, 128), 200, HALF)
+    assert [kernel.name for kernel in launched] == ["persistent"]
+
+
 @pytest.mark.parametrize("format", sample(FORMATS, "q2_k"), ids=str)
 def test_batch_size_1_on_a_wide_weight(launched, format):
     check(random_weight(format, 19, 4352), 1, BFLOAT)
@@ -117,11 +124,12 @@ def test_a_nan_stays_in_its_row_and_column(launched, rows):
 
 
 @pytest.mark.parametrize("name", sample(["q4_k", "q6_k", "uint4-fp16"], "q4_k"))
-def test_weights_that_share_a_launch(launched, name):
-    weights = [random_weight(name, height, 256) for height in (40, 7, 17)]
-    x, outs = torch.randn(2, 256).half(), [torch.empty(2, w.shape[0]).half() for w in weights]
+@pytest.mark.parametrize(("rows", "kernel"), [(2, "few_rows"), (65, "many_rows")])
+def test_weights_that_share_a_launch(launched, name, rows, kernel):
+    weights = [random_weight(name, height, 256) for height in (70, 7, 17)]
+    x, outs = torch.randn(rows, 256).half(), [torch.empty(rows, w.shape[0]).half() for w in weights]
     cuda.plan_step(Project(x, [Matrix(spec_of(w), parts_of(w), None) for w in weights], outs))()
-    assert len(launched) == 1
+    assert [each.name for each in launched] == [kernel]
     for out, weight in zip(outs, weights, strict=True):
         assert_close(out, exact_linear(x, weight))
 

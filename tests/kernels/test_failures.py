@@ -162,7 +162,10 @@ def _cuda_first(monkeypatch, tmp_path):
     monkeypatch.setattr(driver, "_context", lambda _: None)
     monkeypatch.setattr(launcher, "current_stream", lambda _: 0)
     monkeypatch.setattr(launcher, "current_gpu", lambda: None)
-    monkeypatch.setattr(linear, "allocator", lambda shape, *_: lambda: torch.empty(shape).half())
+    for module in linear, int8_matmul:
+        monkeypatch.setattr(
+            module, "allocator", lambda shape, dtype, _: lambda: torch.empty(shape, dtype=dtype)
+        )
 
 
 @pytest.mark.usefixtures("_cuda_first")
@@ -179,7 +182,7 @@ def test_cuda_fails(monkeypatch, warned, stage):
     (message,) = warned()
     assert cause in message
     is_hopper = linear.properties(DEVICE.index).architecture == 90
-    wanted = cuda.OFFERS.keys() - ({"int8_matmul"} if not is_hopper else set())
+    wanted = cuda.OFFERS.keys() - ({"int8_matmul", "plan_llm_int8"} if not is_hopper else set())
     assert {(site.backend, site.operation) for site in failures.causes} == {
         ("cuda", operation) for operation in wanted
     }

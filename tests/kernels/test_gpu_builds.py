@@ -9,24 +9,18 @@ from unittest import mock
 import pytest
 import torch
 from gpu_support import GPUS
-from support import run_python
+from support import all_but, run_python
 
 from kbit import Format
 
 pytest.importorskip("cuda.bindings")
 from kbit.kernels import backends, cuda, gpu
-from kbit.kernels.cuda import compiler, few_rows, many_rows
+from kbit.kernels.cuda import compiler, few_rows, many_rows, persistent
 from kbit.kernels.cuda.driver import Device
-from kbit.kernels.cuda.int8_matmul import choose, choose_gather
+from kbit.kernels.cuda.int8_matmul import choose, choose_gather, choose_quantizer
 
 DEVICES = {each.architecture: Device(*each) for each in GPUS.values() if each.architecture}
 SMALL = few_rows.choose(1, (16, 64), Format("nf4"), torch.float16, DEVICES[80])
-
-
-def all_but(quick, cases):
-    return [
-        pytest.param(case, marks=[pytest.mark.thorough] * (case not in quick)) for case in cases
-    ]
 
 
 on_each_architecture = pytest.mark.parametrize("arch", all_but([75, 90], DEVICES))
@@ -138,10 +132,18 @@ def test_many_rows_compiles_for_sm_90_alone(rows, shape, format, dtype):
     assert not any(many_rows.choose(rows, shape, format, dtype, device) for device in others)
 
 
+@pytest.mark.parametrize("name", all_but(["nf4"], ["nf4", "int8", "fp8", "q4_k", "q6_k"]))
+def test_persistent_compiles_for_sm_90_alone(name):
+    case = 1024, (4096, 4096), Format(name), torch.bfloat16
+    build(persistent._kernel(*case, DEVICES[90]), 90)
+    assert not any(persistent.choose(*case, each) for each in DEVICES.values() if each[0] != 90)
+
+
 @pytest.mark.parametrize(("rows", "dtype"), [(300, torch.float16), (4096, torch.bfloat16)])
 def test_int8_matmul_compiles(rows, dtype):
     build(choose(rows, 4096, dtype, DEVICES[90]), 90)
     build(choose_gather(4096, dtype, DEVICES[90]), 90)
+    build(choose_quantizer(rows, 4096, dtype), 90)
 
 
 @on_each_architecture

@@ -10,13 +10,15 @@ from support import assert_close, assert_equal, exact_linear
 
 import kbit
 from kbit import Format
+from kbit.formats.tensor import parts_of, spec_of
 from kbit.kernels import backends, reference
 from kbit.kernels.interface import Scaling
+from kbit.kernels.steps import Matrix, Project
 from kbit.ops import int8
 
 pytest.importorskip("cuda.bindings")
 from kbit.kernels import cuda
-from kbit.kernels.cuda import many_rows
+from kbit.kernels.cuda import many_rows, persistent
 
 pytestmark = pytest.mark.gpu
 
@@ -73,6 +75,32 @@ def test_formats_of_other_tools(force, tiling, name):
     assert_close(kbit.linear(x, weight), exact_linear(x, weight))
 
 
+@pytest.mark.parametrize("format", [NESTED, *map(Format, ("int8", "nf3", "q4_k", "q6_k"))], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(300, 200), (700, 3000), (1100, 3592), (2100, 3592)], ids=str
+)  # on 132 processors: half tiles, one round, halves after it, and two rounds
+def test_persistent(monkeypatch, force, sizes, format):
+    monkeypatch.setattr(persistent, "choose", persistent._kernel)
+    (rows, height), dtype = sizes, torch.float16 if format.bits == 4 else torch.bfloat16
+    weight, bias = random_weight(format, height, 640).to("cuda"), rand(height, dtype=dtype)
+    x = rand(rows, 640, dtype=dtype)
+    y = cuda.plan_linear(x, weight)(x, parts_of(weight), bias)
+    assert_close(y, exact_linear(x, weight, bias))
+    assert_equal(kbit.linear(x, weight, bias), y)
+
+
+@pytest.mark.parametrize("split", [1, 2])
+@pytest.mark.parametrize("tiling", [3, 7])
+def test_weights_that_share_a_launch(force, tiling, split):
+    force(many_rows._TILINGS[tiling], split)
+    weights = [kbit.quantize_tensor(rand(height, 2048), NESTED) for height in (520, 7, 130)]
+    x, outs = rand(40, 2048), [rand(40, weight.shape[0]) for weight in weights]
+    matrices = [Matrix(spec_of(each), parts_of(each), rand(each.shape[0])) for each in weights]
+    cuda.plan_step(Project(x, matrices, outs))()
+    for out, weight, matrix in zip(outs, weights, matrices, strict=True):
+        assert_close(out, exact_linear(x, weight, matrix.bias))
+
+
 @pytest.mark.parametrize("size", [1, 1e-3, 5e3])
 @pytest.mark.parametrize(
     "format",
@@ -121,3 +149,22 @@ def test_int8_matmul(sizes, columns, dtype):
     scaling = Scaling(dtype, a_scales, b_scales, bias if columns else None, x, outliers)
     expected = reference.int8_matmul(a, b, scaling._replace(dtype=torch.float32))
     assert_close(cuda.int8_matmul(a, b, scaling), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("threshold", [0, 6, 0.1])
+@pytest.mark.parametrize("width", [208, 2048, 4112])
+def test_planned_llm_int8_equals_its_two_steps(width, threshold, dtype):
+    x, bias = rand(3, 101, width, dtype=dtype), rand(136, dtype=dtype)
+    x[0, 0], x[0, 1], x[0, 2, 5], x[1, :, ::70] = 0, x[0, 1] * 1e-38, torch.nan, 50
+    if not threshold:
+        x[0, 3, 7] = torch.inf
+    codes, scales, _ = int8.quantize_rows(rand(136, width))
+    rows = x.view(-1, width)
+    a, a_scales, marked = int8.quantize_rows(rows, None, threshold)
+    want = cuda.int8_matmul(a, codes, Scaling(dtype, a_scales, scales, bias, rows, marked))
+    shifted = torch.empty(x.numel() + 1, dtype=dtype, device="cuda")[1:].view_as(x).copy_(x)
+    for given in x, shifted:
+        y, outliers = cuda.plan_llm_int8(x, 136, threshold)(given, codes, scales, bias)
+        assert_equal(y, want.view(3, 101, 136))
+        assert outliers is None if not threshold else outliers.equal(marked)

@@ -40,6 +40,7 @@ def _int8_matmul(random: Random) -> Iterator[Tensor]:
         dispatch.quantize_rows(each, None, 6.0) for each in (x, random(64, _WIDTH))
     )
     yield dispatch.int8_matmul(a, b, Scaling(x.dtype, a_scales, b_scales, None, x, outliers))
+    yield dispatch.plan_llm_int8(x, len(b), 6.0)(x, b, b_scales, None)[0]
 
 
 def _experts(random: Random) -> Iterator[Tensor]:

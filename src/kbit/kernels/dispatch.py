@@ -25,6 +25,7 @@ from kbit.kernels.interface import (
     KernelError,
     Kind,
     LinearKernel,
+    LlmInt8Kernel,
     Rounding,
     Scaling,
     Search,
@@ -87,6 +88,21 @@ def int8_matmul(a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor:
     kind = _if_tuned(a.numel() and b.numel() and (not scaling or scaling.dtype in KERNEL_TYPES))
     y: Tensor = call_first("int8_matmul", a.device, kind, a.contiguous(), b.contiguous(), scaling)
     return y
+
+
+def plan_llm_int8(x: Tensor, height: int, threshold: float) -> LlmInt8Kernel:
+    def in_turn(
+        x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        rows = x.view(-1, x.shape[-1])
+        a, a_scales, marked = quantize_rows(rows, None, threshold)
+        floats, outliers = (rows, marked) if threshold else (None, None)
+        y = int8_matmul(a, codes, Scaling(x.dtype, a_scales, scales, bias, floats, outliers))
+        return y.view(*x.shape[:-1], height), outliers
+
+    offering = serving("plan_llm_int8", x.device, "int8") if height else ()
+    found = first_result(offering, x, height, threshold)
+    return guarded(*found, lambda *_: in_turn) if found else in_turn
 
 
 def fake_quantize(x: Tensor, how: Rounding) -> Tensor:

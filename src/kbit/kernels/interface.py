@@ -45,6 +45,8 @@ NESTING_TOLERANCE = 1 / 16  # how far off a stored scale may be before its block
 # planned for, with the weight as the parts that `assemble` takes. It holds on to no tensor.
 DequantizeKernel = Callable[[Sequence[Tensor]], Tensor]
 LinearKernel = Callable[[Tensor, Sequence[Tensor], Tensor | None], Tensor]  # x, parts, bias
+LlmInt8Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
+"""From x, the weight's codes and scales, and the bias, to the output and any outlier columns."""
 GroupedKernel = Callable[[Tensor, Tensor, Sequence[Tensor], Tensor | None, Tensor], None]
 """It takes x, the experts' ids, the parts, the bias, and the output to fill."""
 
@@ -207,6 +209,9 @@ class Backend(Protocol):
 
     def int8_matmul(self, a: Tensor, b: Tensor, scaling: Scaling | None) -> Tensor | None:
         """`a @ b.T` for int8 matrices: exact in int32, or scaled. None leaves it to the next."""
+
+    def plan_llm_int8(self, x: Tensor, height: int, threshold: float) -> LlmInt8Kernel | None:
+        """The two above in turn. This only saves Python: without it, they are called."""
 
     def fake_quantize(self, x: Tensor, how: Rounding) -> Tensor:
         """A backend with it has the next one too. Only the reference has NF4's grid."""

@@ -14,7 +14,7 @@ from kbit.formats.presets import INT8_MAX
 from kbit.formats.tensor import TensorSpec, int8_spec
 from kbit.kernels import dispatch
 from kbit.kernels.dispatch import dense_dtype
-from kbit.kernels.interface import Scaling
+from kbit.kernels.interface import LlmInt8Kernel, Scaling
 from kbit.ops.codec import dequantize_parts
 from kbit.ops.int8 import MAX_TERMS, quantize_rows, scaled_matmul
 from kbit.ops.matmul import check_operands, linear_on_parts
@@ -175,21 +175,11 @@ def frozen_int8_linear(
         return int8_linear(x, None, Operand(codes, scales), bias, Int8Recipe(threshold=threshold))
     tensors = (x, codes, scales) if bias is None else (x, codes, scales, bias)
     key = spec, threshold, x.numel(), bias is None
-    if recall_guarded(key, tensors):
-        return _unchecked(x, codes, scales, bias, threshold)
+    kernel: LlmInt8Kernel | None = recall_guarded(key, tensors)
+    if kernel:
+        return kernel(x, codes, scales, bias)
     result = int8_linear(x, None, Operand(codes, scales), bias, Int8Recipe(threshold=threshold))
     as_they_are = all(t.is_contiguous() and not is_lazy(t) for t in tensors)
     if as_they_are and (bias is None or bias.dtype == x.dtype) and 0 < x.shape[-1] <= MAX_TERMS:
-        remember_guarded(key, tensors, True)
+        remember_guarded(key, tensors, dispatch.plan_llm_int8(x, len(codes), threshold))
     return result
-
-
-def _unchecked(
-    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, threshold: float
-) -> tuple[Tensor, Tensor | None]:
-    """LLM.int8's two steps, for operands like some that have passed all checks unconverted."""
-    rows = x.view(-1, x.shape[-1])
-    a, a_scales, marked = dispatch.quantize_rows(rows, None, threshold)
-    floats, outliers = (rows, marked) if threshold else (None, None)
-    y = dispatch.int8_matmul(a, codes, Scaling(x.dtype, a_scales, scales, bias, floats, outliers))
-    return y.view(*x.shape[:-1], y.shape[1]), outliers

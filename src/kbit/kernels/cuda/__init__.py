@@ -4,7 +4,7 @@ import torch
 
 from kbit.kernels.cuda import compiler
 from kbit.kernels.cuda.grouped import plan_grouped
-from kbit.kernels.cuda.int8_matmul import int8_matmul
+from kbit.kernels.cuda.int8_matmul import int8_matmul, plan_llm_int8
 from kbit.kernels.cuda.linear import plan_linear
 from kbit.kernels.cuda.steps import plan_step
 from kbit.kernels.interface import TUNED_KINDS, require_gpu
@@ -12,7 +12,7 @@ from kbit.kernels.steps import Project
 
 OFFERS = {
     **dict.fromkeys(("plan_linear", "plan_grouped"), TUNED_KINDS),
-    "int8_matmul": ("int8",),
+    **dict.fromkeys(("int8_matmul", "plan_llm_int8"), ("int8",)),
     "plan_step": (Project,),
 }
 

@@ -75,6 +75,14 @@ __device__ inline u32 signed_pair(u32 low, u32 high, int first) {
   return fma_pairs(top, kOnes | kSigns, insert(both, 0x007f007f, kBase<kShift>));
 }
 
+// A cache policy for what is read once. Otherwise a token's weights would sweep all else out of L2,
+// the kernels' own code included.
+__device__ inline u64 read_once() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // From sm_90 on, a kernel may start before the previous one ends. Until this call it must not
 // write global memory, nor read any that kernels in flight may write.
 __device__ inline void await_previous_kernel() {

@@ -9,10 +9,15 @@ struct Copies {
 #if ARCH >= 80
   // Unless `inside`, it reads nothing and copies zeros.
   __device__ void start(int, u32 target, const u8* source, bool inside) {
-    if (kBytes == 4) {
+    if constexpr (kBytes == 4) {
       asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(target),
                    "l"(source), "r"(inside ? 4 : 0)
                    : "memory");
+    } else if constexpr (ARCH == 90) {  // the policy has been measured only there
+      asm volatile(
+          "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
+          "l"(source), "r"(inside ? 16 : 0), "l"(read_once())
+          : "memory");
     } else {
       asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
                    "l"(source), "r"(inside ? 16 : 0)

@@ -13,6 +13,7 @@
 //   BATCHES  8-row batches of x per thread block
 //   WARPS    warps per thread block
 //   DEPTH    slots in each warp's ring; 1 before sm_80
+//   WHOLE    1 if all thread blocks have TILES whole tiles, which spares checks and registers
 //   FOLDED   1 if scales and offsets go into the weights, as they must with groups of 16
 //   WEIGHTS  weights of one width and format, which share out the thread blocks in their order
 //   EARLY    if not 0, the previous kernel does not write the weight. Then a thread block sets up
@@ -179,7 +180,12 @@ __device__ inline u32 decode(const u32 (&word)[2], int index) {
 
 // Decodes this block's scales and offsets, one per group, with zeros past the end of a row. If they
 // are to be folded, the two make a pair of 16-bit floats.
-__device__ inline void stage_scales(const Args& args, int first_row, float factor, float* staged) {
+//
+// All threads call `meanwhile` once, while the first loads are in flight. It returns the factor
+// that it took out of the codebook.
+template <class Work>
+__device__ inline void stage_scales(const Args& args, int first_row, float* staged,
+                                    Work meanwhile) {
   using Stored = StoredScales<kRun>;
   constexpr int kRows = kTileRows / WARPS;
   constexpr int kColumns = kChunks * kGroups / kRun, kAllSteps = (kColumns + 31) / 32;
@@ -191,7 +197,9 @@ __device__ inline void stage_scales(const Args& args, int first_row, float facto
   constexpr int kGroupShift = GROUP == 128 ? 7 : GROUP == 64 ? 6 : GROUP == 32 ? 5 : 4;
   const int shift = kRun > 1 ? 0 : int(block_shift(args)) - kGroupShift;
   const float nested_offset = NESTED ? *args.scale_offset : 0;
-  for (int first = lane; first < kColumns; first += 32 * kSteps) {
+  float factor = 1;
+  for (int done = 0; done < kColumns; done += 32 * kSteps) {
+    const int first = done + lane;
     Stored stored[kRows][kSteps];
 #pragma unroll
     for (int r = 0; r < kRows; r++) {
@@ -202,6 +210,7 @@ __device__ inline void stage_scales(const Args& args, int first_row, float facto
         stored[r][s].load(args, group >> shift);
       }
     }
+    if (!done) factor = meanwhile();
 #pragma unroll
     for (int r = 0; r < kRows; r++) {
 #pragma unroll
@@ -304,13 +313,8 @@ struct AllArgs {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     few_rows(const __grid_constant__ AllArgs all) {
-  int which = 0, block = blockIdx.x;
-#pragma unroll
-  for (int i = 0; i < WEIGHTS - 1; i++) {
-    const int blocks = (int(all.each[i].out_features) + kTileRows - 1) / kTileRows;
-    if (which == i && block >= blocks) which++, block -= blocks;
-  }
-  const Args& args = all.each[which];
+  int block = blockIdx.x;
+  const Args& args = all.each[find_weight<kTileRows>(all.each, block)];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int quad = lane / 4, member = lane % 4;  // a fragment's row, and the place within it
   const int first_column = block * kTileRows;    // of y
@@ -352,7 +356,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     for (int first = 0; first < 16; first += kRowsAtOnce) {
       if (kPerRow * kCopyBytes > kSlotStride && within >= kSlotStride) break;
       const int row = step % TILES * 16 + first;
-      const bool inside = within < kChunkBytes && byte < kRowBytes && row + lane_row <= last_row;
+      const bool inside =
+          within < kChunkBytes && byte < kRowBytes && (WHOLE || row + lane_row <= last_row);
       const u32 target =
           ring + slot * kSlotBytes + slot_offset(first + lane_row, within / 16) + within % 16;
       if (kRowsAtOnce <= 16 || lane_row < 16)
@@ -361,16 +366,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     copies.end_group();
   };
 
+  // Loads return in order, so the scales, which are in L2 by now, go before the codes.
   const float entry = load_entry(args);
+  const auto start = [&] {
 #pragma unroll
-  for (int slot = 0; slot < DEPTH; slot++) fetch(slot, warp, slot);
-  const float factor = FOLDED ? codebook_size(args, entry) : 1;
-  if (!BY_ROW) stage_scales(args, first_row, factor, scales);
+    for (int slot = 0; slot < DEPTH; slot++) fetch(slot, warp, slot);
+    const float factor = FOLDED ? codebook_size(args, entry) : 1;
+    fill_table<kThreads>(args, entry, 1 / factor);
+    return factor;
+  };
+  BY_ROW ? void(start()) : stage_scales(args, first_row, scales, start);
 #if EARLY
   prefetch_codes(codes, min((last_row + 1) * kRowBytes, EARLY));
   prefetch_codes(all.following + blockIdx.x * all.share, all.share);
 #endif
-  fill_table<kThreads>(args, entry, 1 / factor);
   __syncthreads();
   if (EARLY) await_previous_kernel();
 

@@ -71,6 +71,7 @@ def choose(
                 "BATCHES": batches,
                 "WARPS": warps,
                 "DEPTH": depth,
+                "WHOLE": int(height % (16 * tiles) == 0),
                 "FOLDED": int(is_folded),
                 "WEIGHTS": 1,
                 "EARLY": 0,
@@ -94,6 +95,8 @@ def for_pairs(
 
 def for_step(kernel: Kernel, heights: Sequence[int]) -> Kernel:
     """The kernel for their sum, made to take several weights that no kernel in flight writes."""
-    blocks = sum(ceil_div(height, 16 * kernel.defines["TILES"]) for height in heights)
+    tile_rows = 16 * kernel.defines["TILES"]
+    blocks = sum(ceil_div(height, tile_rows) for height in heights)
     defines = kernel.defines | {"WEIGHTS": len(heights), "EARLY": _EARLY_BYTES}
+    defines["WHOLE"] = int(blocks * tile_rows == sum(heights))
     return kernel._replace(defines=defines, grid=(blocks, kernel.grid[1]))

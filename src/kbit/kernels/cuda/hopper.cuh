@@ -20,6 +20,10 @@ __device__ inline void prefetch(const TensorMap& map, int row, int column) {
                : "memory");
 }
 
+// By a shuffle, so that the compiler knows it to be the same in all lanes. Code that branches on it
+// can then keep the matmuls' descriptors in uniform registers.
+__device__ inline int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+
 // Waits for some warps only. Barrier 0 is that of __syncthreads.
 __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

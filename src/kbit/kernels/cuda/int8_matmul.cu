@@ -1,14 +1,12 @@
 // The scaled int8 matmul on sm_90a, with a 16-bit result. `Scaling` in interface.py defines it.
 //
-// Thread blocks stay resident, and take tiles of 128 rows of the weight by ROWS rows of x in turn.
 // One thread fills a ring, and runs ahead into the next tile while two warpgroups write the last.
 // The outlier columns, which outliers.cu has gathered, pass through the same ring as floats.
 //
 // Compile-time parameters, beside those of the headers:
-//   BLOCKS  thread blocks per cluster. They have the same rows of x, and each copies a share.
-//   DEPTH   slots in the ring, of 128 columns
+//   DEPTH  slots in the ring, of 128 columns
 
-#include "hopper.cuh"
+#include "tiles.cuh"
 
 struct Launch {
   TensorMap x, weight, y, lost, outlier_weights;
@@ -21,35 +19,13 @@ struct Launch {
 constexpr float kUnit = 1.0 / 127;
 constexpr int kWeightBytes = 128 * 128, kSlotBytes = kWeightBytes + ROWS * 128;
 constexpr int kOutlierStep = 32;
-constexpr int kStagedRows = 64, kStagedBytes = kStagedRows * 128;  // twice for each warpgroup
-constexpr int kStaging = DEPTH * kSlotBytes, kScales = kStaging + 4 * kStagedBytes;
+constexpr int kStaging = DEPTH * kSlotBytes, kScales = kStaging + kStagingBytes;
 using Slots = Ring<0, kSlotBytes, DEPTH, kScales + 2 * ROWS * 4>;
-
-// Tiles that run together cover a squarish patch, whose operands fit in the L2 cache.
-struct Tiles {
-  static constexpr int kPatch = 2048 / ROWS;
-  int down, across, index = blockIdx.x / BLOCKS;
-  int first_x, first_row;
-
-  __device__ explicit Tiles(const Launch& launch)
-      : down((launch.rows + ROWS - 1) / ROWS),
-        across((launch.height + 128 * BLOCKS - 1) / (128 * BLOCKS)) {}
-
-  __device__ bool next() {
-    if (index >= down * across) return false;
-    const int first = index / (kPatch * across) * kPatch, within = index % (kPatch * across);
-    const int tall = min(down - first, kPatch);
-    first_x = (first + within % tall) * ROWS;
-    first_row = (within / tall * BLOCKS + blockIdx.x % BLOCKS) * 128;
-    index += gridDim.x / BLOCKS;
-    return true;
-  }
-};
 
 __device__ inline void copy_operands(const Launch& launch, int outlier_steps) {
   const int share = blockIdx.x % BLOCKS * ROWS / BLOCKS;
   Slots slots;
-  for (Tiles tile(launch); tile.next();) {
+  for (Tiles<false> tile(launch.rows, launch.height); tile.next();) {
     for (int column = 0; column < launch.width; column += 128, slots.advance()) {
       slots.reserve();
       slots.fill(launch.weight, tile.first_row, column);
@@ -105,47 +81,11 @@ __device__ inline void multiply_outliers(int steps, int row, Slots& slots, Sums&
   }
 }
 
-// Transposes a warpgroup's results through shared memory, from where bulk copies take them.
-__device__ inline void write(const Launch& launch, const Tiles& tile, const float (&scale)[2],
-                             const float (&bias)[2], const Sums& sums) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, group = threadIdx.x / 128;
-  const bool is_first = threadIdx.x % 128 == 0;
-#pragma unroll
-  for (int part = 0; part < ROWS / kStagedRows; part++) {
-    const u32 staged = shared_address(kStaging + (2 * group + part % 2) * kStagedBytes);
-#pragma unroll
-    for (int first = 0; first < kStagedRows; first += 16) {
-      u32 pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        const u32* two = sums + (part * kStagedRows + first) / 2 + 2 * i;
-        pairs[i] = round_pair(__uint_as_float(two[0]) * scale[i % 2] + bias[i % 2],
-                              __uint_as_float(two[1]) * scale[i % 2] + bias[i % 2]);
-      }
-      const int x_row = first + lane / 16 * 8 + lane % 8, piece = 2 * warp + lane / 8 % 2;
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                       staged + x_row * 128 + (piece ^ lane % 8) * 16),
-                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                   : "memory");
-    }
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    if (is_first) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");  // the other half
-    sync_threads(1 + group, 128);
-    if (is_first) {
-      asm volatile(
-          "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-          "cp.async.bulk.commit_group;" ::"l"(&launch.y),
-          "r"(tile.first_row + 64 * group), "r"(tile.first_x + part * kStagedRows), "r"(staged)
-          : "memory");
-    }
-  }
-}
-
 __device__ inline void multiply_tiles(const Launch& launch, int outlier_steps) {
   const int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, group = threadIdx.x / 128;
   float* x_scales = reinterpret_cast<float*>(shared + kScales) + group * ROWS;
   Slots slots;
-  for (Tiles tile(launch); tile.next();) {
+  for (Tiles<false> tile(launch.rows, launch.height); tile.next();) {
     float own[ROWS / 128], scale[2], bias[2];
 #pragma unroll
     for (int i = 0; i < ROWS / 128; i++)
@@ -166,10 +106,9 @@ __device__ inline void multiply_tiles(const Launch& launch, int outlier_steps) {
     for (int i = 0; i < ROWS / 2; i++)
       sums[i] = __float_as_uint(int(sums[i]) * x_scales[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2]);
     multiply_outliers(outlier_steps, row, slots, sums);
-    write(launch, tile, scale, bias, sums);
+    write<kStaging>(launch.y, tile.first_x, tile.first_row, scale, bias, sums);
   }
-  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-  if (BLOCKS > 1) sync_cluster();  // the others may still be signalling to this block
+  finish_tiles();
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1)

@@ -76,6 +76,19 @@ def launcher(kernel: Kernel, device: int) -> Callable[[bytes], None]:
     return launch
 
 
+def zeroer(device: int) -> Callable[[int, int], None]:
+    """A function that clears so many bytes at an address, in less time than PyTorch takes."""
+    pointer = ctypes.c_void_p
+    fill = entry_point("cuMemsetD8Async", pointer, ctypes.c_ubyte, ctypes.c_size_t, pointer)
+
+    def clear(address: int, size: int) -> None:
+        call = address, 0, size, current_stream(device)
+        if current_gpu() != device or fill(*call):
+            call_in_context(device, fill, *call)
+
+    return clear
+
+
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: int) -> Callable[[], Tensor]:
     """Makes empty tensors, if it can as compiled code does: that takes half the time."""
     plain = functools.partial(torch.empty, shape, dtype=dtype, device=torch.device("cuda", device))

@@ -44,22 +44,38 @@ _TILINGS = (
 )
 
 
+def can_run(width: int, format: Format, device: Device) -> bool:
+    return device.architecture == 90 and width * format.bits % 128 == 0  # rows of whole 16 bytes
+
+
+def best_time(rows: int, shape: Sequence[int], device: Device) -> float:
+    return min(_estimates(rows, shape, device))[0]
+
+
+def dense_time(rows: int, shape: Sequence[int], format: Format) -> float:
+    """Of dequantizing for a dense matmul, on the scale of the tilings' times, which are NF4's."""
+    time = 6 + shape[0] * shape[1] * (0.95e-6 + max(0.7e-6, rows * 2.6e-9))
+    if rows <= 256 or (format.bits == 4 and weight.group_size(shape[1], format) == 64):
+        return time
+    return time / (1.15 if format.bits == 4 or weight.by_row(shape[1], format) else 1.4)
+
+
 def choose(
     rows: int, shape: Sequence[int], format: Format, dtype: torch.dtype, device: Device
 ) -> Kernel | None:
     """None where it cannot run, or where few_rows.cu or a dense matmul is faster."""
     values = shape[0] * shape[1]
-    if device.architecture != 90 or shape[1] * format.bits % 128:  # rows of whole 16 bytes
+    if not can_run(shape[1], format, device):
         return None
-    few = 64 if values <= 2**20 else 16 if values < 48e6 or weight.has_offsets(format) else 8
+    few = 64 if values <= 2**20 else 16 if values < 48e6 else 8
     if format.bits != 4 and format.codebook is not None:  # these take longer to decode here
         few = max(few, 32)
     if weight.group_size(shape[1], format) <= 32:  # and so do short groups
-        few = max(few, 32 if weight.has_offsets(format) or format.block_size == 16 else 16)
+        few = max(few, 32 if format.block_size == 16 else 16)
     if not few < rows <= _MAX_ROWS:
         return None
     time, tiling, split = min(_estimates(rows, shape, device))
-    if time > 6 + values * (0.95e-6 + max(0.7e-6, rows * 2.6e-9)):  # dequantize, then multiply
+    if time > dense_time(rows, shape, format):
         return None
     return _kernel(tiling, split, rows, shape, format, dtype, device)
 
@@ -98,7 +114,7 @@ def _kernel(
     x_depth = min(8, (device.shared_limit - 256 - table - code_depth * code_slot) // x_slot)
     sums = tiling.shares * tiling.rows * (64 * tiling.tiles + 4) * 4
     own = {"ROWS": tiling.rows, "TILES": tiling.tiles, "SHARES": tiling.shares, "SPLIT": split}
-    own |= {"CODE_DEPTH": code_depth, "X_DEPTH": x_depth}
+    own |= {"CODE_DEPTH": code_depth, "X_DEPTH": x_depth, "WEIGHTS": 1, "EARLY": 0}
     return Kernel(
         "many_rows",
         weight.defines(shape[1], format, dtype) | own,
@@ -108,11 +124,17 @@ def _kernel(
     )
 
 
-def tensor_maps(
+def for_step(kernel: Kernel, heights: Sequence[int]) -> Kernel:
+    """The kernel for their sum, made to take several weights that no kernel in flight writes."""
+    tiles = sum(ceil_div(height, 64 * kernel.defines["TILES"]) for height in heights)
+    defines = kernel.defines | {"WEIGHTS": len(heights), "EARLY": 1}
+    return kernel._replace(defines=defines, grid=(tiles * kernel.defines["SPLIT"], kernel.grid[1]))
+
+
+def mappers(
     kernel: Kernel, rows: int, shape: Sequence[int], device: int
-) -> Callable[[int, int], bytes]:
-    """A function from the addresses of x and the codes to what precedes the kernel's `Args`."""
+) -> tuple[Callable[[int], bytes], Callable[[int], bytes]]:
+    """For x and for a weight's codes, as warpgroups.cuh takes them."""
     (height, width), own = shape, kernel.defines
     x = mapper(device, (rows, 2 * width), (own["ROWS"], 128))
-    codes = mapper(device, (height, width * own["BITS"] // 8), (64 * own["TILES"], 128))
-    return lambda x_at, codes_at: x(x_at) + codes(codes_at)
+    return x, mapper(device, (height, width * own["BITS"] // 8), (64 * own["TILES"], 128))

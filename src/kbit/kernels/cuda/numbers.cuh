@@ -19,7 +19,7 @@ struct Numbers {
 
   u32 loaded[kLoads], outer, phase;
 
-  // `block` is a multiple of kRun.
+  // `block` is a multiple of kRun. The loads are streaming ones, for the reason of `read_once`.
   __device__ void load(const void* stored, const void* outers, i64 block) {
     if constexpr (kBits > 0) {
       const i64 bit = block * kBits;
@@ -27,13 +27,14 @@ struct Numbers {
       phase = kStep < 8 ? bit & 7 : 0;
 #pragma unroll
       for (int i = 0; i < kLoads; i++)  // the last may repeat, so that none lies past the run
-        loaded[i] = first[i && i == kLoads - 1 ? (phase + kRunBits - 1) / 8 : i];
-      if constexpr (kPerOuter > 0) outer = static_cast<const u16*>(outers)[u64(block) / kPerOuter];
+        loaded[i] = __ldcs(first + (i && i == kLoads - 1 ? (phase + kRunBits - 1) / 8 : i));
+      if constexpr (kPerOuter > 0)
+        outer = __ldcs(static_cast<const u16*>(outers) + u64(block) / kPerOuter);
     } else {
 #pragma unroll
       for (int i = 0; i < kRun; i++) {
-        loaded[i] = kType == kFloat32 ? static_cast<const u32*>(stored)[block + i]
-                                      : static_cast<const u16*>(stored)[block + i];
+        loaded[i] = kType == kFloat32 ? __ldcs(static_cast<const u32*>(stored) + block + i)
+                                      : __ldcs(static_cast<const u16*>(stored) + block + i);
       }
     }
   }

@@ -37,6 +37,19 @@ struct Args {
   i64 rows, out_features, in_features;
 };
 
+// Which of several weights has `tile`, if they share out the tiles in their order. It is left as
+// the index within that weight.
+template <int kTileRows, int kCount>
+__device__ inline int find_weight(const Args (&each)[kCount], int& tile) {
+  int which = 0;
+#pragma unroll
+  for (int i = 0; i < kCount - 1; i++) {
+    const int tiles = (int(each[i].out_features) + kTileRows - 1) / kTileRows;
+    if (which == i && tile >= tiles) which++, tile -= tiles;
+  }
+  return which;
+}
+
 // With offsets, the levels are centred on zero. Or else a level times its scale and the offset
 // would both be larger than the weight, and so would their rounding errors.
 constexpr int kCentre = OFFSETS ? LOWEST + (1 << BITS - 1) : 0;
