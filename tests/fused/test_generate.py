@@ -88,7 +88,9 @@ def test_a_cache_is_continued_by_either_model(plain, fast, own_cache):
     assert_close(conversation(fast, fast, plain, fast), conversation(*[plain] * 4), 2e-4)
 
 
-def test_the_cache_grows_with_use(plain, fast, monkeypatch):
+@pytest.mark.parametrize("long", [2048, 320])
+def test_the_cache_grows_with_use(plain, fast, monkeypatch, long):
+    monkeypatch.setattr(decoding, "_LONG", long)
     monkeypatch.setattr(decoding, "_LEAST_ROOM", 7)
     got = assert_generates_like(fast, plain, 40, **prompts(plain, 2, 300))
     sliding, full = (layer.keys.untyped_storage().nbytes() for layer in cache_of(got).layers)

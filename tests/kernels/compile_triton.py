@@ -66,9 +66,9 @@ def run_grouped(x, weight, how):
         kernel(x, ids, parts_of(weight), None if how.backward else x, x)
 
 
-def run_attend(x, size, group, norm=None, softcap=0.0):
+def run_attend(x, size, group, norm=None, softcap=0.0, is_long=False):
     q, k = x.new_empty(len(x), 2 * group * size), x.new_empty(len(x), 2 * size)
-    places = steps.Slots(1, x.device), 0, q, x if softcap else None
+    places = steps.Slots(1, x.device, is_long), 0, q, x if softcap else None
     run_step(steps.Attend(q, k, k, norm, norm, x[..., None, :64], size, 0.1, softcap, *places))
 
 
@@ -142,6 +142,7 @@ def largest_tiles(dtype):
             run_grouped(x[:pairs], weight, Grouping(8, pairs, backward))
     for size, group in (128, 32), (attention.LARGEST_HEAD, 16):
         run_attend(x[:1], size, group)
+    run_attend(x[:1], 64, 4, is_long=True)
     down = x[: adapters.HIGHEST_RANK]
     run_step(steps.Adapt(x[:1], down, down.T.contiguous(), 2.0, x[:1]))
     wide = x.view(-1, rows.WIDEST_NORM)

@@ -265,6 +265,7 @@ def test_combine(random, dtype, rows, top_k, width, parts):
         ((2, 2), 96, 72, 128, NO_WINDOW, 0, False),
         ((4, 1), 256, 256, 200, 150, 2.0, True),
         ((20, 1), 22, 0, 70, 8, 0, True),
+        ((2, 1), 32, 32, 2100, NO_WINDOW, 0, False),
     ],
 )
 def test_attend(random, dtype, heads, size, turning, length, window, softcap, has_norms):
@@ -274,7 +275,7 @@ def test_attend(random, dtype, heads, size, turning, length, window, softcap, ha
     )
     keys, values = (random(rows, heads[1], length - first + 1, size) for _ in range(2))
     keys[:, :, -1] = values[:, :, -1] = torch.nan
-    slots = Slots(2, q.device)
+    slots = Slots(2, q.device, is_long=length > 2048)
     slots.length, slots.layers = length, [(keys, values, first, window)] * 2
     slots.mask = torch.rand(rows, length + 5, device=q.device) > 0.2
     slots.mask[1, : length * 2 // 3 + 1] = False

@@ -13,6 +13,7 @@ from kbit.fused.stack import Blueprint, Stack
 from kbit.fused.state import borrowed_stack
 from kbit.fused.structure import Decoder
 
+_LONG = 2048  # tokens in the cache, from which a GPU's attention is tuned for bandwidth
 _LEAST_ROOM = 256  # tokens. The cache grows by this or by an eighth, whichever is more
 
 
@@ -36,12 +37,17 @@ class Decoding:
         )
         self._repeats = 1 + blueprint.blocks[0].traits.repeats_rotary
         sizes = tuple(each.shape[-1] for each in self._rotaries(1))
-        with borrowed_stack(model, blueprint._replace(rotary_sizes=sizes)) as stack:
-            self._stack: Stack = stack
+        self._model, self._blueprint = model, blueprint._replace(rotary_sizes=sizes)
+        with contextlib.ExitStack() as self._loan:
+            self._borrow(self._start >= _LONG)
             try:
                 yield
             finally:
-                caches.give_back(self._cache, stack.slots, self._start + self.kept)
+                caches.give_back(self._cache, self._stack.slots, self._start + self.kept)
+
+    def _borrow(self, is_long: bool) -> None:
+        blueprint = self._blueprint._replace(is_long=is_long)
+        self._stack: Stack = self._loan.enter_context(borrowed_stack(self._model, blueprint))
 
     def _rotaries(self, count: int) -> list[Tensor]:
         """The model's own cosines and sines for the next tokens, as (count, rows, 2, size)."""
@@ -51,10 +57,12 @@ class Decoding:
         return [torch.stack(pair, 2).tile(self._repeats).transpose(0, 1) for pair in pairs]
 
     def _make_room(self) -> None:
-        length, slots = self._start + self._fed, self._stack.slots
+        length = self._start + self._fed
         room = max(min(self._most - self._fed, max(_LEAST_ROOM, length // 8)), 1)
-        caches.give_back(self._cache, slots, length)
-        caches.lend(self._cache, self._mask, self._windows, room, slots)
+        caches.give_back(self._cache, self._stack.slots, length)
+        if length >= _LONG and not self._stack.slots.is_long:
+            self._borrow(is_long=True)
+        caches.lend(self._cache, self._mask, self._windows, room, self._stack.slots)
         self._turns = self._rotaries(room)
         self._room_begin, self._room_end = self._fed, self._fed + room
 

@@ -61,7 +61,10 @@ def _rotate(original: Any, is_sdpa: bool, /, *args: Any, **kwargs: Any) -> Any:
     tables = vars(cos).setdefault("_kbit_turns", {})  # all blocks share one
     if (key := (sin, version_of(cos), version_of(sin))) not in tables:
         tables[key] = torch.stack([cos, sin], 2).float().contiguous()
-    q, k = _with_gradient(tables[key], q, k)
+    if needs_gradient(q, k):
+        q, k = _with_gradient(tables[key], q, k)
+    else:
+        q, k = _turned(q, tables[key], False), _turned(k, tables[key], False)
     return prefill.marked(q) if is_sdpa else q, k
 
 

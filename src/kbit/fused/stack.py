@@ -27,6 +27,7 @@ class Blueprint(NamedTuple):
     rows: int
     rotary_sizes: tuple[int, ...]
     in_int8: bool
+    is_long: bool = False
 
 
 def _key(value: Any) -> Hashable:
@@ -60,7 +61,7 @@ class Stack:
         self.hidden = like.new_zeros(rows, len(like))
         self._buffer = Buffers(self.hidden)
         self.rotaries = [like.new_zeros(rows, 2, size) for size in blueprint.rotary_sizes]
-        self.slots = Slots(len(blueprint.blocks), like.device)
+        self.slots = Slots(len(blueprint.blocks), like.device, blueprint.is_long)
         self._steps = _with_hints([*self._all_steps(blueprint)])
         self._runs: list[Run] = dispatch.plan_steps(self._steps)
         self._awaits_capture = like.is_cuda and dispatch.can_capture(self._steps)

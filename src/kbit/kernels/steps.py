@@ -48,9 +48,11 @@ class Slots:
             that their first slot holds; and how many tokens attention sees, the new one included.
         table: In its first row, the length, the mask's address and its row stride. In the others,
             a layer's two addresses, its capacity, its first token and its window.
+        is_long: A hint for tuning: the cache will have thousands of tokens.
     """
 
-    def __init__(self, count: int, device: torch.device) -> None:
+    def __init__(self, count: int, device: torch.device, is_long: bool = False) -> None:
+        self.is_long = is_long
         self.table = torch.zeros(1 + count, 6, dtype=torch.int64, device=device)
         self._length = self.table[0, :1]
         self.clear()

@@ -60,6 +60,35 @@ def _capped(scores: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_tile(
+    cache: tl.tuple, t: tl.tensor, d: tl.tensor, end: tl.tensor, SIZE: tl.constexpr
+) -> tl.tuple:
+    offsets, inside = t[:, None] * SIZE + d, (t[:, None] < end) & (d < SIZE)
+    return tl.load(cache[0] + offsets, inside, other=0), tl.load(
+        cache[1] + offsets, inside, other=0
+    )
+
+
+@triton.jit
+def _add_tile(
+    softmax: tl.tuple,
+    queries: tl.tensor,
+    tile: tl.tuple,
+    seen: tl.tensor,
+    scale: tl.tensor,
+    SOFTCAP: tl.constexpr,
+) -> tl.tuple:
+    top, total, sums = softmax
+    scores = tl.dot(queries, tl.trans(tile[0]), input_precision="ieee") * scale
+    scores = tl.where(seen[None, :] != 0, _capped(scores, SOFTCAP), -float("inf"))
+    higher = tl.maximum(top, tl.max(scores, 1))
+    weights, fading = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+    narrow = weights.to(queries.dtype)
+    sums = tl.dot(narrow, tile[1], sums * fading[:, None], input_precision="ieee")
+    return higher, total * fading + tl.sum(weights, 1), sums
+
+
+@triton.jit
 def attend_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -86,6 +115,7 @@ def attend_kernel(
     TILE_G: tl.constexpr,
     TILE_D: tl.constexpr,
     TILE_T: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     pair, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -103,6 +133,14 @@ def attend_kernel(
     share = tl.cdiv(length - oldest, splits * TILE_T) * TILE_T
     begin = (oldest + split * share).to(tl.int32)
     end = tl.minimum(begin + share, length).to(tl.int32)
+    # Nor does that matmul write the cache or the mask. A short cache has a tile for each program
+    # at most, so with EARLY all of it is here before the queries are.
+    t = tl.arange(0, TILE_T)
+    coming = tl.load(mask + begin + t, begin + t < end, other=0)
+    if EARLY:
+        early = _load_tile((keys, values), begin + t, d, end, SIZE)
+        early_seen, begin = coming, begin + TILE_T
+        coming = tl.load(mask + begin + t, begin + t < end, other=0)
     if begin < end:
         lines = tl.minimum(begin * SIZE + tl.arange(0, TILE_T * TILE_D // 64) * 64, end * SIZE - 1)
         prefetch(keys + lines, OVERLAP)
@@ -125,23 +163,13 @@ def attend_kernel(
         total += 1
         sums += value.to(tl.float32)
 
+    if EARLY and begin - TILE_T < end:
+        top, total, sums = _add_tile((top, total, sums), queries, early, early_seen, scale, SOFTCAP)
     # The mask is read a tile ahead, since Triton does that only for the operands of a matmul.
-    coming = tl.load(
-        mask + begin + tl.arange(0, TILE_T), begin + tl.arange(0, TILE_T) < end, other=0
-    )
-    for tile in range(begin, end, TILE_T):
-        t = tile + tl.arange(0, TILE_T)
-        offsets, inside = t[:, None] * SIZE + d, (t[:, None] < end) & (d < SIZE)
-        old_keys = tl.load(keys + offsets, inside, other=0)
-        old_values = tl.load(values + offsets, inside, other=0)
-        seen, coming = coming[None, :] != 0, tl.load(mask + t + TILE_T, t + TILE_T < end, other=0)
-        scores = tl.dot(queries, tl.trans(old_keys), input_precision="ieee") * scale
-        scores = tl.where(seen, _capped(scores, SOFTCAP), -float("inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights, fading = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
-        top, total = higher, total * fading + tl.sum(weights, 1)
-        narrow = weights.to(q.dtype.element_ty)
-        sums = tl.dot(narrow, old_values, sums * fading[:, None], input_precision="ieee")
+    for token in range(begin, end, TILE_T):
+        tile, ahead = _load_tile((keys, values), token + t, d, end, SIZE), token + TILE_T + t
+        seen, coming = coming, tl.load(mask + ahead, ahead < end, other=0)
+        top, total, sums = _add_tile((top, total, sums), queries, tile, seen, scale, SOFTCAP)
 
     out = partials + ((pair * GROUP + g) * splits + split) * (TILE_D + 4)
     tl.store(out[:, None] + d, sums, real)
@@ -182,8 +210,13 @@ def attend(step: Attend) -> None:
         torch.cuda.get_device_properties(q.device).multi_processor_count if q.is_cuda else 6
     )
     # With a program on each processor at most, the next matmul sets up sooner.
-    is_alone = 16 * (pairs := rows * kv_heads) <= processors
-    splits = min(processors // pairs if is_alone else ceil_div(2 * processors, pairs), _MOST_SPLITS)
+    pairs, is_long = rows * kv_heads, step.slots.is_long
+    is_alone = 16 * pairs <= processors and not is_long
+    if is_long:  # as many as fit at once, to keep the memory busy
+        splits = min(max(3 * processors // pairs, 2), 2 * _MOST_SPLITS)
+    else:
+        splits = processors // pairs if is_alone else ceil_div(2 * processors, pairs)
+        splits = min(splits, _MOST_SPLITS)
     tile, overlap = max(tile_for(size), 16), overlap_options(q.device)
     partials = q.new_empty(rows, heads, splits, tile + 4, dtype=torch.float32)
     weights = [norm.weight if norm else None for norm in (step.q_norm, step.k_norm)]
@@ -200,11 +233,13 @@ def attend(step: Attend) -> None:
         SOFTCAP=float(step.softcap),
         TILE_G=max(tile_for(heads // kv_heads), 16),
         TILE_D=tile,
-        TILE_T=max(min(64, 2**14 // (tile * q.itemsize)), 16),
+        TILE_T=max(min(128 if is_long else 64, 2**14 // (tile * q.itemsize)), 16),
+        EARLY=is_alone,
         num_stages=3,  # with 2, a tile's loads would wait for the last one's matmuls
         num_warps=8 if is_alone else 4,
         **overlap,
     )
-    options: dict[str, Any] = {**overlap, "SIZE": size, "TILE_D": tile, "TILE_S": _MOST_SPLITS}
+    most = _MOST_SPLITS * (1 + is_long)
+    options: dict[str, Any] = {**overlap, "SIZE": size, "TILE_D": tile, "TILE_S": most}
     tensors = step.out, partials, step.sinks
     launch(merge_kernel, (rows * heads,), tensors, splits, HEADS=heads, **options)

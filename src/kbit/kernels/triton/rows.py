@@ -8,7 +8,7 @@ import triton.language as tl
 from kbit.formats.blocks import ceil_div
 from kbit.kernels.steps import AddNorm, Gate, Norm, Reorder
 from kbit.kernels.triton.launcher import launch, tile_for
-from kbit.kernels.triton.overlap import await_previous_kernel, overlap_options
+from kbit.kernels.triton.overlap import await_previous_kernel, overlap_options, prefetch
 
 WIDEST_NORM = 2**16  # a program keeps a whole row in registers
 _GATE_TILE = 1024
@@ -43,6 +43,12 @@ def add_norm_kernel(
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    # A token's matmuls have swept the weights out of the cache since their last use.
+    lines = tl.minimum(tl.arange(0, (TILE + 31) // 32) * 32, WIDTH - 1)
+    if tl.program_id(0) == 0:
+        prefetch(weight + lines, OVERLAP)
+        if delta_weight is not None:
+            prefetch(delta_weight + lines, OVERLAP)
     await_previous_kernel(OVERLAP)
     inside = tl.arange(0, TILE) < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, TILE)
