@@ -147,6 +147,10 @@ if ON_GPU:
         "torchao": functools.partial(optimizers, torchao=peers.torchao_adamw),
         "narrow_layers": narrow_layers,
         "gemlite": lambda: layers(NF4, [LARGE], [1, 16, 64], only=[], GemLite=peers.gemlite_int4),
+        "humming": lambda: layers(
+            NF4, [LARGE], ROWS + MANY_ROWS, only=[], Humming=peers.humming_int4
+        ),
+        "generate_peers": from_module("whole_models", "generate_peers"),
         "training": lambda: plain(suite.time_training((16384, 4096), [16384], torch.half, DEVICE)),
         "formats": from_module("formats", "formats"),
         "older_gpus": from_module("older_gpus", "older_gpus"),

@@ -19,6 +19,19 @@ def gemlite_int4(weight: Tensor) -> Layer:
     return layer
 
 
+def humming_int4(weight: Tensor) -> Layer:
+    """vLLM's kernel, with groups of 64."""
+    from humming.layer import HummingLayer
+
+    (height, width), config = weight.shape, {"dtype": "int4", "group_size": 64}
+    layer = HummingLayer(
+        shape_n=height, shape_k=width, weight_config=config, torch_dtype=weight.dtype
+    ).cuda()
+    layer.load_from_unquantized(weight)
+    layer.transform()
+    return layer
+
+
 def torchao_adamw(params: list[nn.Parameter]) -> torch.optim.Optimizer:
     from torchao.optim import AdamW8bit
 
