@@ -129,7 +129,7 @@ sanitize: .venv/installed
 sanitize-gpu: .venv/installed
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--kernel-name 'regex=^(few_rows|many_rows|int8_matmul|outliers|$(STEP_KERNELS))$$' \
+			--kernel-name 'regex=^(few_rows|many_rows|persistent|int8_matmul|int8_rows|outliers|$(STEP_KERNELS))$$' \
 			$(BIN)/python -m pytest tests/kernels/test_gpu_hopper.py tests/kernels/test_conformance.py \
 			tests/kernels/test_step_conformance.py tests/kernels/test_grouped_conformance.py \
 			tests/kernels/test_fp8_conformance.py tests/kernels/test_compact_gpu_conformance.py \
@@ -143,5 +143,5 @@ check-install: .venv/installed
 # The install also compiles the C++ core.
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/*.pth) $(CPP)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable ".[dev]"
 	touch $@

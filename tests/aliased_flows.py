@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from support import assert_close, assert_equal, logits, tiny_model
+from support import assert_close, assert_equal, assert_learns, logits, tiny_model
 from transformers.trainer_optimizer import _BITSANDBYTES_OPTIMIZERS
 
 import kbit
@@ -66,14 +66,7 @@ def test_lora_with_gradient_checkpointing(tmp_path, device, kind, name, dora):
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, use_dora=dora))
     assert any(type(layer).__module__ == "peft.tuners.lora.bnb" for layer in model.modules())
     assert model.is_gradient_checkpointing
-    ids, losses = torch.arange(1, 25, device=device).view(2, 12), []
-    optimizer = bnb.optim.PagedAdamW8bit(model.train().parameters(), 1e-2)
-    for _ in range(10):
-        losses.append(model(ids, labels=ids).loss)
-        losses[-1].backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    assert losses[-1] < losses[0] - 0.1
+    assert_learns(model, bnb.optim.PagedAdamW8bit(model.train().parameters(), 1e-2))
     want = logits(model.eval())
     model.save_pretrained(tmp_path / "adapter")
     base = quantized(tmp_path, kind, name, device)

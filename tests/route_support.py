@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from architecture_support import TooOdd, outputs, tiny_architecture
-from support import relative_error
+from support import all_but, relative_error
 
 import kbit
 from kbit.cli import main
@@ -30,8 +30,7 @@ SAMPLE += "mamba", "marian", "nomic_bert", "olmo", "t5", "wavlm"
 
 
 def swept(names):
-    """As test parameters, of which `make test` runs the sample."""
-    return [pytest.param(n, marks=[] if n in SAMPLE else pytest.mark.thorough) for n in names]
+    return all_but(SAMPLE, names)
 
 
 def with_decoded_weights(original, quantized):

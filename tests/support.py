@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 import torch
 
 import kbit
@@ -30,6 +31,7 @@ LAYER_FORMATS = [
     *(kbit.Format(name, nested=True) for name in ("nf4", "int4", "nf3")),
     kbit.Format("custom", codebook=[-1, -0.3, 0, 0.4, 1]),
 ]
+IMPORT_ORDERS = "kbit, transformers", "transformers.modeling_utils, kbit"
 
 # Relative L2 error of a matmul: one unit of rounding for 16-bit types, a few sums' worth for fp32.
 TOLERANCE = {
@@ -38,6 +40,13 @@ TOLERANCE = {
     torch.float16: 2**-10,
     torch.bfloat16: 2**-7,
 }
+
+
+def all_but(quick, cases):
+    """As test parameters, of which `make test` runs the quick ones."""
+    return [
+        pytest.param(case, marks=[pytest.mark.thorough] * (case not in quick)) for case in cases
+    ]
 
 
 def matmul_tolerance(x):
@@ -130,3 +139,13 @@ def logits(model):
     extra = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
         return model(ids, **extra).logits
+
+
+def assert_learns(model, optimizer):
+    ids, losses = torch.arange(1, 25, device=model.device).view(2, 12), []
+    for _ in range(10):
+        losses.append(model(ids, labels=ids).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < losses[0] - 0.1

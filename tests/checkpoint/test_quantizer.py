@@ -4,7 +4,15 @@ import weakref
 import pytest
 import torch
 import transformers
-from support import assert_close, assert_equal, logits, run_python, tiny_model
+from support import (
+    IMPORT_ORDERS,
+    all_but,
+    assert_close,
+    assert_equal,
+    logits,
+    run_python,
+    tiny_model,
+)
 
 import kbit
 from kbit.tree import layers
@@ -55,7 +63,7 @@ def test_float_weights_are_freed_one_by_one(tmp_path, monkeypatch):
     assert max(alive) <= 1
 
 
-@pytest.mark.parametrize("imports", ["kbit, transformers", "transformers.modeling_utils, kbit"])
+@pytest.mark.parametrize("imports", all_but(IMPORT_ORDERS[1:], IMPORT_ORDERS))
 def test_importing_kbit_is_enough_to_open_a_frozen_model(tmp_path, imports):
     model = tiny_model()
     kbit.qat.prepare(model, "ternary", "int8")

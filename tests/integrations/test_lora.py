@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import assert_close, assert_equal, logits, relative_error, tiny_model
+from support import assert_close, assert_equal, assert_learns, logits, relative_error, tiny_model
 
 import kbit
 from kbit.nn import QuantLinear
@@ -27,14 +27,7 @@ def adapted(kind="llama", format="nf4", device="cpu", size=0.01, **options):
 def test_lora_trains_on_quant_linear_and_merges_exactly(tmp_path, device, kind, dora):
     model = adapted(kind, device=device, size=0, use_dora=dora)[0].train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    ids, losses = torch.arange(1, 25, device=device).view(2, 12), []
-    optimizer = kbit.optim.AdamW8bit(model.parameters(), 1e-2)
-    for _ in range(10):
-        losses.append(model(ids, labels=ids).loss)
-        losses[-1].backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    assert losses[-1] < losses[0] - 0.1
+    assert_learns(model, kbit.optim.AdamW8bit(model.parameters(), 1e-2))
     want = logits(model.eval())
     merged, report = kbit.merge_lora(model)
     assert report.survived == pytest.approx(1, abs=1e-4)

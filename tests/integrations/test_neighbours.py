@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from route_support import by_bitsandbytes, without_bitsandbytes
-from support import assert_close, logits, run_python, tiny_model
+from support import IMPORT_ORDERS, all_but, assert_close, logits, run_python, tiny_model
 
 import kbit
 from kbit.tree.layers import has_packed
@@ -125,7 +125,7 @@ def test_an_installed_bitsandbytes_opens_its_own_checkpoints(tmp_path, bnb):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("imports", ["kbit, transformers", "transformers.modeling_utils, kbit"])
+@pytest.mark.parametrize("imports", all_but(IMPORT_ORDERS[:1], IMPORT_ORDERS))
 def test_importing_kbit_is_enough_without_bitsandbytes(tmp_path, imports):
     kbit.quantize(model := tiny_model())
     kbit.save(model, tmp_path)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -32,6 +33,28 @@ def _own_operation(backend, operation):
 
 def _is_on_gpu(backend):
     return backend in ("cuda", "reference-gpu") or (backend == "triton" and not _INTERPRETED)
+
+
+@pytest.fixture(scope="session", autouse=_INTERPRETED and bool(find_spec("triton")))
+def _quicker_interpreter():
+    """It patches Triton's language anew for each call within a kernel, in half of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(*arguments, **options):
+        scopes.clear()
+        return launch(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+        monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        yield
 
 
 def pytest_generate_tests(metafunc):
