@@ -8,6 +8,7 @@ import pytest
 import torch
 from expert_support import mixture
 from gguf_support import VOCABULARY, byte_level_tokenizer, gemma_with_vision
+from route_support import opened
 from safetensors.torch import load_file, save_file
 from support import assert_close, assert_equal, logits, tiny_model
 
@@ -127,6 +128,21 @@ def test_for_transformers(run, source, experts, tmp_path):
 def test_experts_that_transformers_cannot_load(run, experts, tmp_path, options, message):
     command = "quantize", experts, "-o", tmp_path, "--no-eval", "--for", "transformers"
     assert message in run(*command, *options, status=1)
+
+
+@pytest.mark.parametrize("kind", ["falcon", "mamba", "t5"])
+def test_architectures_that_transformers_must_dequantize(run, tmp_path, kind):
+    pytest.importorskip("compressed_tensors")
+    model, _ = opened(kind, tmp_path / "float")
+    command = "quantize", tmp_path / "float", "--no-eval", "--method", "rtn", "--for"
+    options = "--format", "int4", "-o", tmp_path / "int4"
+    assert "dequantize=True" in run(*command, "transformers", *options, status=1)
+    run(*command, "vllm", *options)
+    with pytest.raises(AttributeError, match="weight"):
+        type(model).from_pretrained(tmp_path / "int4")
+    run(*command, "transformers", "--format", "fp8", "-o", tmp_path / "fp8")
+    loaded = type(model).from_pretrained(tmp_path / "fp8")
+    assert_close(logits(loaded), logits(model), 0.1)
 
 
 def test_converting_experts_that_transformers_cannot_load(run, experts, tmp_path):

@@ -40,6 +40,11 @@ def check_for_transformers(model: Any, formats: Mapping[str, Format]) -> None:
     reason = transformers_limits.why_unread(own, schemes.values())
     if reason := reason or transformers_limits.why_misread(own):
         raise ValueError(f"without kbit, transformers {reason}; quantize all of them to int4")
+    if transformers_limits.needs_dequantizing(model, schemes):
+        raise ValueError(
+            f"without kbit, transformers loads a {model.config.model_type} model in this format "
+            "only with dequantize=True; give --format fp8, or --for vllm and load it that way"
+        )
 
 
 def check_model(model: Any) -> None:

@@ -1,6 +1,11 @@
-"""Which experts of a compressed-tensors checkpoint transformers can load without kbit."""
+"""Which compressed-tensors checkpoints transformers can load without kbit."""
 
-from collections.abc import Collection
+import copy
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
 
 from kbit.layouts.compressed_tensors.schemes import FP8, INT8, NVFP4, Scheme
 
@@ -23,3 +28,19 @@ def why_unread(experts: _Schemes, everything: _Schemes) -> str | None:
         if scheme.format == INT8 or not scheme.symmetric or scheme.strategy == "block":
             return f"cannot load experts as {scheme}"
     return None
+
+
+def needs_dequantizing(model: Any, schemes: Mapping[str, Scheme | None]) -> bool:
+    """A packed layer has no `weight`, which some architectures look for when they are loaded."""
+    with torch.device("meta"):
+        twin = type(model)(copy.deepcopy(model.config))
+        for name, module in twin.named_modules():
+            vars(module).pop("_is_hf_initialized", None)
+            scheme = schemes.get(name)
+            if scheme and scheme.format not in (FP8, INT8) and isinstance(module, nn.Linear):
+                del module.weight
+        try:
+            twin.initialize_weights()
+        except AttributeError:
+            return True
+    return False
