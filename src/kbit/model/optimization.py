@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from kbit._torch import has_function_mode
@@ -11,10 +12,12 @@ from kbit.checkpoint.pages import keep_freed_memory
 from kbit.fused import head, state
 from kbit.fused.generation import check_preparation
 from kbit.fused.hooks import FLAG
+from kbit.fused.logits import Logits
 from kbit.fused.structure import Unfusable, find_decoder
 from kbit.ptq.report import some_names
 from kbit.tree.checks import check_model
 from kbit.tree.layers import is_pretrained
+from kbit.tree.running import evaluating
 
 _MODE = "a default device or another mode of PyTorch is in force"
 
@@ -91,7 +94,7 @@ def optimize(model: nn.Module, enabled: bool = True) -> OptimizeReport:
     try:
         decoder = find_decoder(inner)
     except Unfusable as reason:
-        return OptimizeReport((), {}, str(reason), loss_obstacle)
+        return OptimizeReport((), {}, str(reason), loss_obstacle or _try_loss(inner))
     keep_freed_memory()
     findings, obstacle = state.findings_of(inner, decoder), None
     try:
@@ -119,3 +122,15 @@ def _fuse_loss(model: Any) -> str | None:
     except Unfusable as reason:
         return str(reason)
     return None
+
+
+def _try_loss(model: Any) -> str | None:
+    """Only a call shows what an unknown architecture does with its logits."""
+    ids = torch.ones(1, 2, dtype=torch.int64, device=model.device)
+    try:
+        with evaluating(model):
+            logits = model(input_ids=ids, labels=ids, return_dict=True).logits
+    except Exception:  # its own code, which may need other inputs than tokens
+        return None
+    is_fused = isinstance(logits, Logits) and logits._is_pending()
+    return None if is_fused else "the model's own code needs their values"
