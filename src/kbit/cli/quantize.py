@@ -46,8 +46,9 @@ def quantize(
         str,
         typer.Option(
             help="How weights are rounded, from fastest to most accurate: rtn (round to nearest), "
-            "search (for better scales), or with calibration data gptq and distill. With --for "
-            "or a .gguf output, the default is gptq."
+            "search (for better scales), or with calibration data gptq and distill. "
+            "[default: search; gptq with --for or a .gguf output]",
+            show_default=False,
         ),
     ] = "search",
     bits: Annotated[
@@ -67,7 +68,8 @@ def quantize(
         ),
     ] = None,
     calibration_tokens: Annotated[
-        int | None, typer.Option(help="How many tokens to calibrate on.")
+        int | None,
+        typer.Option(help="How many tokens to calibrate on. [default: by method and data]"),
     ] = None,
     resume: Annotated[
         bool,
