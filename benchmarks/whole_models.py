@@ -136,6 +136,7 @@ def deepened(config: Any, format: kbit.Format, dtype: torch.dtype) -> Any:
 
 def generate_cases() -> Rows:
     nf4, others = kbit.Format("nf4"), [kbit.Format("q4_k"), kbit.Format("uint4-fp16", 128)]
+    others.append(kbit.Format("uint4-fp16-actorder", 128))
     cases = [(size, nf4, torch.bfloat16) for size in _LLAMAS]
     for size, format, dtype in cases + [("8B", each, torch.float16) for each in (nf4, *others)]:
         model = deepened(llama(size), format, dtype)

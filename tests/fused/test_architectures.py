@@ -47,6 +47,15 @@ def test_a_mix_of_formats_at_any_batch_size(rows, device):
     assert_generates_like(optimized(plain), plain, 4, **prompts(plain, rows))
 
 
+def test_each_layer_has_its_own_activation_order(device):
+    format = kbit.Format("uint4-fp16-actorder", 32)
+    plain = decoder("qwen2", format, device, torch.half if device.type == "cuda" else None)
+    for layer in plain.modules():
+        if isinstance(layer, kbit.nn.QuantLinear):
+            layer.columns.copy_(torch.randperm(layer.in_features))
+    assert_generates_like(optimized(plain), plain)
+
+
 def test_gemma_3_with_its_vision_tower(device):
     plain = tiny_architecture("gemma3")[0].to(device)
     assert_generates_like(optimized(plain), plain)

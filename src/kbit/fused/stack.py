@@ -3,17 +3,29 @@
 import functools
 import itertools
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from kbit.formats.tensor import TensorSpec
+from kbit.formats.tensor import TensorSpec, assemble, in_stored_order, spec_of
 from kbit.fused.blocks import BlockWeights, Buffers, Traits, Workspace, block_steps
 from kbit.fused.weights import Weights
 from kbit.kernels import backends, dispatch
-from kbit.kernels.steps import Adapt, AddNorm, Attend, Norm, Project, RoundToFp8, Run, Slots, Step
+from kbit.kernels.steps import (
+    Adapt,
+    AddNorm,
+    Attend,
+    Matrix,
+    Norm,
+    Project,
+    Reorder,
+    RoundToFp8,
+    Run,
+    Slots,
+    Step,
+)
 
 CAPTURING = threading.Lock()
 """While a thread captures a graph, PyTorch lets no other draw random numbers on the GPU."""
@@ -41,6 +53,20 @@ def key_of(blueprint: Blueprint) -> Hashable:
     device = blueprint.norm.weight.device
     place = torch.cuda.current_stream(device) if device.type == "cuda" else device
     return _key(blueprint), place, backends.forced()
+
+
+def _is_ordered(layer: Weights) -> bool:
+    """With GPTQ's activation order, its input must first be put in the stored order."""
+    return bool(layer.matrix.spec and layer.matrix.spec.format._parts.ordered)
+
+
+def _launches(layers: Sequence[Weights]) -> Iterable[list[int]]:
+    """The places of the layers that have one format and take their input alike."""
+    groups: dict[Hashable, list[int]] = {}
+    for place, layer in enumerate(layers):
+        format = layer.matrix.spec and layer.matrix.spec.format
+        groups.setdefault(place if _is_ordered(layer) else (format, layer.in_fp8), []).append(place)
+    return groups.values()
 
 
 def _with_hints(steps: list[Step]) -> list[Step]:
@@ -72,12 +98,16 @@ class Stack:
 
     def _all_steps(self, blueprint: Blueprint) -> Iterator[Step]:
         def project(x: Tensor, layers: Sequence[Weights], outs: Sequence[Tensor]) -> Iterator[Step]:
-            for in_fp8 in dict.fromkeys(layer.in_fp8 for layer in layers):
-                own = [place for place, layer in enumerate(layers) if layer.in_fp8 == in_fp8]
-                given = self._buffer("rounded", x.shape[1]) if in_fp8 else x
-                yield from [RoundToFp8(x, given)] * in_fp8
-                matrices, results = [layers[i].matrix for i in own], [outs[i] for i in own]
-                yield Project(given, matrices, results, blueprint.in_int8)
+            for own in _launches(layers):
+                matrices, given = [layers[i].matrix for i in own], x
+                if layers[own[0]].in_fp8:
+                    yield RoundToFp8(x, given := self._buffer("rounded", x.shape[1]))
+                if _is_ordered(layers[own[0]]):
+                    (spec, parts, bias), ordered = matrices[0], self._buffer("ordered", x.shape[1])
+                    stored = in_stored_order(assemble(cast(TensorSpec, spec), parts, x.dtype))
+                    yield Reorder(given, parts[-1], ordered)
+                    matrices, given = [Matrix(spec_of(stored), parts[:-1], bias)], ordered
+                yield Project(given, matrices, [outs[i] for i in own], blueprint.in_int8)
             for layer, out in zip(layers, outs, strict=True):
                 yield from (Adapt(x, *adapter, out) for adapter in layer.adapters)
 
