@@ -14,8 +14,10 @@ from support import (
 )
 
 import kbit
+from kbit.formats.tensor import parts_of, spec_of
 from kbit.kernels import cpu, dispatch, interface
 from kbit.kernels.cpu import library
+from kbit.kernels.steps import Matrix, Project
 
 
 @pytest.mark.usefixtures("_several_threads", "instruction_set")
@@ -60,6 +62,27 @@ def test_many_rows_at_the_ends_of_tiles(name, width, block_size):
     for rows, dtype in (97, torch.half), (290, torch.float32), (70, torch.bfloat16):
         x, bias = torch.randn(rows, width).to(dtype), torch.randn(203).to(dtype)
         assert_close(kbit.linear(x, weight, bias), exact_linear(x, weight, bias))
+
+
+@pytest.mark.usefixtures("_several_threads", "instruction_set")
+@pytest.mark.parametrize("name", ["nf4", "nf3", "affine4", "int8", "q4_k", "q6_k", "fp8_tiles"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_threads_share_the_products_of_one_row(name, dtype):
+    x, heights = torch.randn(1, 768).to(dtype), (203, 37, 290)
+    weights = [kbit.quantize_tensor(torch.randn(n, 768).to(dtype), name) for n in heights]
+    biases = [torch.randn(n).to(dtype) for n in heights]
+    outs = [x.new_zeros(1, n) for n in heights]
+    matrices = [Matrix(spec_of(w), parts_of(w), b) for w, b in zip(weights, biases, strict=True)]
+    cpu.plan_step(Project(x, matrices, outs))()
+    for out, weight, bias in zip(outs, weights, biases, strict=True):
+        assert_close(out, exact_linear(x, weight, bias), matmul_tolerance(x))
+
+
+@pytest.mark.usefixtures("instruction_set")
+def test_integer_sums_of_one_row_do_not_overflow():
+    weight = kbit.quantize_tensor(torch.tensor([[1.0], [-1.0]]).repeat(1, 1088), "nf4")
+    for x in torch.ones(1, 1088), torch.rand(1, 1088) + 1, torch.rand(1, 1088) * -1e34:
+        assert_close(kbit.linear(x, weight), exact_linear(x, weight), matmul_tolerance(x))
 
 
 @pytest.mark.parametrize("name", library.available())

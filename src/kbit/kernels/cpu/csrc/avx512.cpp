@@ -32,6 +32,10 @@ inline Ints add_products(Ints sums, Ints levels, const Factor& x) {
   return sums;
 }
 
+inline Ints add_pairs(Ints sums, Ints a, Ints b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
+
 // The table has a copy in every 16 bytes, so the bits above a code do not matter.
 inline Ints look_up_nibbles(Ints table, Bits codes) {
   return Ints(_mm512_permutexvar_epi8(__m512i(codes), __m512i(table)));

@@ -164,7 +164,12 @@ class WordDecoder {
 
   template <int kBits>
   void decode(const uint8_t* packed, Ints (&pairs)[1]) const {
-    pairs[0] = Ints(_mm512_permutexvar_epi16(word_codes<kBits>(packed), __m512i(table_)));
+    pairs[0] = look_up(Bits(word_codes<kBits>(packed)));
+  }
+
+  // By the low four bits of each 16.
+  Ints look_up(Bits codes) const {
+    return Ints(_mm512_permutexvar_epi16(__m512i(codes), __m512i(table_)));
   }
 
  private:

@@ -34,6 +34,8 @@ inline Ints add_products(Ints sums, Ints levels, const Factor& x) {
   return sums;
 }
 
+inline Ints add_pairs(Ints sums, Ints a, Ints b) { return sums + multiply_pairs(a, b); }
+
 inline Ints look_up_nibbles(Ints table, Bits codes) {
   return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(codes & 0x0f0f0f0f)));
 }

@@ -104,6 +104,8 @@ Ints nibble_table(Entry entry) {
 inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+inline int64_t size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
+
 // Calls `body` with a value of the element type.
 template <class Body>
 bool with_dtype(Dtype dtype, Body body) {
@@ -184,7 +186,9 @@ bool parallel_for(int64_t count, int64_t cost, Body body, int64_t step = 8) {
   int64_t next = 0;
   bool succeeded = true;
   auto work = [&](int64_t threads) {
-    const int64_t shortest = awake ? lesser(ceil_div(count, threads), 32 * grain)
+    // Awake, each thread has a whole number of the shortest, so that all end together.
+    const int64_t turns = ceil_div(count * cost, threads << 22);
+    const int64_t shortest = awake ? ceil_div(count, turns * threads)
                                    : lesser(ceil_div(count, 16), grain < 64 ? 32 : grain / 2);
     for (int64_t taken; (taken = __atomic_load_n(&next, __ATOMIC_RELAXED)) < count;) {
       const int64_t share = (count - taken) / (3 * threads);

@@ -8,7 +8,7 @@ namespace kbit {
 namespace {
 
 constexpr int kMostPairs = 512;  // in a group, so that threads can share an overloaded expert
-constexpr int kSlice = 96;       // weight rows: whole strips and tiles of all the matmuls
+constexpr int kSlice = 192;      // weight rows: whole strips and tiles of all the matmuls
 
 // Pairs of a row of x and one expert. They are `order[first]` and those after it.
 struct Group {
@@ -19,7 +19,7 @@ struct Group {
 bool multiply_group(const GroupedArgs& args, const int64_t* order, Group group, int64_t begin,
                     int64_t end) {
   const LinearArgs& all = args.all;
-  const int64_t size = all.dtype == kFloat32 ? 4 : 2, height = all.out_features / args.count;
+  const int64_t size = size_of(all.dtype), height = all.out_features / args.count;
   const int64_t in_bytes = all.in_features * size, out_bytes = (end - begin) * size;
   const Buffer<char> x(group.size * in_bytes), y(group.size * out_bytes);
   if (!x.data || !y.data) return false;
@@ -27,11 +27,9 @@ bool multiply_group(const GroupedArgs& args, const int64_t* order, Group group, 
     const int64_t row = order[group.first + i] / (args.pairs / all.rows);
     memcpy(x.data + i * in_bytes, static_cast<const char*>(all.x) + row * in_bytes, in_bytes);
   }
-  LinearArgs own = all;
-  own.x = x.data, own.y = y.data, own.rows = group.size, own.out_features = end - begin;
-  own.first_row = group.expert * height + begin;
-  own.weight.codes += own.first_row * all.in_features * all.weight.bits / 8;
-  if (all.bias) own.bias = static_cast<const char*>(all.bias) + own.first_row * size;
+  LinearArgs own =
+      with_weight_rows(all, group.expert * height + begin, group.expert * height + end);
+  own.x = x.data, own.y = y.data, own.rows = group.size;
   if (!(args.in_int8 ? KBIT_KERNELS.int8_activation_linear : linear)(&own)) return false;
   for (int64_t i = 0; i < group.size; i++) {
     memcpy(static_cast<char*>(all.y) + (order[group.first + i] * height + begin) * size,
@@ -64,7 +62,7 @@ bool grouped(const GroupedArgs* given) {
     total += size;
   }
   const int64_t height = args.all.out_features / args.count;
-  const int64_t row_bytes = height * (args.all.dtype == kFloat32 ? 4 : 2);
+  const int64_t row_bytes = height * size_of(args.all.dtype);
   for (int64_t pair = 0; pair < args.pairs; pair++) {
     if (is_known(pair)) {
       order.data[places.data[args.ids[pair]]++] = pair;

@@ -7,12 +7,12 @@
 
 #include "int8.h"
 #include "one_row.h"
+#include "turned.h"
 
 namespace kbit {
 namespace {
 
-constexpr int kChunk = 8 * kLanes;  // the columns whose codes fill a register
-constexpr int kBytePanel = 512;     // columns decoded at a time: at most 16 kB, which stay in L1
+constexpr int kBytePanel = 512;  // columns decoded at a time: at most 16 kB, which stay in L1
 constexpr int kChunks = kBytePanel / kChunk;
 constexpr int kByteBand = 256;  // rows of x per pass over the weight
 constexpr float kTopLevel = 120;
@@ -81,17 +81,12 @@ void round_rows(const LinearArgs args, float unit, Chunk* chunks, int64_t begin,
 
 // For one row of x, lanes run along a weight row and nothing is sorted.
 bool multiply_bytes_by_one_row(const LinearArgs& args, const Levels levels, const Chunk* x) {
-  const Ints columns = lane_numbers() * 8;
-  const Ints spread = columns >> int(lesser(RowScales::shift_for(args), 31));
-  const auto add = [=, width = args.in_features](Piece piece, Vec sums) {
+  const auto add = [=, scales = LaneScales(args)](Piece piece, Vec sums) {
     const Chunk& chunk = x[uint64_t(piece.column) / kChunk];
     const auto packed = Ints(in_register(read<Vec>(piece.packed)));
     Ints products = add_products(chunk.offset, levels.even(packed), chunk.even);
     products = add_products(products, levels.odd(packed), chunk.odd);
-    Vec scale = permute(load(piece.scales), spread) * chunk.scale;
-    // The next row's scales may be NaN, which the zeros in x would not cancel.
-    if (!piece.whole) scale = columns < int(width - piece.column) ? scale : splat(0);
-    return fma(__builtin_convertvector(products, Vec), scale, sums);
+    return fma(__builtin_convertvector(products, Vec), scales.of(piece) * chunk.scale, sums);
   };
   return multiply_one_row<4, kChunk>(args, add, [](Vec sums, const float*) { return sums; });
 }
@@ -108,22 +103,8 @@ struct ByteStrip {
 // Rows past the last of `count` repeat it.
 void decode_byte_tile(const LinearArgs& args, const Levels levels, int64_t first, int64_t count,
                       int64_t column, Ints (*out)[kTiles], int tile) {
-  const int64_t row_bytes = args.in_features / 2;
-  const uint8_t* const from = args.weight.codes + first * row_bytes + column / 2;
   Ints packed[kLanes];
-  if (count >= (tile + 1) * kLanes &&
-      (args.out_features - first - count) * args.in_features >= kChunk) {
-    for (int r = 0; r < kLanes; r++) packed[r] = read<Ints>(from + (tile * kLanes + r) * row_bytes);
-  } else {
-    Ints rows[kLanes];
-    for (int r = 0; r < kLanes; r++) {
-      const int64_t at = (first + lesser(tile * kLanes + r, count - 1)) * args.in_features + column;
-      rows[r] = read<Ints>(
-          Run<4, kChunk>(args.weight.codes, at, args.out_features * args.in_features).packed);
-    }
-    for (int r = 0; r < kLanes; r++) packed[r] = rows[r];
-  }
-  transpose(packed);
+  turn_codes(args, first + tile * kLanes, first + count, column, packed);
   for (int i = 0; i < kLanes; i++) {
     out[2 * i][tile] = levels.even(packed[i]), out[2 * i + 1][tile] = levels.odd(packed[i]);
   }

@@ -9,6 +9,7 @@
 #include "strips.h"
 #if KBIT_LANES >= 8
 #include "tiles.h"
+#include "turned.h"
 #endif
 #ifdef KBIT_BFLOAT_PAIRS
 #include "bfloat.h"
@@ -93,6 +94,7 @@ bool multiply(const LinearArgs& args) {
   if (suits_pairs(args)) return multiply_in_pairs(args);
 #endif
 #if KBIT_LANES >= 8
+  if (suits_turning(args)) return multiply_turned(args);
   if (suits_tiles(args)) {
     const Tiles<InFloats> x(args.rows, args.in_features);
     return fill(args, x) && multiply_rows(args, x);
@@ -102,6 +104,14 @@ bool multiply(const LinearArgs& args) {
   if (!fill(args, x)) return false;
   float* const flat = reinterpret_cast<float*>(x.inputs.data);
   return suits_one_row(args, flat) ? multiply_one_row(args, flat) : multiply_rows(args, x);
+}
+
+// The same with only the weight's rows from `begin` to `end`. The caller sees to y.
+inline LinearArgs with_weight_rows(LinearArgs args, int64_t begin, int64_t end) {
+  args.out_features = end - begin, args.first_row += begin;
+  args.weight.codes += begin * args.in_features * args.weight.bits / 8;
+  if (args.bias) args.bias = static_cast<const char*>(args.bias) + begin * size_of(args.dtype);
+  return args;
 }
 
 bool linear(const LinearArgs* args) {

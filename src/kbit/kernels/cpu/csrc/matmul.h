@@ -40,7 +40,8 @@ class RowScales {
         stride(shift == kWholeRow ? 1 : args.in_features >> shift),
         numbers_(numbers),
         first_row_(args.first_row),
-        memory_(most_rows * stride + kRun + kLongRun + kRun),
+        end_((args.first_row + args.out_features) * stride),
+        memory_(kRun + most_rows * stride + kSlack),
         buffer_(memory_.data ? memory_.data + kRun : nullptr),
         decoder_(numbers.how.kind == kTwoLevel ? args.weight.scale_codebook : kNoCodebook) {}
 
@@ -63,6 +64,9 @@ class RowScales {
       with_field_bits(numbers_.how.bits, [&](auto bits) { from_fields<bits.value>(first, count); });
     } else if (kind == kTiled) {
       from_tiles(first_row_ + row, rows);
+    } else if (Dtype(kind) == kFloat32 && first + count + kSlack <= end_) {
+      const float* const stored = static_cast<const float*>(numbers_.stored) + first;
+      return prefetch(stored + count, 2 * count), stored;
     } else {
       with_dtype(Dtype(kind), [&](auto element) { return from_floats(first, count, element); });
     }
@@ -74,6 +78,7 @@ class RowScales {
 
  private:
   static constexpr int kWholeRow = 62;
+  static constexpr int kSlack = kLongRun + kRun;  // numbers past the last that may be touched
 
   void repeat(int64_t first, int64_t count) const {
     const int64_t each = numbers_.weight.block_size >> shift;
@@ -88,12 +93,8 @@ class RowScales {
   template <class T>
   bool from_floats(int64_t first, int64_t count, T) const {
     const T* const stored = static_cast<const T*>(numbers_.stored) + first;
-    if constexpr (std::is_same_v<T, float>) {
-      memcpy(buffer_, stored, count * sizeof(float));
-    } else {
-      for (int64_t i = 0; i < count; i += kLanes)
-        store(buffer_ + i, load_first(stored + i, count - i));
-    }
+    for (int64_t i = 0; i < count; i += kLanes)
+      store(buffer_ + i, load_first(stored + i, count - i));
     return prefetch(stored + count, count);
   }
 
@@ -146,7 +147,7 @@ class RowScales {
   }
 
   const Numbers numbers_;
-  const int64_t first_row_;
+  const int64_t first_row_, end_;
   const Buffer<float> memory_;
   float* const buffer_;
   const ByteDecoder decoder_;

@@ -3,6 +3,9 @@
 
 #include "levels.h"
 #include "matmul.h"
+#if KBIT_LANES == 16
+#include "nibble_product.h"
+#endif
 
 namespace kbit {
 namespace {
@@ -15,48 +18,68 @@ struct Piece {
   bool whole;
 };
 
+// For pieces in which each lane has eight columns.
+class LaneScales {
+ public:
+  explicit LaneScales(const LinearArgs& args)
+      : spread_(lane_numbers() * 8 >> int(lesser(RowScales::shift_for(args), 31))),
+        width_(args.in_features) {}
+
+  // The next row's may be NaN, which the zeros in x would not cancel.
+  Vec of(Piece piece) const {
+    const Vec all = permute(load(piece.scales), spread_);
+    return piece.whole ? all : lane_numbers() * 8 < int(width_ - piece.column) ? all : splat(0);
+  }
+
+ private:
+  Ints spread_;
+  int64_t width_;
+};
+
 // `add(piece, sums)` takes `kColumns` columns, and `scale(sums, scales)` a row's finished sums.
 template <int kBits, int kColumns, class Add, class Scale>
 bool sum_pieces(const LinearArgs args, int64_t begin, int64_t end, Add add, Scale scale) {
   constexpr int kBytes = kColumns * kBits / 8, kBatch = 16;
+  const int64_t width = args.in_features, row_bytes = width / 8 * kBits;
+  const int64_t reach = (kStrip - 1) * row_bytes + ceil_div(width, kColumns) * kBytes;
+  const uint8_t* const last = args.weight.codes + args.out_features * row_bytes;
   const RowScales row_scales(args, kBatch);
-  if (!row_scales.ready()) return false;
-  const int64_t width = args.in_features, row_bytes = width / 8 * kBits, shift = row_scales.shift;
+  const Buffer<uint8_t> padded(reach);  // for a strip that would read past the weight
+  if (!row_scales.ready() || !padded.data) return false;
+  const int64_t shift = row_scales.shift, stride = row_scales.stride;
   prefetch(args.weight.codes + begin * row_bytes, kStrip * row_bytes + kPrefetch);
   for (int64_t first = begin; first < end; first += kBatch) {
     const int64_t count = lesser(kBatch, end - first);
-    const float* all_scales = row_scales.of_rows(first, count);
-    float sums[kBatch] = {};
+    const float* const all_scales = row_scales.of_rows(first, count);
+    Vec lanes[kBatch];
     for (int64_t at = 0; at < count; at += kStrip) {
-      const auto row = [&](int r) { return lesser(at + r, count - 1); };
-      const uint8_t* codes[kStrip];
-      const float* scales[kStrip];
-      for (int r = 0; r < kStrip; r++) {
-        codes[r] = args.weight.codes + (first + row(r)) * row_bytes;
-        scales[r] = all_scales + row(r) * row_scales.stride;
+      const uint8_t* codes = args.weight.codes + (first + at) * row_bytes;
+      const uint8_t* next = codes + kStrip * row_bytes + kPrefetch;
+      if (last - codes < reach) {
+        memcpy(memset(padded.data, 0, reach), codes, last - codes);
+        codes = padded.data;
       }
-      const uint8_t* next = codes[0] + kStrip * row_bytes + kPrefetch;
+      const float* scales[kStrip];  // rows past the last one repeat its scales
+      for (int r = 0; r < kStrip; r++) scales[r] = all_scales + lesser(at + r, count - 1) * stride;
       Vec totals[kStrip] = {};
-      int64_t k = 0;
-      for (int64_t byte = 0; k + kColumns <= width; k += kColumns, byte += kBytes) {
+      const auto add_strip = [&](int64_t k, bool whole) __attribute__((always_inline)) {
         next = prefetch(next, kStrip * kBytes);
 #pragma GCC unroll 4
         for (int r = 0; r < kStrip; r++) {
-          totals[r] = add(Piece{codes[r] + byte, scales[r] + (k >> shift), k, true}, totals[r]);
+          const Piece piece = {codes + r * row_bytes, scales[r] + (k >> shift), k, whole};
+          totals[r] = add(piece, totals[r]);
         }
-      }
-      if (k < width) {
-        prefetch(next, kStrip * kBytes);
-#pragma GCC unroll 4
-        for (int r = 0; r < kStrip; r++) {
-          const Run<kBits, kColumns> run(args.weight.codes, (first + row(r)) * width + k,
-                                         args.out_features * width);
-          totals[r] = add(Piece{run.packed, scales[r] + (k >> shift), k, false}, totals[r]);
-        }
-      }
-      for (int r = 0; r < kStrip; r++) totals[r] = scale(totals[r], scales[r]);
-      add_sums(sums + at, totals[0], totals[1], totals[2], totals[3]);
+        codes += kBytes;
+      };
+      int64_t k = 0;
+      for (; k + kColumns <= width; k += kColumns) add_strip(k, true);
+      if (k < width) add_strip(k, false);
+      for (int r = 0; r < kStrip; r++) lanes[at + r] = scale(totals[r], scales[r]);
     }
+    // Adding up lanes is a long chain of steps, so a batch's chains run side by side.
+    float sums[kBatch] = {};
+    for (int64_t at = 0; at < count; at += kStrip)
+      add_sums(sums + at, lanes[at], lanes[at + 1], lanes[at + 2], lanes[at + 3]);
     finish(args, sums, 0, first, count);
   }
   return true;
@@ -153,6 +176,32 @@ bool multiply_runs(const LinearArgs& args, const float* x) {
       args, add, [=](Vec sums, const float*) { return product.finish(sums); });
 }
 
+template <int kBits>
+bool multiply_words(const LinearArgs& args, float* x, Constant<kBits>) {
+  const int64_t width = args.in_features;
+  for (int64_t k = 0; k < width; k += kRun) RowProduct::prepare(x + k);
+  return (width | args.weight.block_size) % (2 * kRun) ? multiply_runs<kBits, 1>(args, x)
+                                                       : multiply_runs<kBits, 2>(args, x);
+}
+
+#if KBIT_LANES == 16
+bool multiply_words(const LinearArgs& args, float* x, Constant<4>) {
+  using Product = NibbleProduct;
+  const Product product(args.weight.codebook);
+  const Buffer<Product::Chunk> prepared(ceil_div(args.in_features, Product::kChunk));
+  if (!prepared.data) return false;
+  for_each_run<Product::kChunk>(x, 0, args.in_features, [&](const float* run, int64_t first) {
+    Product::prepare(run, prepared.data[first / Product::kChunk]);
+  });
+  const auto add = [=, chunks = prepared.data, scales = LaneScales(args)](Piece piece, Vec sums) {
+    const Product::Chunk& chunk = chunks[uint64_t(piece.column) / Product::kChunk];
+    return fma(product.times(piece.packed, chunk), scales.of(piece), sums);
+  };
+  return multiply_one_row<4, Product::kChunk>(
+      args, add, [=](Vec sums, const float*) { return product.finish(sums); });
+}
+#endif
+
 // Whether a row can be rounded to integers: it is neither tiny, nor infinite or NaN.
 bool is_moderate(const float* x, int64_t width) {
   const float largest = largest_magnitude(x, width);
@@ -195,9 +244,7 @@ bool multiply_one_row(const LinearArgs& args, float* x) {
         return multiply_levels<kBits>(args, x);
       }
     }
-    for (int64_t k = 0; k < width; k += kRun) RowProduct::prepare(x + k);
-    return (width | args.weight.block_size) % (2 * kRun) ? multiply_runs<kBits, 1>(args, x)
-                                                         : multiply_runs<kBits, 2>(args, x);
+    return multiply_words(args, x, bits);
   });
 }
 

@@ -38,7 +38,7 @@ class RowProduct {
 
   Vec finish(Vec sums) const { return sums * (unit_ / kHeadroom); }
 
- private:
+ protected:
   RowProduct(const float* codebook, float largest)
       : decoder_([=](int code) {
           return bit_cast<uint32_t>(codebook[code] / largest * kMax + kRounder);

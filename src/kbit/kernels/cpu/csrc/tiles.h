@@ -112,8 +112,7 @@ void finish_tile(const LinearArgs args, const Vec (*sums)[2], int64_t tile, int6
 // Asks for a share of the rows of y that a tile will write, or its stores would wait for them.
 inline void prefetch_outputs(const LinearArgs& args, int64_t tile, int64_t first, int64_t at) {
   constexpr int kShare = kTileRows * kTileHeight / kBlockHeight + 1;
-  const int64_t size = args.dtype == kFloat32 ? 4 : 2,
-                top = tile * kTileRows + at * kTileRows / kBlockHeight;
+  const int64_t size = size_of(args.dtype), top = tile * kTileRows + at * kTileRows / kBlockHeight;
   for (int64_t row = top; row < lesser(top + kShare, args.rows); row++)
     prefetch(static_cast<const char*>(args.y) + (row * args.out_features + first) * size,
              kBlockHeight * size);
