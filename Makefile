@@ -125,7 +125,8 @@ sanitize: .venv/installed
 		--core build/sanitize/kbit/kernels/cpu/_core.so
 
 # Without PyTorch's allocator, each tensor is an allocation whose ends memcheck knows. With a filter,
-# racecheck (CUDA 13.0) crashes in cuBLAS, also without kbit, so cases that use that are left out.
+# racecheck (CUDA 13.0) crashes in cuBLAS, also without kbit. Cases that use that are left out, and so
+# are CUDA graphs, which need that allocator.
 sanitize-gpu: .venv/installed
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
@@ -133,7 +134,7 @@ sanitize-gpu: .venv/installed
 			$(BIN)/python -m pytest tests/kernels/test_gpu_hopper.py tests/kernels/test_conformance.py \
 			tests/kernels/test_step_conformance.py tests/kernels/test_grouped_conformance.py \
 			tests/kernels/test_fp8_conformance.py tests/kernels/test_compact_gpu_conformance.py \
-			-k '(hopper or cuda or ((test_step or grouped) and triton and not project)) and not test_gradients' || exit; \
+			-k '(hopper or cuda or ((test_step or grouped) and triton and not project)) and not test_gradients and not fused_blocks' || exit; \
 	done
 
 # Installs into a new environment in each way that a user might. The git URL takes the last commit.
