@@ -87,6 +87,13 @@ def gpu_layers() -> Table:
         yield [*case, _dense(timing), *nf4, _speed(nested[case]), _speed(int8[case]), *peers]
 
 
+def humming() -> Table:
+    timings = load("cuda", "humming")
+    yield ["Rows", *(timing["rows"] for timing in timings)]
+    for label, name in ("kbit NF4", "kbit"), ("Humming int4", "Humming"):
+        yield [label, *(_speed(timing, name) for timing in timings)]
+
+
 def gemlite() -> Table:
     timings = load("cuda", "gemlite")
     yield ["Rows", *(timing["rows"] for timing in timings)]

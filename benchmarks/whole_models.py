@@ -73,28 +73,42 @@ def generate() -> Rows:
     return _compared(random_model(llama()), floats | _VARIANTS)
 
 
-def peer_models() -> dict[str, Any]:
-    """With a static cache, transformers compiles the step and replays it as a CUDA graph."""
+def _in_bitsandbytes(model: Any) -> Any:
     import bitsandbytes
     from llama import converted
+
+    return converted(model, bitsandbytes, 4)
+
+
+def _compiled(model: Any) -> Any:
+    """With a static cache, transformers compiles the step and replays it as a CUDA graph."""
+    model.generation_config.cache_implementation = "static"
+    return model
+
+
+def _in_torchao(model: Any) -> Any:
     from torchao.quantization import Int4WeightOnlyConfig, quantize_
 
-    dense = random_model(llama())
-    models = {"bitsandbytes NF4": converted(dense, bitsandbytes, 4)}
-    int4 = copy.deepcopy(dense)
-    quantize_(int4.model, Int4WeightOnlyConfig(64, int4_packing_format="tile_packed_to_4d"))
-    models["kbit NF4, optimized"] = _prepared(dense, "nf4", None, True)
-    for name, model in ("bf16", dense), ("torchao int4", int4):
-        model.generation_config.cache_implementation = "static"
-        models[f"{name}, `torch.compile`"] = model
-    return models
+    quantize_(model.model, Int4WeightOnlyConfig(64, int4_packing_format="tile_packed_to_4d"))
+    return _compiled(model)
 
 
-def generate_peers(models: dict[str, Any] | None = None) -> Rows:
-    for name, model in (models or peer_models()).items():
-        tokens = 16 if name.startswith("bitsandbytes") else 256
-        rate, prompt = tokens / time_generation(model, 1, 128, tokens), time_prompt(model, 2048)
-        yield {"Model": name, "Batch size 1": rate, "Prompt of 2048, ms": 1e3 * prompt}
+PEERS = {
+    "bitsandbytes NF4": _in_bitsandbytes,
+    "bf16, torch.compile": _compiled,
+    "torchao int4, torch.compile": _in_torchao,
+    "kbit NF4, optimized": lambda model: _prepared(model, "nf4", None, True),
+}
+
+
+def peer_row(name: str, model: Any) -> dict[str, Any]:
+    tokens = 16 if name.startswith("bitsandbytes") else 256
+    rate, prompt = tokens / time_generation(model, 1, 128, tokens), time_prompt(model, 2048)
+    return {"Model": name, "Batch size 1": rate, "Prompt of 2048, ms": 1e3 * prompt}
+
+
+def generate_peers() -> Rows:
+    return (peer_row(name, prepare(random_model(llama()))) for name, prepare in PEERS.items())
 
 
 def experts() -> Rows:
