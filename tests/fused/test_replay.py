@@ -53,6 +53,11 @@ def test_16_bits(how, dtype, device):
     check(checkpointed(adapted(model)), autocast=None if how == "alone" else dtype)
 
 
+def test_a_float16_model_under_bfloat16_autocast(device):
+    model = decoder("mistral", device=device, dtype=torch.float16)
+    check(checkpointed(adapted(model)), 0, autocast=torch.bfloat16)
+
+
 @pytest.mark.parametrize(
     ("format", "count"),
     [("q4_k", 2), (kbit.Format("custom", codebook=[-1, -0.3, 0.2, 1]), 2), ("int8", 0), (None, 0)],

@@ -92,7 +92,8 @@ def _read(layer: Any, x: Tensor, keywords: dict[str, Any]) -> Parts:
     given = *(p for m in holders for p in m._parameters.values()), *tree_leaves(keywords)
     if any(getattr(each, "requires_grad", False) for each in given):
         raise Unfusable("more than its adapters is trained")
-    dtype = layers[0].dtypes(x)[0]
+    if torch.promote_types(dtype := layers[0].dtypes(x)[0], x.dtype) != x.dtype:
+        raise Unfusable("its hidden states would widen on the way")
     weights = [each.weight for each in norms if each]
     if any((w.dtype, w.device, type(w)) != (x.dtype, x.device, nn.Parameter) for w in weights):
         raise Unfusable("its norms have another dtype")

@@ -60,7 +60,7 @@ def _rotate(original: Any, is_sdpa: bool, /, *args: Any, **kwargs: Any) -> Any:
         return original(*args)
     tables = vars(cos).setdefault("_kbit_turns", {})  # all blocks share one
     if (key := (sin, version_of(cos), version_of(sin))) not in tables:
-        tables[key] = torch.stack([cos, sin], 2).float().contiguous()
+        tables[key] = torch.stack([cos.float(), sin.float()], 2).contiguous()
     if needs_gradient(q, k):
         q, k = _with_gradient(tables[key], q, k)
     else:
