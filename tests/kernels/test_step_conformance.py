@@ -151,6 +151,18 @@ def test_merge(random, dtype, format, rank):
 
 
 @ON_GPU
+@pytest.mark.parametrize("format", ["q4_0", "uint4-fp16"])
+def test_merge_does_not_magnify_a_small_update(random, dtype, format):
+    weight = kbit.quantize_tensor(random(64, 256), format)
+    down, up = random(1, 256).float().sign(), random(64, 1).float().sign()
+    matrix, size = Matrix(spec_of(weight), parts_of(weight), None), torch.finfo(dtype).eps / 256
+    before, after = random(64, 256), random(64, 256)
+    for out, factor in (before, 0.0), (after, size):
+        run_in_place(Merge(out, matrix, (0, 0), down, up, factor))
+    assert ((after.double() - before.double()) * (up @ down)).mean() <= 1.5 * size
+
+
+@ON_GPU
 @pytest.mark.parametrize(("rows", "rank"), [(1, 16), (150, 5), (33, 70)])
 def test_adapter_gradient(random, dtype, rows, rank):
     x, grad = random(rows, 200)[:, :160], random(rows, 200)[:, 61:]

@@ -278,7 +278,8 @@ class Merge(NamedTuple):
     """`x` becomes a part of `weight + factor * up @ down`, from the row and column in `corner` on.
 
     The weight is packed, and the sum is rounded once. That column and the width of `x` are
-    multiples of 32.
+    multiples of 32. A weight midway between two floats is rounded first, or the least update would
+    move it by half a step. With 16-bit scales, one in eight can be.
     """
 
     x: Tensor

@@ -126,6 +126,9 @@ def _merge(step: Merge) -> None:
     decode = plan_dequantize(assemble(spec, parts, torch.float32), torch.float32)
     merged = decode(parts)[rows, columns]
     if step.down is not None and step.up is not None:
+        nearest = merged.to(step.x.dtype).float()
+        beyond = 2 * merged - nearest
+        merged = nearest.where(beyond.to(step.x.dtype) == beyond, merged)
         merged.addmm_(step.up[rows].float(), step.down[:, columns].float(), alpha=step.factor)
     step.x.copy_(merged)
 

@@ -75,6 +75,10 @@ def merge_lora_kernel(
         values = load_runs(parts, run, run // (HOW.block // 8), None, HOW, 8, FOR_DOT=True)
         values = tl.reshape(values, (ROWS, COLUMNS))
         if down is not None:
+            if scale_codebook is None:  # with two levels of scales, ties are too rare to matter
+                nearest = values.to(TYPE).to(tl.float32)
+                beyond = 2 * values - nearest
+                values = tl.where(beyond.to(TYPE).to(tl.float32) == beyond, nearest, values)
             left = tl.load(up + own * RANK + rank[None, :], rank[None, :] < RANK, other=0)
             values += (_dot(left, right, None, TYPE) * factor).to(TYPE)
         tl.store(out + row * width + column, values, (row < height) & (column < width))
