@@ -138,7 +138,9 @@ def _seeds(count: int, positions: Sequence[int]) -> Sequence[int]:
     """No generator is involved, so replicas agree and a resumed run repeats itself."""
     first, gap = count * 0x9E3779B1 % 2**32, 0x7FEB352D
     if isinstance(positions, range):  # the usual case, without a loop in Python
-        return range(first + positions.start * gap, first + positions.stop * gap, gap)
+        return range(
+            first + positions.start * gap, first + positions.stop * gap, positions.step * gap
+        )
     return [first + position * gap for position in positions]
 
 

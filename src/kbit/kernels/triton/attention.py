@@ -133,8 +133,8 @@ def attend_kernel(
     share = tl.cdiv(length - oldest, splits * TILE_T) * TILE_T
     begin = (oldest + split * share).to(tl.int32)
     end = tl.minimum(begin + share, length).to(tl.int32)
-    # Nor does that matmul write the cache or the mask. A short cache has a tile for each program
-    # at most, so with EARLY all of it is here before the queries are.
+    # Nor does that matmul write the cache or the mask. So with EARLY a program's first tile,
+    # which in a short cache is its only one, is here before the queries are.
     t = tl.arange(0, TILE_T)
     coming = tl.load(mask + begin + t, begin + t < end, other=0)
     if EARLY:
