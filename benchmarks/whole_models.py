@@ -80,22 +80,17 @@ def _in_bitsandbytes(model: Any) -> Any:
     return converted(model, bitsandbytes, 4)
 
 
-def _compiled(model: Any) -> Any:
+def _in_torchao(model: Any) -> Any:
     """With a static cache, transformers compiles the step and replays it as a CUDA graph."""
+    from torchao.quantization import Int4WeightOnlyConfig, quantize_
+
+    quantize_(model.model, Int4WeightOnlyConfig(64, int4_packing_format="tile_packed_to_4d"))
     model.generation_config.cache_implementation = "static"
     return model
 
 
-def _in_torchao(model: Any) -> Any:
-    from torchao.quantization import Int4WeightOnlyConfig, quantize_
-
-    quantize_(model.model, Int4WeightOnlyConfig(64, int4_packing_format="tile_packed_to_4d"))
-    return _compiled(model)
-
-
 PEERS = {
     "bitsandbytes NF4": _in_bitsandbytes,
-    "bf16, torch.compile": _compiled,
     "torchao int4, torch.compile": _in_torchao,
     "kbit NF4, optimized": lambda model: _prepared(model, "nf4", None, True),
 }
