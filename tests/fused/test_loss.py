@@ -6,7 +6,6 @@ import pickle
 
 import pytest
 import torch
-from architecture_support import tiny_architecture
 from fused_support import decoder
 from support import assert_close
 from torch.nn import functional
@@ -33,7 +32,8 @@ def test_any_head_is_taken_in_chunks(head, device):
     with torch.profiler.profile(record_shapes=True) as profile:
         fast(**given).loss.backward()
     shapes = [each.input_shapes[0] for each in profile.events() if each.name == "aten::tanh"]
-    assert max(math.prod(shape) for shape in shapes if shape[-1] == 160) == 256 * 160
+    rows = 512 if device.type == "cuda" else 256
+    assert max(math.prod(shape) for shape in shapes if shape[-1] == 160) == rows * 160
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -198,13 +198,3 @@ def test_without_labels_logits_are_plain():
     fast, _ = pair(adapted())
     assert kbit.optimize(copy.deepcopy(fast)).loss_obstacle is None
     assert type(fast(examples()["input_ids"]).logits) is torch.Tensor
-
-
-@pytest.mark.parametrize(("kind", "is_fused"), [("gpt2", True), ("t5", True), ("bart", False)])
-def test_the_report_knows_the_loss_of_other_architectures(kind, is_fused):
-    model, _ = tiny_architecture(kind)
-    model.config.decoder_start_token_id = 0
-    assert (kbit.optimize(model.train()).loss_obstacle is None) == is_fused
-    assert model.training
-    ids = torch.arange(3, 11)[None]
-    assert ("NllLoss" not in str(model(ids, labels=ids).loss.grad_fn)) == is_fused

@@ -11,7 +11,7 @@ from kbit.kernels.dispatch import run_step
 from kbit.kernels.steps import CrossEntropy
 
 _ROWS = 256  # about the fewest for which a GPU's matmul is not bound by reading the weight
-_ROWS_ON_GPU = 512  # for long steps, whose activations take far more memory than these logits
+_ROWS_ON_GPU = 512  # its kernel makes no float32 copies
 
 
 class Head(NamedTuple):
@@ -37,7 +37,7 @@ def cross_entropy(head: Head, classes: int, labels: Tensor, ignored: int, mean: 
     trained = [each for each in inputs[1:] if each.requires_grad]
     # A trained weight's gradient is summed for each chunk, which pays only with larger ones. But
     # in float16 a chunk's must stay finite, since no loss scale reaches it.
-    fewest = min(max(len(hidden) // 4, _ROWS), _ROWS_ON_GPU) if hidden.is_cuda else _ROWS
+    fewest = _ROWS_ON_GPU if hidden.is_cuda else _ROWS
     size, scale = max(fewest, sum(map(Tensor.numel, trained)) // classes // 2), 1.0
     if any(each.dtype == torch.float16 for each in trained):
         size, scale = _ROWS, 8 / _ROWS
