@@ -46,6 +46,15 @@ def test_a_chat_has_a_history_and_reuses_its_cache(chat):
     assert turns == [(opening, 0), (f"{opening}{first};u:More;a:", len(opening) + 3), (opening, 0)]
 
 
+def test_a_chat_in_a_terminal_says_how_to_leave(chat, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(io, "StringIO", Terminal)
+    assert "/exit" in chat(["Hi"])[0]
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_long_chat_drops_its_oldest_turns(chat):
     turns = chat(["1" * 50, "2" * 50, "x" * 200, "3" * 50])[1]

@@ -147,6 +147,16 @@ def test_merge(run, source, tmp_path, requantize):
     assert "adapter_config.json" in run("merge", source, "-o", tmp_path / "n", status=1)
 
 
+def test_an_adapter_is_not_taken_for_a_model(run, source, tmp_path):
+    peft, adapter = pytest.importorskip("peft"), tmp_path / "a"
+    config = peft.LoraConfig(target_modules="all-linear")
+    peft.get_peft_model(kbit.load(source), config).save_pretrained(adapter)
+    with pytest.raises(kbit.CheckpointError, match="is an adapter"):
+        kbit.load(adapter)
+    for command, *rest in ["generate", "Hi"], ["inspect"], ["quantize", "-o", tmp_path / "q"]:
+        assert "kbit merge" in run(command, adapter, *rest, status=1)
+
+
 def test_inspect_names_another_librarys_method(run, folder):
     config = files.read_json(folder / files.CONFIG)
     files.write_json(

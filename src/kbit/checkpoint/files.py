@@ -17,6 +17,7 @@ from kbit.tree.memory import memory_key
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 _INDEX_ENDING = ".index.json"
 INDEX = WEIGHTS + _INDEX_ENDING
 _DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -145,6 +146,11 @@ def weight_files(path: Path) -> tuple[list[Path], dict[str, str]]:
         return [path], {}
     known = (name + end for name in (WEIGHTS, _DIFFUSERS_WEIGHTS) for end in ("", _INDEX_ENDING))
     if not (index := next((path / name for name in known if (path / name).is_file()), None)):
+        if (path / ADAPTER_CONFIG).is_file():
+            raise CheckpointError(
+                f"{path} is an adapter, not a whole model; merge it with `kbit merge`, "
+                "or add it to its base model with peft.PeftModel.from_pretrained"
+            )
         raise CheckpointError(f"{path} has no {WEIGHTS}; kbit reads safetensors only")
     if index.suffix == ".safetensors":
         return [index], {}

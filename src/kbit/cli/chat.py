@@ -42,6 +42,8 @@ def chat(
 
 
 def _lines() -> Iterator[str]:
+    if sys.stdin.isatty():
+        print("Each line is a message. /clear starts again, and /exit or Ctrl-D ends.")
     while True:
         try:
             yield input("> " if sys.stdin.isatty() else "").strip()

@@ -14,7 +14,7 @@ from kbit.integrations.lora import merge_lora
 from kbit.layouts.untrusted import CheckpointError
 from kbit.model import load
 
-_SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_SETTINGS, _WEIGHTS = files.ADAPTER_CONFIG, "adapter_model.safetensors"
 
 
 def merge(

@@ -21,7 +21,7 @@ SOURCES = "a folder, a GGUF file, or a name on the Hugging Face Hub."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=f"The model: {SOURCES}")]
 FORMATS = (
     "How weights are stored: nf4, fp4, int8, nf3, mxfp4, nvfp4, fp8, int2 to int6, ternary, "
-    "binary, or a GGUF type such as q4_k."
+    "binary, or a GGUF type or mix, such as q8_0 or q4_k_m."
 )
 FormatName = Annotated[str, format_option("--format", help=FORMATS)]
 BlockSize = Annotated[

@@ -69,7 +69,10 @@ def quantize(
     ] = None,
     calibration_tokens: Annotated[
         int | None,
-        typer.Option(help="How many tokens to calibrate on. [default: by method and data]"),
+        typer.Option(
+            help="How many tokens to calibrate on. Fewer take less time, and are a little less "
+            "accurate. [default: by method and data]"
+        ),
     ] = None,
     resume: Annotated[
         bool,
