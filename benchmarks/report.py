@@ -91,6 +91,8 @@ def plot_speed(file: Path) -> None:
 def plot_models(file: Path) -> None:
     figure = Figure(figsize=(10, 2.8), layout="constrained")
     rates = {row["Model"]: row["Batch size 1"] for row in tables.load("cuda", "generate")}
+    peers = {row["Model"]: row["Batch size 1"] for row in tables.load("cuda", "generate_peers")}
+    rates = {name: rate for name, rate in peers.items() if not name.startswith("kbit")} | rates
     steps = tables.load("cuda", "fine_tuning")
     times = {row["QLoRA step"]: float(row["2 x 2048 tokens"].split()[0]) for row in steps}
     labels = "Generation at batch size 1, tokens/s", "QLoRA step on 2 x 2048 tokens, ms"
