@@ -106,7 +106,7 @@ def table(
     if "kl" in known:
         rows.append([f"Perplexity ({known['tokens']} tokens)", *pair("perplexity", 2)])
         rows.append(["KL from original", "0", f"{known['kl']:.4f}"])
-        rows.append(["Its standard error", "0", f"{known['kl_standard_error']:.4f}"])
+        rows.append(["Standard error of the KL", "0", f"{known['kl_standard_error']:.4f}"])
     if "kl" in known and with_speed:
         rows.append([f"Tokens per second ({known['dtype']})", *pair("tokens_per_second", 1)])
         rows.append(["Backend", "float", known["backend"]])
