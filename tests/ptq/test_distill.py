@@ -16,6 +16,7 @@ from kbit.methods.gptq import Gptq
 from kbit.ptq import distillation, evaluation
 from kbit.ptq.data import hold_out
 from kbit.ptq.losses import Output
+from kbit.ptq.sensitivity import group_sizes
 
 FORMATS = [
     *map(
@@ -53,7 +54,7 @@ def divergence(original, model, ids):
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_rows_make_up_for_each_other(device, format):
     x, after = correlated(600, 256).to(device), correlated(600, 40).to(device)
-    weight, groups, errors = torch.randn(40, 256, device=device), in_groups(after.T), []
+    weight, groups, errors = torch.randn(40, 256, device=device), in_groups(after.T, 32), []
     for outputs in None, groups @ groups.mT:
         (observer := Gptq(256, device)).add(x)
         (found,) = observer.quantize([weight], [format], [outputs])
@@ -143,6 +144,13 @@ def test_padding_has_no_effect(kind):
         kbit.quantize(model := copy.deepcopy(original), method="distill", calibration=[batch])
         states.append(model.state_dict())
     assert_equal(*states)
+
+
+def test_groups_of_outputs_are_as_large_as_memory_allows():
+    assert group_sizes({"a": 192, "b": 1536, "c": 2561}) == {"a": 192, "b": 1536, "c": 1281}
+    for depth, size in (4, 2048), (32, 512), (200, 256):  # blocks of Llama-3-8B
+        heights = [4096, 1024, 1024, 4096, 14336, 14336, 4096] * depth
+        assert max(group_sizes(dict(enumerate(heights))).values()) == size
 
 
 def test_some_data_are_held_out():

@@ -28,7 +28,7 @@ class Observer(Protocol):
     ) -> list[QuantizedTensor]:
         """The weights of those layers, or none if the inputs were of no use. It is called once.
 
-        `outputs` has the Hessian of each one's outputs, in blocks of `curvature.GROUP`, if known.
+        `outputs` has the Hessian of each one's outputs, as the blocks on its diagonal, if known.
         """
 
     @classmethod

@@ -1,10 +1,10 @@
-"""What an error `E` in a weight costs: `trace(E.T @ outputs @ E @ inputs)`, with two Hessians."""
+"""What an error `E` in a weight costs: `trace(E.T @ outputs @ E @ inputs)`, with two Hessians.
+
+That of the outputs is block-diagonal, and is held as a stack of its blocks.
+"""
 
 import torch
 from torch import Tensor
-
-GROUP = 256
-"""Outputs whose errors are weighed together. The Hessian of the outputs is block-diagonal."""
 
 _OUTPUT_DAMPING = 0.5
 
@@ -29,6 +29,10 @@ class Inputs:
     def _backward(self) -> Tensor:
         return self.order.flip(0)
 
+    def damped(self) -> Tensor:
+        """A new matrix."""
+        return self._added.diag().add_(self._hessian)
+
     def times(self, matrix: Tensor) -> Tensor:
         return (matrix @ self._hessian).addcmul_(matrix, self._added)
 
@@ -52,7 +56,7 @@ def _cholesky(matrix: Tensor, added: Tensor) -> Tensor | None:
     return None if failed else lower
 
 
-def in_groups(matrix: Tensor, size: int = GROUP) -> Tensor:
+def in_groups(matrix: Tensor, size: int) -> Tensor:
     """Its rows, with zero ones to fill the last group."""
     if padding := -len(matrix) % size:
         matrix = torch.nn.functional.pad(matrix, (0, 0, 0, padding))

@@ -13,6 +13,7 @@ from kbit.formats import Format, QuantizedTensor
 from kbit.formats.blocks import chunks
 from kbit.formats.packing import pack, unpack
 from kbit.formats.rows import rows_of
+from kbit.methods.admm import negotiated
 from kbit.methods.codes import with_codes
 from kbit.methods.curvature import Inputs, across_rows, damped_outputs
 from kbit.methods.feedback import rounded
@@ -120,7 +121,7 @@ class Gptq:
                 ]
                 own = [outputs[i] for i in alike]
                 if piece_of:
-                    found = rounded(aims, [starts[i] for i in alike], inputs, own, piece_of)
+                    found = rounded(aims, [starts[i] for i in alike], inputs, piece_of)
                 else:
                     found = _fitted(aims, kind[0], weights[alike[0]].dtype, inputs, own)
                 for i, tensor in zip(alike, found, strict=True):
@@ -137,11 +138,17 @@ def _fitted(
     inputs: Inputs,
     outputs: Sequence[Tensor],
 ) -> list[QuantizedTensor]:
-    """Search scales, round under them, and then fit the scales to those codes."""
-    importance = inputs.diagonal / inputs.diagonal.mean()
-    nearest = (round_to_nearest(aim.to(dtype), format) for aim in aims)
-    starts = [with_searched_scales(*pair, importance) for pair in zip(nearest, aims, strict=True)]
-    found = rounded(aims, starts, inputs, outputs, format)
+    """Choose codes and scales, and then fit the scales to those codes."""
+    if outputs[0].shape[1] > 1:  # GPTQ cannot make up for an error in another row
+        pairs = zip(aims, outputs, strict=True)
+        found = [negotiated(aim, format, dtype, inputs, own) for aim, own in pairs]
+    else:
+        importance = inputs.diagonal / inputs.diagonal.mean()
+        starts = [
+            with_searched_scales(round_to_nearest(aim.to(dtype), format), aim, importance)
+            for aim in aims
+        ]
+        found = rounded(aims, starts, inputs, format)
     return [_refit(*each, inputs) for each in zip(found, aims, outputs, strict=True)]
 
 

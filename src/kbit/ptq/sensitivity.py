@@ -6,14 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from kbit.formats.blocks import ceil_div
 from kbit.methods.curvature import in_groups
 from kbit.ptq.gradients import noting_gradients, output_of
 from kbit.ptq.job import Job
 from kbit.ptq.losses import Target
+from kbit.tree import layers
 from kbit.tree.running import streamed_copy
 
 _LEAST_WEIGHT = 0.02  # of a row, where the mean is one
 _TEMPER = 0.6  # an exponent on the weights of rows, or a few would drown the rest
+# Outputs whose errors are weighed together. More are better, while their Hessians fit.
+_GROUPS, _MOST_BYTES = (2048, 1024, 512, 256), 3 * 2**30
 
 
 class Sensitivity(NamedTuple):
@@ -36,6 +40,15 @@ class Sensitivity(NamedTuple):
         return x * weights.to(x.device).view(*x.shape[:-1], 1)
 
 
+def group_sizes(heights: Mapping[str, int]) -> dict[str, int]:
+    """For layers with so many outputs, the sizes of the blocks of their Hessians."""
+    for most in _GROUPS:
+        sizes = {name: ceil_div(own, ceil_div(own, most)) for name, own in heights.items()}
+        if sum(4 * heights[name] * size for name, size in sizes.items()) <= _MOST_BYTES:
+            break
+    return sizes
+
+
 def measure(
     model: nn.Module, names: Sequence[str], data: Sequence[Any], held_out: Sequence[Any], job: Job
 ) -> tuple[Any, ...]:
@@ -46,14 +59,19 @@ def measure(
     outputs: dict[str, Tensor] = {}
     targets: list[Target] = []
     repeated: set[str] = set()
+    sizes = group_sizes({name: layers.outline_of(model, name).shape[0] for name in names})
 
     def note(name: str, x: Tensor, gradient: Tensor) -> None:
         if len(targets) in rows[name]:
             repeated.add(name)
         rows[name][len(targets)] = gradient.float().square().sum(1).pow(_TEMPER).cpu()
         # A row with a large input has a large error.
-        groups = in_groups((gradient * x.float().norm(dim=1, keepdim=True).pow(_TEMPER)).T)
-        outputs[name] = groups @ groups.mT + outputs.get(name, 0)
+        weighted = gradient * x.float().norm(dim=1, keepdim=True).pow(_TEMPER)
+        groups = in_groups(weighted.T, sizes[name])
+        if name in outputs:
+            outputs[name].baddbmm_(groups, groups.mT)
+        else:
+            outputs[name] = groups @ groups.mT
 
     with noting_gradients(twin, names, note):
         for batch in job.track([*data, *held_out], "Weighing"):
