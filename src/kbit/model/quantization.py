@@ -73,7 +73,7 @@ def quantize(
         nested: Whether to use double quantization, in place of the format's own setting.
         method: How the stored values are chosen. `"rtn"` and `"search"` need no data; see
             `quantize_tensor`. `"gptq"` rounds a column at a time and spreads its error over the
-            rest, using the Hessian of the calibration inputs. `"distill"` runs GPTQ for the whole
+            rest, using the Hessian of the calibration inputs. `"distill"` rounds for the whole
             model's output and then trains the scales; it is the most accurate and the slowest.
         bits: Mixed precision, in place of `format`: the most bits per weight on average, scales
             included. Layers whose errors matter more on the calibration data get more bits.
