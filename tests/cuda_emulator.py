@@ -43,7 +43,7 @@ def _as_call(match):
 
 
 def _for_the_host(source):
-    source = re.sub(r'"[=+][rf]"\(', "asm_output(", source)
+    source = re.sub(r'"[=+][rfl]"\(', "asm_output(", source)
     source = re.sub(r'(?<=[\s:])"[rflhn]"\(', "asm_input(", source)
     return re.sub(rf'\basm(?: volatile)?\(((?:{_STRING}|[^";])*)\);', _as_call, source)
 
