@@ -83,3 +83,15 @@ def test_merge_writes_gguf_or_a_folder(run, file, tmp_path):
     assert "kbit merge model.gguf adapter" in (folder / "README.md").read_text()
     assert_close(logits(kbit.load(folder)), logits(tuned), 1e-5)
     assert kbit.load_tokenizer(folder).chat_template == kbit.load_tokenizer(file).chat_template
+
+
+def test_merge_refuses_a_format_that_gguf_lacks_before_it_merges(run, tmp_path, monkeypatch):
+    kbit.quantize(model := tiny_model(num_hidden_layers=1), "nf4", method="rtn")
+    kbit.save(model, base := tmp_path / "base", tokenizer=byte_level_tokenizer())
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    peft.get_peft_model(model, config).save_pretrained(adapter := tmp_path / "adapter")
+    run("merge", base, adapter, "-o", tmp_path / "float.gguf")
+    monkeypatch.delattr(peft.PeftModel, "from_pretrained")
+    assert "is nf4" in run(
+        "merge", base, adapter, "--requantize", "-o", tmp_path / "a.gguf", status=1
+    )

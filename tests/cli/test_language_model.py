@@ -46,6 +46,12 @@ def test_a_chat_has_a_history_and_reuses_its_cache(chat):
     assert turns == [(opening, 0), (f"{opening}{first};u:More;a:", len(opening) + 3), (opening, 0)]
 
 
+def test_a_request_for_help_does_not_go_to_the_model(chat):
+    printed, turns = chat(["/help", "Hi"])
+    assert "/clear starts again" in printed
+    assert turns == [("u:Hi;a:", 0)]
+
+
 def test_a_chat_in_a_terminal_says_how_to_leave(chat, monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):

@@ -13,6 +13,8 @@ from kbit.cli import options, speaker
 from kbit.fused.cache import is_plain
 from kbit.ptq import evaluation
 
+_HELP = "Each line is a message. /clear starts again, and /exit or Ctrl-D ends."
+
 
 def chat(
     model: options.Model,
@@ -37,13 +39,15 @@ def chat(
             break
         if line == "/clear":
             conversation = _Conversation(network, tokenizer, system)
+        elif line == "/help":
+            print(_HELP)
         elif line:
             conversation.answer(line, max_tokens, temperature)
 
 
 def _lines() -> Iterator[str]:
     if sys.stdin.isatty():
-        print("Each line is a message. /clear starts again, and /exit or Ctrl-D ends.")
+        print(_HELP)
     while True:
         try:
             yield input("> " if sys.stdin.isatty() else "").strip()

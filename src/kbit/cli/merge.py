@@ -71,7 +71,8 @@ def merge(
     try:
         base = load(source, device=target)
         if as_gguf:
-            gguf.check_exportable(base, tokenizer, pre_tokenizer)
+            check = gguf.check_types if requantize else gguf.check_exportable
+            check(base, tokenizer, pre_tokenizer)
         adapted = peft.PeftModel.from_pretrained(base, adapter, torch_device=str(target))
         _check_all_used(adapted, adapter)
         merged, report = merge_lora(adapted, requantize=requantize, original=original)

@@ -3,10 +3,17 @@
 from kbit.checkpoint.gguf.container import is_gguf, open_gguf
 from kbit.checkpoint.gguf.reader import load, read_checkpoint
 from kbit.checkpoint.gguf.tokenizer_in import read_tokenizer
-from kbit.checkpoint.gguf.writer import check_exportable, drop_vision, metadata_bytes, save
+from kbit.checkpoint.gguf.writer import (
+    check_exportable,
+    check_types,
+    drop_vision,
+    metadata_bytes,
+    save,
+)
 
 __all__ = [
     "check_exportable",
+    "check_types",
     "drop_vision",
     "is_gguf",
     "load",

@@ -55,6 +55,14 @@ def check_exportable(model: Any, tokenizer: Any, pre_tokenizer: str | None = Non
     _plan(model, tokenizer, pre_tokenizer)
 
 
+def check_types(model: Any, tokenizer: Any, pre_tokenizer: str | None = None) -> None:
+    """Like `check_exportable`, for a model whose layers keep their formats."""
+    weights = _plan(model, tokenizer, pre_tokenizer).weights
+    with _refusing():
+        for entry, weight in weights.items():
+            _type_of(entry, weight, is_quantized=False)
+
+
 def metadata_bytes(model: Any, tokenizer: Any, pre_tokenizer: str | None = None) -> int:
     """At most what `save` writes of settings and tokenizer."""
 
