@@ -188,6 +188,10 @@ void ptx(const char* text, std::initializer_list<Operand> outs = {},
     out->set(in(0) & in(1) | in(2));
   } else if (is("cvt.rn.") || strstr(text, "a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {b, a}")) {
     out->set(rounded(as_float(in(0))) << 16 | rounded(as_float(in(1))));
+  } else if (is("mov.b32 %0, {%1, %1}")) {
+    out->set(0x10001 * in(0));
+  } else if (is("cvt.rna.tf32")) {
+    out->set(std::isnan(as_float(in(0))) ? 0x7fffe000 : in(0) + 0x1000 & ~0x1fff);
   } else if (is("cvt.f32.f16")) {
     out->set(as_bits(widened(in(0), 10)));
   } else if (is("ld.shared")) {
@@ -210,6 +214,17 @@ void ptx(const char* text, std::initializer_list<Operand> outs = {},
   } else if (is("mma.sync.aligned.m16n8k8")) {
     show(given, 3);
     multiply(out, [](int k, int n) { return words_of(4 * n + k / 2)[2] >> k % 2 * 16; }, 8);
+  } else if (is("mma.sync.aligned.m16n8k4.row.col.f32.tf32")) {
+    show(given, 3);
+    for (int i = 0; i < 4; i++) {
+      double sum = as_float(out[i].bits);
+      for (int k = 0; k < 4; k++) {
+        const u32 a = words_of(lane() / 4 * 4 + k)[i / 2];
+        const u32 b = words_of((lane() % 4 * 2 + i % 2) * 4 + k)[2];
+        sum += double(as_float(a & ~0x1fff)) * as_float(b & ~0x1fff);
+      }
+      out[i].set(as_bits(sum));
+    }
   } else if (is("wgmma.mma_async.sync.aligned.m64n")) {
     show(given, 4);
     const u32 start = in(4) % (1 << 14) * 16;
@@ -230,7 +245,7 @@ void ptx(const char* text, std::initializer_list<Operand> outs = {},
     copy_box(in(0), reinterpret_cast<const u64*>(in(1)), in(2), in(3), false);
   } else if (is("cp.async.bulk.tensor.2d.global")) {
     copy_box(in(3), reinterpret_cast<const u64*>(in(0)), in(1), in(2), true);
-  } else if (is("cp.async.bulk.wait_group") || is("fence.") || is("createpolicy")) {
+  } else if (!*text || is("cp.async.bulk.wait_group") || is("fence.") || is("createpolicy")) {
   } else if (is("mbarrier.init")) {
     in_memory[in(0) / 8] = {0, 0, u32(in(1))};
   } else if (is("mbarrier.arrive")) {
@@ -300,6 +315,7 @@ std::common_type_t<A, B> min(A a, B b) {
 }
 template <class T>
 T __ldcs(const T* address) {
+  if (reinterpret_cast<u64>(address) % sizeof(T)) emulator::outcome = emulator::kMisaligned;
   return *address;
 }
 u32 max(u32 a, u32 b) { return a > b ? a : b; }

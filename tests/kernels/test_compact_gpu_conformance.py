@@ -5,12 +5,12 @@ import os
 import pytest
 import torch
 from fused_support import assert_generates_like, decoder, optimized
-from kernel_support import random_weight
+from kernel_support import random_weight, shifted
 from support import COMPACT_FORMATS, DTYPES, assert_close, assert_equal, exact_linear
 
 import kbit
 from kbit import Format
-from kbit.formats.tensor import parts_of, spec_of
+from kbit.formats.tensor import assemble, parts_of, spec_of
 from kbit.kernels import backends, dispatch
 from kbit.kernels.steps import Matrix, Project
 from kbit.ops.grouped import grouped_linear
@@ -65,6 +65,14 @@ def test_linear_in_float32(backend_device, format):
 @runs("plan_linear", "cuda")
 def test_linear(backend_device, format, dtype, counts):
     check_linear(backend_device, random_weight(format, 131, 2432), dtype, counts)
+
+
+@every_format
+@runs("plan_linear", "cuda")
+def test_whole_runs_of_scales_at_any_address(backend_device, format):
+    weight = random_weight(format, 131, 2816).to(backend_device)
+    moved = assemble(spec_of(weight), [*map(shifted, parts_of(weight))], weight.dtype)
+    check_linear(backend_device, moved, torch.bfloat16, [2, 70])
 
 
 @pytest.mark.parametrize("name", ["uint4-bf16", "int5-fp16", "uint8-fp16", "fp8-bf16"])

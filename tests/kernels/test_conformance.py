@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from kernel_support import shifted
 from support import (
     DTYPES,
     assert_close,
@@ -324,9 +325,6 @@ def test_nan_stays_in_its_row_and_column(backend_device):
 
 @pytest.mark.runs("plan_linear")
 def test_unaligned_and_strided_arguments(backend_device):
-    def shifted(tensor):
-        return torch.cat([tensor.new_zeros(1), tensor.view(-1)])[1:].view(tensor.shape)
-
     weight = kbit.quantize_tensor(torch.randn(24, 128, device=backend_device))
     x = torch.randn(4, 128, device=backend_device).half()
     bias = torch.randn(48, device=backend_device).half()[::2]

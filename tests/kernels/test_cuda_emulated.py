@@ -9,7 +9,7 @@ import pytest
 import torch
 from cuda_emulator import emulate
 from gpu_support import GPUS
-from kernel_support import random_weight
+from kernel_support import random_weight, shifted
 from support import COMPACT_FORMATS, assert_close, assert_equal, exact_linear
 
 import kbit
@@ -74,6 +74,25 @@ def test_few_rows(launched, format):
 def test_many_rows(launched, format):
     check(random_weight(format, 37, 640), 65, HALF)
     assert [kernel.name for kernel in launched] == ["many_rows"]
+
+
+@pytest.mark.parametrize("format", sample(FORMATS, "q4_k"), ids=str)
+def test_many_rows_on_a_weight_whose_scales_are_loaded_twice(launched, format):
+    check(random_weight(format, 9, 2816), 65, BFLOAT)
+
+
+@pytest.mark.parametrize("format", sample(FORMATS, "q4_k"), ids=str)
+def test_parts_at_any_address(launched, format):
+    weight, x = random_weight(format, 5, 512), torch.randn(2, 512).half()
+    y = cuda.plan_linear(x, weight)(x, [*map(shifted, parts_of(weight))], None)
+    assert_close(y, exact_linear(x, weight))
+
+
+@pytest.mark.parametrize("name", sample(["q4_k"]))
+def test_offsets_are_folded_to_spare_a_wave(monkeypatch, name):
+    launched = emulate(monkeypatch, Device(90, 1, 75 * 1024))
+    check(random_weight(name, 64, 1024), 1, HALF)
+    assert (launched[0].grid, launched[0].defines["FOLDED"]) == ((1, 1), 1)
 
 
 @pytest.mark.parametrize("format", sample(FORMATS[:2], "nf4"), ids=str)
@@ -146,7 +165,7 @@ def test_experts(launched, name):
     assert_close(out, exact_linear(x, weight).view(4, 45)[ids])
 
 
-@pytest.mark.parametrize("name", sample(["q4_k", "q6_k"]))
+@pytest.mark.parametrize("name", sample(["nvfp4", "q6_k"]))
 def test_fewer_warps_make_room_on_a_small_gpu(monkeypatch, name):
     launched = emulate(monkeypatch, Device(86, 82, 99 * 1024))
     check(random_weight(name, 17, 14336), 1, HALF)

@@ -60,7 +60,7 @@ def test_every_tiling(force, tiling, split, format):
 
 @pytest.mark.parametrize("name", ["binary", "ternary", "int2", "nf3", "fp8"])
 @pytest.mark.parametrize("block_size", [32, 128, 1408])
-@pytest.mark.parametrize("tiling", [1, 7, -1])
+@pytest.mark.parametrize("tiling", [1, 6, -1])
 def test_every_width_of_codes(force, tiling, block_size, name):
     force(many_rows._TILINGS[tiling], 2)
     weight, x = kbit.quantize_tensor(rand(201, 1408), Format(name, block_size)), rand(270, 1408)
@@ -68,7 +68,7 @@ def test_every_width_of_codes(force, tiling, block_size, name):
 
 
 @pytest.mark.parametrize("name", ["q2_k", "q4_k", "q5_k", "q6_k", "q8_0", "fp8_tiles"])
-@pytest.mark.parametrize("tiling", [1, 7, -1])
+@pytest.mark.parametrize("tiling", [1, 6, -1])
 def test_formats_of_other_tools(force, tiling, name):
     force(many_rows._TILINGS[tiling], 2)
     weight, x = random_weight(name, 201, 2432).to("cuda"), rand(270, 2432)
@@ -90,7 +90,7 @@ def test_persistent(monkeypatch, force, sizes, format):
 
 
 @pytest.mark.parametrize("split", [1, 2])
-@pytest.mark.parametrize("tiling", [3, 7])
+@pytest.mark.parametrize("tiling", [3, 6])
 def test_weights_that_share_a_launch(force, tiling, split):
     force(many_rows._TILINGS[tiling], split)
     weights = [kbit.quantize_tensor(rand(height, 2048), NESTED) for height in (520, 7, 130)]
@@ -115,7 +115,7 @@ def test_weights_that_share_a_launch(force, tiling, split):
     ids=str,
 )
 def test_scales_fit_in_float16_whenever_the_weights_do(force, format, size):
-    force(many_rows._TILINGS[6], 2)
+    force(many_rows._TILINGS[5], 2)
     weight = kbit.quantize_tensor(rand(70, 608, dtype=torch.float32) * size, format)
     x = rand(70, 608, dtype=torch.float16) / 100
     assert_close(kbit.linear(x, weight), exact_linear(x, weight))
@@ -123,14 +123,14 @@ def test_scales_fit_in_float16_whenever_the_weights_do(force, format, size):
 
 @pytest.mark.parametrize("name", ["nf4", "fp8"])
 def test_stored_codebook_of_any_size(force, name):
-    force(many_rows._TILINGS[6], 1)
+    force(many_rows._TILINGS[5], 1)
     weight, x = kbit.quantize_tensor(rand(70, 576), name), rand(70, 576, dtype=torch.float16)
     odd = dataclasses.replace(weight, codebook=weight.codebook * 1e6, scales=weight.scales / -1e6)
     assert_close(kbit.linear(x, odd), exact_linear(x, odd))
 
 
 def test_nan_stays_in_its_row_and_column(force):
-    force(many_rows._TILINGS[6], 1)
+    force(many_rows._TILINGS[5], 1)
     values, x = rand(70, 576), rand(70, 576)
     values[5, 0] = values[9, 575] = x[1, 575] = torch.nan
     assert_equal(kbit.linear(x, kbit.quantize_tensor(values)).isnan(), (x @ values.T).isnan())

@@ -19,6 +19,12 @@ extern __shared__ __align__(1024) u8 shared[];
 #define ELEMENT "f16"
 #endif
 
+// Moves to or from shared memory in one instruction.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T item[kCount];
+};
+
 __device__ inline u32 shared_address(int offset) {
   return u32(__cvta_generic_to_shared(shared)) + offset;
 }
@@ -55,6 +61,13 @@ __device__ inline u32 fma_pairs(u32 a, u32 b, u32 c) {
   u32 pair;
   asm("fma.rn." ELEMENT "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
   return pair;
+}
+
+// One of a pair, twice. Unlike a byte permutation, this costs nothing as an operand of arithmetic.
+__device__ inline u32 doubled(u32 pair, int half) {
+  u32 both;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(both) : "h"(u16(pair >> 16 * half)));
+  return both;
 }
 
 // `bits & mask | rest`, which the compiler would make two instructions of.

@@ -29,14 +29,14 @@ constexpr int kChunk = 128;  // columns in one ring slot
 constexpr int kChunkBytes = kChunk * BITS / 8;
 constexpr int kSlotStride = BITS == 3 ? 64 : kChunkBytes;
 constexpr int kSlotBytes = 16 * kSlotStride;  // one tile of one chunk
-constexpr int kGroups = kChunk / GROUP;
 constexpr int kChunks = (WIDTH + kChunk - 1) / kChunk;
 constexpr int kRowBytes = WIDTH * BITS / 8;
-constexpr int kScaleStride = kChunks * kGroups + 1;   // odd, so that rows fall in different banks
-constexpr int kOffsetsAt = kTileRows * kScaleStride;  // they follow the scales
-constexpr int kRun = kRunWithin<kChunk>;
-// Among a row's staged scales, so that lanes with a run each store to consecutive places.
-constexpr int kChunkStep = kRun > 1 ? 1 : kGroups, kGroupStep = kRun > 1 ? kChunks : 1;
+// Columns that are decoded and multiplied together: a group, or a piece that has two.
+constexpr int kStretch = GROUP < 32 ? 32 : GROUP, kStretches = kChunk / kStretch;
+// Each stretch has a staged scale. An odd number of chunks puts rows in different banks.
+constexpr int kScaleStride = (kChunks | 1) * kStretches;
+// A second plane has the offsets, or else the scales of each piece's second group.
+constexpr int kPlanes = 1 + (FOLDED ? GROUP < 32 : OFFSETS), kPlane = kTileRows * kScaleStride + 16;
 constexpr int kCopyBytes = kRowBytes % 16 ? 4 : 16;
 constexpr int kRingBytes = WARPS * DEPTH * kSlotBytes;
 constexpr int kSumStride = kTileRows + 4;  // spreads a fragment's stores over all banks
@@ -178,54 +178,71 @@ __device__ inline u32 decode(const u32 (&word)[2], int index) {
 
 #endif
 
-// Decodes this block's scales and offsets, one per group, with zeros past the end of a row. If they
-// are to be folded, the two make a pair of 16-bit floats.
+__device__ inline float to_tf32(float value) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
+}
+
+// If the scale and offset are to be folded, the two make a pair of 16-bit floats.
+__device__ inline float staged_value(const Args& args, const StoredScales<RUN>& stored,
+                                     float nested_offset, float factor, int stretch, int plane) {
+  const int index = (stretch * kStretch + (GROUP < 32) * plane * GROUP) / BLOCK;
+  const float scale = stored.scale(args, nested_offset, index);
+  const float offset = OFFSETS ? stored.offset(index) : 0;
+  if constexpr (FOLDED) {
+    return __uint_as_float(round_pair(scale * factor, offset));
+  } else {
+    return OFFSETS && plane ? to_tf32(offset) : scale;
+  }
+}
+
+// Decodes this block's scales and offsets, a run at a time, with zeros past the end of a row.
 //
 // All threads call `meanwhile` once, while the first loads are in flight. It returns the factor
 // that it took out of the codebook.
 template <class Work>
-__device__ inline void stage_scales(const Args& args, int first_row, float* staged,
+__device__ inline void stage_scales(const Args& args, int first_row, int last_row, float* staged,
                                     Work meanwhile) {
-  using Stored = StoredScales<kRun>;
-  constexpr int kRows = kTileRows / WARPS;
-  constexpr int kColumns = kChunks * kGroups / kRun, kAllSteps = (kColumns + 31) / 32;
-  constexpr int kInFlight = Stored::kRegisters <= 2 ? 32 : 84 / Stored::kRegisters;
-  constexpr int kSteps =
-      kAllSteps * kRows <= kInFlight ? kAllSteps : (kInFlight / 2 - 1 + kRows) / kRows;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  constexpr int runs = WIDTH / GROUP / kRun;
-  constexpr int kGroupShift = GROUP == 128 ? 7 : GROUP == 64 ? 6 : GROUP == 32 ? 5 : 4;
-  const int shift = kRun > 1 ? 0 : int(block_shift(args)) - kGroupShift;
+  using Stored = StoredScales<RUN>;
+  constexpr u32 kPerRow = kChunks * kChunk / RUN, kAll = kTileRows * kPerRow;
+  constexpr int kAllSteps = (kAll + kThreads - 1) / kThreads, kInFlight = 64 / Stored::kRegisters;
+  constexpr int kRounds = (kAllSteps + kInFlight - 1) / kInFlight;
+  constexpr int kSteps = (kAllSteps + kRounds - 1) / kRounds;
+  constexpr int kPerRun = RUN / kStretch, kAtOnce = kPerRun < 4 ? kPerRun : 4;
+  constexpr int kStored = kAtOnce < kStretches ? kAtOnce : kStretches;  // as rows are aligned
   const float nested_offset = NESTED ? *args.scale_offset : 0;
   float factor = 1;
-  for (int done = 0; done < kColumns; done += 32 * kSteps) {
-    const int first = done + lane;
-    Stored stored[kRows][kSteps];
+#pragma unroll 1
+  for (int round = 0; round < kRounds; round++) {
+    const u32 first = round * kSteps * kThreads + threadIdx.x;
+    Stored stored[kSteps];
 #pragma unroll
-    for (int r = 0; r < kRows; r++) {
-      const i64 row = min(first_row + warp + r * WARPS, int(args.out_features) - 1);
-#pragma unroll
-      for (int s = 0; s < kSteps; s++) {
-        const i64 group = row_start(row, WIDTH, GROUP) + min(first + 32 * s, runs - 1) * kRun;
-        stored[r][s].load(args, group >> shift);
-      }
+    for (int s = 0; s < kSteps; s++) {
+      const u32 run = min(first + s * kThreads, (WHOLE ? kTileRows : last_row + 1) * kPerRow - 1);
+      const int column = min(run % kPerRow * RUN, u32(WIDTH - RUN));
+      const i64 block = BLOCK < RUN && WIDTH % kChunk == 0
+                            ? block_at(args, first_row, 0, WIDTH) + run * Stored::kCount
+                            : block_at(args, first_row + run / kPerRow, column, WIDTH);
+      stored[s].template load<true>(args, block);
     }
-    if (!done) factor = meanwhile();
+    if (!round) factor = meanwhile();
 #pragma unroll
-    for (int r = 0; r < kRows; r++) {
+    for (int s = 0; s < kSteps; s++) {
+      const u32 run = first + s * kThreads;
+      if (run >= kAll) break;
+      float* target = staged + run / kPerRow * kScaleStride + run % kPerRow * kPerRun;
 #pragma unroll
-      for (int s = 0; s < kSteps; s++) {
+      for (int at = 0; at < kPlanes * kPerRun; at += kStored) {
+        const int plane = at / kPerRun, stretch = at % kPerRun;
+        Vector<float, kStored> values;
 #pragma unroll
-        for (int i = 0; i < kRun; i++) {
-          const int run = first + 32 * s;
-          const float scale = stored[r][s].scale(args, nested_offset, i);
-          if (run >= kColumns) continue;
-          const int at = (warp + r * WARPS) * kScaleStride + run + i * kGroupStep;
-          const float offset = OFFSETS ? stored[r][s].offset(i) : 0;
-          const float value = FOLDED ? __uint_as_float(round_pair(scale * factor, offset)) : scale;
-          staged[at] = run < runs ? value : 0;
-          if (OFFSETS && !FOLDED) staged[kOffsetsAt + at] = run < runs ? offset : 0;
+        for (int i = 0; i < kStored; i++) {
+          const float value =
+              staged_value(args, stored[s], nested_offset, factor, stretch + i, plane);
+          values.item[i] = run % kPerRow * RUN < WIDTH ? value : 0;
         }
+        *reinterpret_cast<Vector<float, kStored>*>(target + plane * kPlane + stretch) = values;
       }
     }
   }
@@ -245,9 +262,8 @@ __device__ inline void load_x(const u16* from, int rows, int chunk, uint4 (&x)[B
   }
 }
 
-// Columns that are decoded and multiplied together: a group, or a piece that has two.
-constexpr int kStretch = GROUP < 32 ? 32 : GROUP, kMmas = kStretch / 16;
-static_assert(FOLDED || GROUP >= 32);
+constexpr int kMmas = kStretch / 16;
+static_assert(FOLDED || (GROUP >= 32 && (ARCH >= 80 || !OFFSETS)));
 
 // Adds the product of `a` and a batch of x, over one stretch of a chunk.
 __device__ inline void multiply(float (&sum)[4], const u32 (&a)[kMmas][4], const uint4 (&x)[4],
@@ -261,31 +277,35 @@ __device__ inline void multiply(float (&sum)[4], const u32 (&a)[kMmas][4], const
 
 __device__ inline u32 folded(u32 levels, float staged) {
   const u32 both = __float_as_uint(staged);
-  return fma_pairs(levels, __byte_perm(both, 0, 0x1010),
-                   OFFSETS ? __byte_perm(both, 0, 0x3232) : 0);
+  return fma_pairs(levels, doubled(both, 0), OFFSETS ? doubled(both, 1) : 0);
 }
 
-// A product with ones puts the sums of x in the very lanes that need them, for all tiles.
+// A chunk's offsets times the sums of x over their groups, which is a matmul of depth 4 in tf32.
+// The sums are x times a matrix of ones and zeros, which leaves each in the lane that needs it.
 __device__ inline void add_offsets(const float* offsets, int chunk, const uint4 (&x)[BATCHES][4],
                                    float (&total)[TILES][BATCHES][4]) {
-  const int quad = threadIdx.x % 32 / 4;
-  u32 ones[kMmas][4];
+  const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+  u32 x_sums[BATCHES];
 #pragma unroll
-  for (int i = 0; i < 4 * kMmas; i++) ones[i / 4][i % 4] = kOnes;
+  for (int b = 0; b < BATCHES; b++) {
+    float sums[4] = {};
 #pragma unroll
-  for (int group = 0; group < kGroups; group++) {
-    float sums[BATCHES][4] = {};
-#pragma unroll
-    for (int b = 0; b < BATCHES; b++) multiply(sums[b], ones, x[b], group);
-#pragma unroll
-    for (int tile = 0; tile < TILES; tile++) {
-      const float* offset =
-          offsets + (16 * tile + quad) * kScaleStride + chunk * kChunkStep + group * kGroupStep;
-      const float row_offset[2] = {offset[0], offset[8 * kScaleStride]};
-#pragma unroll
-      for (int i = 0; i < 4 * BATCHES; i++)
-        total[tile][i / 4][i % 4] += sums[i / 4][i % 2] * row_offset[i % 4 / 2];
+    for (int piece = 0; piece < 4; piece++) {
+      const u32 ones = quad == piece * 32 / kStretch * 2 ? kOnes : 0;
+      mma(sums, {x[b][piece].x, x[b][piece].y, x[b][piece].z, x[b][piece].w}, ones, ones);
     }
+    x_sums[b] = __float_as_uint(to_tf32(sums[0] + sums[2]));
+  }
+  offsets += quad * kScaleStride + chunk * kStretches + member % kStretches;
+#pragma unroll
+  for (int i = 0; i < TILES * BATCHES; i++) {
+    const float* rows = offsets + i / BATCHES * 16 * kScaleStride;
+    float (&sum)[4] = total[i / BATCHES][i % BATCHES];
+    asm("mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5}, {%6},"
+        " {%0,%1,%2,%3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(__float_as_uint(rows[0])), "r"(__float_as_uint(rows[8 * kScaleStride])),
+          "r"(x_sums[i % BATCHES]));
   }
 }
 
@@ -340,8 +360,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const u32 ring = shared_address(kTableBytes + warp * DEPTH * kSlotBytes);
   float* scales = reinterpret_cast<float*>(shared + kTableBytes + kRingBytes);
 
-  prefetch_scales(args, i64(first_row) * WIDTH, i64(first_row + last_row + 1) * WIDTH, threadIdx.x,
-                  kThreads);
+  prefetch_scales(args, first_row, last_row + 1, WIDTH, threadIdx.x, kThreads);
   if (!EARLY && !GROUPED) await_previous_kernel();
 
   constexpr int kPerRow = (BITS > 4 ? 128 : kSlotStride) / kCopyBytes, kRowsAtOnce = 32 / kPerRow;
@@ -369,13 +388,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   // Loads return in order, so the scales, which are in L2 by now, go before the codes.
   const float entry = load_entry(args);
   const auto start = [&] {
+    __syncwarp();  // the compiler moves no load across this
 #pragma unroll
     for (int slot = 0; slot < DEPTH; slot++) fetch(slot, warp, slot);
+    // This loop also keeps the compiler from making the copies wait for the codebook.
+    prefetch_numbers<16>(args.bias, first_row, args.bias ? last_row + 1 : 0, threadIdx.x, kThreads);
     const float factor = FOLDED ? codebook_size(args, entry) : 1;
     fill_table<kThreads>(args, entry, 1 / factor);
     return factor;
   };
-  BY_ROW ? void(start()) : stage_scales(args, first_row, scales, start);
+  if constexpr (BY_ROW) {
+    start();
+  } else {
+    stage_scales(args, first_row, last_row, scales, start);
+  }
 #if EARLY
   prefetch_codes(codes, min((last_row + 1) * kRowBytes, EARLY));
   prefetch_codes(all.following + blockIdx.x * all.share, all.share);
@@ -399,13 +425,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       fetch(slot, chunk, tile + DEPTH);
       slot = slot + 1 == DEPTH ? 0 : slot + 1;
 
+      // The branch also keeps the compiler from mixing tiles, which would spill registers.
+      if (BATCHES == 1 && 16 * tile > last_row) continue;
+      using Staged = Vector<float, kStretches>;
+      const float* own = scales + (GROUP < 32) * (member / 2) * kPlane +
+                         (16 * tile + quad) * kScaleStride + chunk * kStretches;
+      Staged staged[2];
 #pragma unroll
-      for (int stretch = 0; stretch < kChunk / kStretch; stretch++) {
+      for (int half = 0; half < 2 * !BY_ROW; half++)
+        staged[half] = *reinterpret_cast<const Staged*>(own + 8 * half * kScaleStride);
+#pragma unroll
+      for (int stretch = 0; stretch < kStretches; stretch++) {
         const int first_piece = stretch * kStretch / 32;
-        const int group = GROUP < 32 ? 2 * stretch + member / 2 : stretch;
-        const float* scale =
-            scales + (16 * tile + quad) * kScaleStride + chunk * kChunkStep + group * kGroupStep;
-        const float row_scale[2] = {BY_ROW ? 1 : scale[0], BY_ROW ? 1 : scale[8 * kScaleStride]};
+        const float row_scale[2] = {BY_ROW ? 1 : staged[0].item[stretch],
+                                    BY_ROW ? 1 : staged[1].item[stretch]};
         u32 a[kMmas][4];
 #pragma unroll
         for (int step = 0; step < kMmas; step++) {
@@ -425,7 +458,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         }
       }
     }
-    if (OFFSETS && !FOLDED) add_offsets(scales + kOffsetsAt, chunk, x, total);
+    if constexpr (OFFSETS && !FOLDED) add_offsets(scales + kPlane, chunk, x, total);
   }
 
   // Add up the warps' totals, a batch at a time, in the same shared memory.

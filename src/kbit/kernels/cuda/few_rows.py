@@ -21,9 +21,10 @@ _RINGS = {1: (16, 2), 2: (8, 3), 3: (8, 4), 4: (8, 4)}
 _DEPTHS = {8: 2, 2: 3, 1: 4}  # for slots of other sizes than the sweep's
 
 
-def _is_folded(group: int, batches: int, has_offsets: bool) -> bool:
+def _is_folded(group: int, batches: int, has_offsets: bool, device: Device) -> bool:
     """On an H100, folding wins from 16 sums that 128 columns would have to scale."""
-    return group < 32 or 128 // group * batches * (1 + has_offsets) >= 16
+    lacks_tf32 = has_offsets and device.architecture < 80
+    return group < 32 or lacks_tf32 or 128 // group * batches * (1 + has_offsets) >= 16
 
 
 def _shared_bytes(
@@ -31,9 +32,9 @@ def _shared_bytes(
 ) -> int:
     """The table, the rings, and the scales and offsets; or else the final sums."""
     rings = warps * depth * 256 * (4 if format.bits == 3 else format.bits)
-    scale_stride = ceil_div(width, 128) * (128 // group) + 1
-    scales = 0 if weight.by_row(width, format) else 16 * tiles * scale_stride * 4
-    scales *= 1 + (weight.has_offsets(format) and not is_folded)
+    plane = 16 * tiles * (ceil_div(width, 128) | 1) * (128 // max(group, 32)) + 16
+    planes = 1 + (group < 32 if is_folded else weight.has_offsets(format))
+    scales = 0 if weight.by_row(width, format) else 4 * planes * plane
     return max(weight.table_bytes(format) + rings + scales, warps * 8 * (16 * tiles + 4) * 4)
 
 
@@ -53,15 +54,18 @@ def choose(
     batches = ceil_div(rows, 8 * slices)
     longest = 128 if batches == 1 else 64  # long groups stage fewer scales, but take registers
     group, is_by_row = weight.group_size(width, format, longest), weight.by_row(width, format)
-    is_folded = not is_by_row and _is_folded(group, batches, weight.has_offsets(format))
+    folds = not is_by_row and _is_folded(group, batches, weight.has_offsets(format), device)
     # Folding leaves the registers for twice the warps.
-    best, depth = _RINGS[1 if is_folded and (batches, format.bits) == (2, 4) else batches]
+    best, depth = _RINGS[1 if folds and (batches, format.bits) == (2, 4) else batches]
     depth = _DEPTHS.get(format.bits, depth) if device.architecture >= 80 else 1
     work, tallest = ceil_div(height, 16) * slices * times, _MAX_TILES
     if (batches, format.bits, times) == (1, 4, 1) and work <= _MAX_IN_ONE_WAVE * device.processors:
         tallest = _MAX_IN_ONE_WAVE  # a second wave would set up while the memory idles
+    # Folded offsets take no room of their own, which may spare a wave.
+    ways = sorted({folds, folds or weight.has_offsets(format)})
     # Fewer warps make room for the scales of a wide weight, where shared memory is small.
-    for warps, most in itertools.product((best, best // 2, 4), range(tallest, 0, -1)):
+    tilings = itertools.product((best, best // 2, 4), range(tallest, 0, -1), ways)
+    for warps, most, is_folded in tilings:
         tiles = ceil_div(work, device.processors * ceil_div(work, device.processors * most))
         shared_bytes = _shared_bytes(tiles, warps, depth, width, format, group, is_folded)
         if shared_bytes <= device.shared_limit:

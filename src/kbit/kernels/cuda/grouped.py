@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from operator import mod
 
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from kbit.kernels.cuda import few_rows
 from kbit.kernels.cuda.driver import properties
 from kbit.kernels.cuda.launcher import launcher
 from kbit.kernels.cuda.linear import can_fuse
-from kbit.kernels.cuda.weight import linear_args
+from kbit.kernels.cuda.weight import alignments, linear_args, realigned
 from kbit.kernels.interface import GroupedKernel, Grouping
 from kbit.kernels.memory import address_of
 
@@ -26,14 +27,14 @@ def plan_grouped(x: Tensor, weight: QuantizedTensor, how: Grouping) -> GroupedKe
     if chosen is None:
         return None
     launch, (pack, sizes) = launcher(chosen, device), linear_args(weight, 1)
-    fixed = how.experts, how.pairs // len(x)
+    fixed, aligned_to = (how.experts, how.pairs // len(x)), alignments(shape[1], weight.format)
 
     def kernel(
         x: Tensor, ids: Tensor, parts: Sequence[Tensor], bias: Tensor | None, out: Tensor
     ) -> None:
         x_at, parts_at = address_of(x), [*map(address_of, parts)]
-        if (x_at | parts_at[0]) % 16:  # a view into a larger buffer; the kernel reads 16 bytes
-            return kernel(x.clone(), ids, [parts[0].clone(), *parts[1:]], bias, out)
+        if x_at % 16 or any(map(mod, parts_at, aligned_to)):
+            return kernel(x.clone(), ids, realigned(parts, aligned_to), bias, out)
         args = pack(x_at, 0 if bias is None else address_of(bias), address_of(out), *parts_at)
         return launch(args + sizes + _ROUTING.pack(address_of(ids), *fixed))
 

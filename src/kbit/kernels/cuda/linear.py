@@ -1,6 +1,7 @@
 """The fused matmul of 16-bit floats with a quantized weight."""
 
 from collections.abc import Callable, Sequence
+from operator import mod
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from kbit.kernels.cuda import few_rows, many_rows, persistent
 from kbit.kernels.cuda.driver import properties
 from kbit.kernels.cuda.launcher import Kernel, allocator, launcher
 from kbit.kernels.cuda.tensor_maps import ALIGNMENT, mapper
-from kbit.kernels.cuda.weight import can_read, linear_args
+from kbit.kernels.cuda.weight import alignments, can_read, linear_args, realigned
 from kbit.kernels.interface import LinearKernel
 from kbit.kernels.memory import address_of
 
@@ -35,11 +36,12 @@ def plan_linear(x: Tensor, weight: QuantizedTensor) -> LinearKernel | None:
         maps = _tensor_maps(chosen, rows, weight.shape, device)
         sizes += bytes(ALIGNMENT)  # the driver reads the struct's padding too
     new_output = allocator((*x.shape[:-1], weight.shape[0]), x.dtype, device)
+    aligned_to = alignments(weight.shape[1], weight.format)
 
     def kernel(x: Tensor, parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         x_at, parts_at = address_of(x), [*map(address_of, parts)]
-        if (x_at | parts_at[0]) % 16:  # a view into a larger buffer; the kernel reads 16 bytes
-            return kernel(x.clone(), [parts[0].clone(), *parts[1:]], bias)
+        if x_at % 16 or any(map(mod, parts_at, aligned_to)):
+            return kernel(x.clone(), realigned(parts, aligned_to), bias)
         y_at = (y := new_output()).data_ptr()
         args = pack(x_at, 0 if bias is None else address_of(bias), y_at, *parts_at) + sizes
         launch(maps(x_at, parts_at[0], y_at) + args if maps else args)

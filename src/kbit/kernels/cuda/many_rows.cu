@@ -91,9 +91,8 @@ extern "C" __global__ void __launch_bounds__(kWorkers + (kNeedsRegisters ? 128 :
     for (int box = begin * SHARES; !EARLY && box < min(begin + kAhead, end) * SHARES; box++)
       if (box * kChunkBytes + 128 <= inside) prefetch(codes, first_row, box * kChunkBytes);
   }
-  prefetch_scales(args, first_row * args.in_features,
-                  min(i64(first_row + kTileRows), args.out_features) * args.in_features,
-                  rank * blockDim.x + threadIdx.x, SPLIT * blockDim.x);
+  prefetch_scales(args, first_row, min(int(args.out_features) - first_row, kTileRows),
+                  args.in_features, rank * blockDim.x + threadIdx.x, SPLIT * blockDim.x);
   __syncthreads();
   if (!EARLY) await_previous_kernel();
 

@@ -31,7 +31,6 @@ _TILINGS = (
     _Tiling(16, 1, 4, 1.79),
     _Tiling(16, 2, 2, 1.65),
     _Tiling(32, 1, 2, 1.07),
-    _Tiling(32, 1, 4, 1.85),
     _Tiling(32, 2, 2, 1.71),
     _Tiling(64, 1, 2, 1.26),
     _Tiling(64, 2, 1, 1.18),
@@ -71,7 +70,7 @@ def choose(
     if format.bits != 4 and format.codebook is not None:  # these take longer to decode here
         few = max(few, 32)
     if weight.group_size(shape[1], format) <= 32:  # and so do short groups
-        few = max(few, 32 if format.block_size == 16 else 16)
+        few = max(few, 16)
     if not few < rows <= _MAX_ROWS:
         return None
     time, tiling, split = min(_estimates(rows, shape, device))

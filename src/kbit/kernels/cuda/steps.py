@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from operator import mod
 
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from kbit.kernels.cuda.driver import properties
 from kbit.kernels.cuda.launcher import Kernel, launcher
 from kbit.kernels.cuda.linear import can_fuse
 from kbit.kernels.cuda.tensor_maps import ALIGNMENT
-from kbit.kernels.cuda.weight import linear_args
+from kbit.kernels.cuda.weight import alignments, linear_args
 from kbit.kernels.memory import address_of
 from kbit.kernels.steps import Project, Run, Step
 
@@ -24,9 +25,9 @@ def plan_step(step: Step) -> Run | None:
         return None
     x, args, formats = step.x, b"", set()
     for (spec, parts, bias), out in zip(step.matrices, step.outs, strict=True):
-        if spec is None or address_of(parts[0]) % 16:
+        if spec is None or not can_fuse(x, weight := assemble(spec, parts, x.dtype)):
             return None
-        if not can_fuse(x, weight := assemble(spec, parts, x.dtype)):
+        if any(map(mod, map(address_of, parts), alignments(x.shape[1], weight.format))):
             return None
         pack, sizes = linear_args(weight, len(x))
         addresses = address_of(x), 0 if bias is None else address_of(bias), address_of(out)

@@ -37,13 +37,14 @@ struct Rings {
 
 __device__ inline int own_share() { return SHARES > 1 ? threadIdx.x / (128 * TILES) : 0; }
 
-// The scales and offsets of a lane's two rows. Each lane of a quad holds those of one step of a
-// chunk.
+// The scales and offsets of a lane's two rows. The lanes of a quad hold those of four chunks in a
+// row, so that loads are wide and rare, and nothing is decoded twice.
 struct Scales {
-  static constexpr int kRun = kRunWithin<64>;
-  StoredScales<kRun> next[kGroups / kRun][2];
-  u32 pairs[kGroups], offsets[kGroups];
-  i64 starts[2];
+  static constexpr int kRun = RUN < kChunk ? RUN : kChunk, kRuns = kChunk / kRun;
+  static constexpr int kPerRun = StoredScales<kRun>::kCount, kCount = kRuns * kPerRun;
+  StoredScales<kRun> next[kRuns][2];
+  u32 pairs[kCount], offsets[kCount];
+  int first_row;
   float nested_offset, factor;
 
   // Call it once, and it fills the table too.
@@ -57,51 +58,51 @@ struct Scales {
 
   // Turns to rows `row` and `row + 8` of the weight.
   __device__ void start(const Args& args, int row, int chunk) {
-    if (BY_ROW) return;
-#pragma unroll
-    for (int half = 0; half < 2; half++)
-      starts[half] = row_start(min(row + 8 * half, int(args.out_features) - 1), args.in_features);
-    load(args, chunk);
+    first_row = row;
+    if (!BY_ROW) load(args, chunk);
   }
 
   __device__ void load(const Args& args, int chunk) {
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups / kRun; i++) {
-      const int at = min(column(chunk, i / 2), int(args.in_features) - 1);
-      next[i / 2][i % 2].load(args, (starts[i % 2] + at) >> block_shift(args) & -kRun);
+    for (int i = 0; i < 2 * kRuns; i++) {
+      const int row = min(first_row + i % 2 * 8, int(args.out_features) - 1);
+      const int at = min(column(chunk, i / 2), int(args.in_features) - kRun);
+      next[i / 2][i % 2].load<false>(args, block_at(args, row, at, args.in_features));
     }
   }
 
-  // Decodes the scales that were loaded, which are this chunk's, and loads those of the next.
+  // Decodes the scales that were loaded, which start with this chunk's, and loads the next ones.
   __device__ void advance(const Args& args, int chunk) {
 #pragma unroll
-    for (int group = 0; group < kGroups; group++) {
-      const auto& rows = next[group / kRun];
-      const int i = group % kRun;
+    for (int at = 0; at < kCount; at++) {
+      const auto& rows = next[at / kPerRun];
+      const int i = at % kPerRun;
       const u32 pair = round_pair(rows[0].scale(args, nested_offset, i) * factor,
                                   rows[1].scale(args, nested_offset, i) * factor);
-      const bool inside = column(chunk, group) < args.in_features;
-      pairs[group] = inside ? pair : 0;
-      if (OFFSETS) offsets[group] = inside ? round_pair(rows[0].offset(i), rows[1].offset(i)) : 0;
+      const bool inside = kRuns * SHARES == 1 || column(chunk, at / kPerRun) < args.in_features;
+      pairs[at] = inside ? pair : 0;
+      if (OFFSETS) offsets[at] = inside ? round_pair(rows[0].offset(i), rows[1].offset(i)) : 0;
     }
-    load(args, chunk + 1);
+    load(args, chunk + 4);
   }
 
-  __device__ static int column(int chunk, int group) {
-    return (chunk * SHARES + own_share()) * kChunk + threadIdx.x % 4 * 64 + group * GROUP;
+  __device__ static int column(int chunk, int run) {
+    return ((chunk + threadIdx.x % 4) * SHARES + own_share()) * kChunk + run * kRun;
   }
 
-  __device__ void apply(int step, u32 (&weights)[4][4]) const {
+  // `holder` is the chunk's place among the four.
+  __device__ void apply(int holder, int step, u32 (&weights)[4][4]) const {
 #pragma unroll
     for (int group = 0; group < kGroups; group++) {
-      const u32 pair = __shfl_sync(~0u, pairs[group], step, 4);
-      const u32 offset = OFFSETS ? __shfl_sync(~0u, offsets[group], step, 4) : 0;
+      const int at = (64 * step + GROUP * group) * kCount / kChunk;
+      const u32 pair = __shfl_sync(~0u, pairs[at], holder, 4);
+      const u32 offset = OFFSETS ? __shfl_sync(~0u, offsets[at], holder, 4) : 0;
 #pragma unroll
       for (int i = 0; i < GROUP / 4; i++) {
         u32& weight = weights[group * GROUP / 16 + i / 4][i % 4];
-        const u32 row = i % 2 ? 0x3232 : 0x1010, scale = __byte_perm(pair, 0, row);
+        const u32 scale = doubled(pair, i % 2);
         if (OFFSETS) {
-          weight = fma_pairs(weight, scale, __byte_perm(offset, 0, row));
+          weight = fma_pairs(weight, scale, doubled(offset, i % 2));
         } else {
           asm("mul.rn." ELEMENT "x2 %0, %0, %1;" : "+r"(weight) : "r"(scale));
         }
@@ -110,24 +111,19 @@ struct Scales {
   }
 };
 
-template <int kCount>
-struct alignas(4 * kCount) Words {
-  u32 word[kCount];
-};
-
 // Decodes a step of one of a lane's two rows: a pair from each run of 8 columns. x arrives in its
 // own order, so all lanes of a quad read the same codes, and each picks its share.
 __device__ inline void decode(int slot, int row, int step, u32 (&pairs)[8]) {
   const int member = threadIdx.x % 4;
   constexpr int kCount = BITS % 2 ? 2 : 4;
-  Words<kCount> pieces[2 * BITS / kCount];
+  Vector<u32, kCount> pieces[2 * BITS / kCount];
 #pragma unroll
   for (int i = 0; i < 2 * BITS / kCount; i++) {
     const int byte = step * 8 * BITS + 4 * kCount * i;
     const int at = slot + row * 128 + (byte / 16 ^ row % 8) * 16 + byte % 16;
-    pieces[i] = *reinterpret_cast<const Words<kCount>*>(shared + at);
+    pieces[i] = *reinterpret_cast<const Vector<u32, kCount>*>(shared + at);
   }
-  const auto word = [&](int byte) { return pieces[byte / 4 / kCount].word[byte / 4 % kCount]; };
+  const auto word = [&](int byte) { return pieces[byte / 4 / kCount].item[byte / 4 % kCount]; };
 #pragma unroll
   for (int run = 0; run < 8; run++) {
     const u32 first = word(run * BITS), last = word(run * BITS + BITS - 1);
@@ -153,7 +149,8 @@ __device__ inline void multiply_chunks(const Args& args, int row, int begin, int
   __builtin_assume(begin < end);  // or the compiler would make each matmul wait for the last
 #pragma unroll 1
   for (int chunk = begin; chunk < end; chunk++) {
-    if (!BY_ROW) scales.advance(args, chunk);
+    const int holder = (chunk - begin) & 3;
+    if (!BY_ROW && !holder) scales.advance(args, chunk);
     codes.acquire();
 #pragma unroll
     for (int step = 0; step < kSteps; step++) {
@@ -163,7 +160,7 @@ __device__ inline void multiply_chunks(const Args& args, int row, int begin, int
         decode(codes.offset() + share * kCodeBox, row + 8 * half, step, pairs[half]);
 #pragma unroll
       for (int i = 0; i < 16; i++) weights[i / 4][i % 4] = pairs[i % 2][i / 2];
-      if (!BY_ROW) scales.apply(step, weights);
+      if (!BY_ROW) scales.apply(holder, step, weights);
       x.acquire();
       begin_group();
 #pragma unroll

@@ -9,8 +9,9 @@
 //   NESTED       1 if scales are 8-bit codes
 //   OFFSETS      1 if there are offsets or zero points
 //   OFFSET_SIGN  the factor from the stored offsets, or 0 for zero points
-//   GROUP        a run of columns that never crosses a block
-//   IN_RUNS      1 if a group is a block, and the scales of several are loaded together
+//   RUN          columns whose scales are loaded together: a power of two that divides the width
+//   BLOCK        those of them that share a scale
+//   GROUP        those of these that a kernel scales at a time
 //   SCALE_* and ZERO_*, each with TYPE, BITS, LOWEST and PER_OUTER: the parameters of `Numbers`
 #pragma once
 
@@ -83,12 +84,13 @@ template <int kThreads>
 __device__ inline void fill_table(const Args& args, float entry, float factor = 1) {
   entry *= factor;
 #pragma unroll
-  for (int i = threadIdx.x; i < kTableBytes / 16; i += kThreads) {
-    const int both = i / 8;
+  for (int first = 0; first < kTableBytes / 16; first += kThreads) {
+    const u32 i = first + threadIdx.x, both = i / 8;
     const u32 pair = BITS == 8 ? round_pair((args.codebook[both] - kCentre) * factor, 0)
                                : round_pair(__shfl_sync(~0u, entry, both >> BITS),
                                             __shfl_sync(~0u, entry, both % (1 << BITS)));
-    reinterpret_cast<uint4*>(shared)[i] = make_uint4(pair, pair, pair, pair);
+    if (kTableBytes / 16 % kThreads == 0 || i < kTableBytes / 16)
+      reinterpret_cast<uint4*>(shared)[i] = make_uint4(pair, pair, pair, pair);
   }
 }
 
@@ -127,49 +129,46 @@ __device__ inline u32 wide_pair(u32 low, u32 high, u32 byte, u32 index) {
   return fma_pairs(insert(window << 2 * BITS + bit % 8, kMask << 16, first), kOnes, kLess);
 }
 
-// The scale of a weight has the index `row_start(row, width) + column >> block_shift(args)`. The
-// start is counted in steps of `unit` columns.
-__device__ inline i64 row_start(i64 row, i64 width, int unit = 1) {
-  if (SPAN == kTileSpan) return (row >> 7) * ((width + 127 & -128) / unit);
-  return row * ((SPAN == kRowSpan ? 1ll << 31 : width) / unit);
+// The index of a weight's scale.
+__device__ inline i64 block_at(const Args& args, i64 row, int column, i64 width) {
+  if (SPAN == kRowSpan) return row;
+  if (SPAN == kTileSpan) return (row >> 7) * (width + 127 >> 7) + (column >> 7);
+  if (BLOCK < RUN) return row * u32(u64(width) / BLOCK) + u32(column) / BLOCK;
+  return row * width + column >> args.block_shift;
 }
 
-__device__ inline i64 block_shift(const Args& args) {
-  return SPAN == kTileSpan ? 7 : SPAN == kRowSpan ? 31 : args.block_shift;
-}
+template <int kCount>
+using ScaleNumbers = Numbers<kCount, SCALE_TYPE, SCALE_BITS, SCALE_LOWEST, SCALE_PER_OUTER>;
+template <int kCount>
+using ZeroNumbers = Numbers<kCount, ZERO_TYPE, ZERO_BITS, ZERO_LOWEST, ZERO_PER_OUTER>;
 
-template <int kRun>
-using ScaleNumbers = Numbers<kRun, SCALE_TYPE, SCALE_BITS, SCALE_LOWEST, SCALE_PER_OUTER>;
-template <int kRun>
-using ZeroNumbers = Numbers<kRun, ZERO_TYPE, ZERO_BITS, ZERO_LOWEST, ZERO_PER_OUTER>;
-
+// The scales and offsets of `kColumns` of a run, in two steps as in `Fields`.
 template <int kColumns>
-constexpr int kRunWithin = IN_RUNS ? kColumns / GROUP : 1;
-
-// The scales and offsets of a run of blocks, in two steps as in `Numbers`.
-template <int kRun>
 struct StoredScales {
-  static constexpr int kRegisters =
-      ScaleNumbers<kRun>::kRegisters + NESTED + OFFSETS * ZeroNumbers<kRun>::kRegisters;
+  static constexpr int kCount = (kColumns + BLOCK - 1) / BLOCK;
+  using Scales = ScaleNumbers<NESTED ? 1 : kCount>;
+  static constexpr int kRegisters = Scales::kRegisters + NESTED * Fields<kCount, 8>::kRegisters +
+                                    OFFSETS * ZeroNumbers<kCount>::kRegisters;
 
-  ScaleNumbers<kRun> scales;  // or if they are nested, the outer one
-  u32 code;
-  ZeroNumbers<kRun> zeros;
+  Scales scales;  // or if they are nested, the outer one
+  Fields<kCount, 8> codes;
+  ZeroNumbers<kCount> zeros;
 
+  template <bool kOnce>
   __device__ void load(const Args& args, i64 block) {
-    if (NESTED) code = static_cast<const u8*>(args.scales)[block];
-    NESTED ? scales.load(args.outer_scales, nullptr, block >> 8)
-           : scales.load(args.scales, args.outer_scales, block);
+    if (NESTED) codes.template load<kOnce>(args.scales, block);
+    NESTED ? scales.template load<false>(args.outer_scales, nullptr, block >> 8)
+           : scales.template load<kOnce>(args.scales, args.outer_scales, block);
 #if ZERO_PER_OUTER
-    zeros.load(args.zeros, args.outer_zeros, block);
+    zeros.template load<kOnce>(args.zeros, args.outer_zeros, block);
 #else
-    if (OFFSETS) zeros.load(args.zeros, nullptr, block);
+    if (OFFSETS) zeros.template load<kOnce>(args.zeros, nullptr, block);
 #endif
   }
 
   __device__ float scale(const Args& args, float nested_offset, int index) const {
-    if (NESTED) return __fadd_rn(__fmul_rn(args.scale_codebook[code], scales[0]), nested_offset);
-    return scales[index] * (1 << kShift);
+    if (!NESTED) return scales[index] * (1 << kShift);
+    return __fadd_rn(__fmul_rn(args.scale_codebook[codes.whole(index)], scales[0]), nested_offset);
   }
 
   __device__ float offset(int index) const {
@@ -178,21 +177,22 @@ struct StoredScales {
   }
 };
 
-// Draws the scales and offsets of weights `begin` to `end` into L2. That is safe before the
-// previous kernel has ended, whatever it still writes. With few rows, codes too were no faster.
-__device__ inline void prefetch_scales(const Args& args, i64 begin, i64 end, int thread,
-                                       int threads) {
-  if (SPAN != kBlockSpan || ARCH < 90) return;
-  const i64 shift = args.block_shift;
+// Draws the scales and offsets of some rows into L2. That is safe before the previous kernel has
+// ended, whatever it still writes. With few rows, codes too were no faster.
+__device__ inline void prefetch_scales(const Args& args, int first_row, int rows, int width,
+                                       int thread, int threads) {
+  if (SPAN == kTileSpan || ARCH < 90) return;
+  const u64 first = block_at(args, first_row, 0, width);
+  const u32 count = block_at(args, rows, 0, width);
   constexpr int kScaleBits = NESTED ? 8 : ScaleNumbers<1>::kBitsEach;
-  prefetch_numbers<kScaleBits>(args.scales, begin, end, shift, thread, threads);
+  prefetch_numbers<kScaleBits>(args.scales, first, count, thread, threads);
   if (OFFSETS)
-    prefetch_numbers<ZeroNumbers<1>::kBitsEach>(args.zeros, begin, end, shift, thread, threads);
+    prefetch_numbers<ZeroNumbers<1>::kBitsEach>(args.zeros, first, count, thread, threads);
 #if SCALE_PER_OUTER
-  prefetch_numbers<16 / SCALE_PER_OUTER>(args.outer_scales, begin, end, shift, thread, threads);
+  prefetch_numbers<16 / SCALE_PER_OUTER>(args.outer_scales, first, count, thread, threads);
 #endif
 #if ZERO_PER_OUTER
-  prefetch_numbers<16 / ZERO_PER_OUTER>(args.outer_zeros, begin, end, shift, thread, threads);
+  prefetch_numbers<16 / ZERO_PER_OUTER>(args.outer_zeros, first, count, thread, threads);
 #endif
 }
 
@@ -202,7 +202,7 @@ struct Finish {
 
   __device__ void load(const Args& args, int row) {
     ScaleNumbers<1> stored;
-    if (BY_ROW) stored.load(args.scales, nullptr, row);
+    if (BY_ROW) stored.load<false>(args.scales, nullptr, row);
     scale = BY_ROW ? stored[0] * float(args.unit) : 1;
     bias = args.bias ? widen(args.bias[row]) : 0;
   }

@@ -2,13 +2,16 @@
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from kbit.formats import Format, QuantizedTensor
-from kbit.formats.scales import PackedScales, Scales, TiledScales
+from kbit.formats.scales import TILE, PackedScales, Scales, TiledScales
+from kbit.formats.tensor import part_names
 from kbit.kernels.interface import KERNEL_PARTS, KERNEL_TYPES, kind_of, packing_of, weight_args
+from kbit.kernels.memory import address_of
 
 _BLOCKS, _ROWS, _TILES = range(3)  # Span
 
@@ -44,11 +47,28 @@ def group_size(width: int, format: Format, longest: int = 64) -> int:
     return math.gcd(longest, width, format.block_size or 0)
 
 
-def _in_runs(width: int, format: Format) -> bool:
-    """Packed scales share bytes and an outer scale. Other short blocks at least share an index."""
-    is_short = (format.block_size or width) <= 32 and _span(width, format) == _BLOCKS
-    is_regular = width % 128 == 0 and not format.nested
-    return isinstance(format._parts.scales, PackedScales) or (is_short and is_regular)
+def _run(width: int, format: Format) -> tuple[int, int]:
+    """The columns whose scales are loaded together, and how many of them share one."""
+    if by_row(width, format):  # they are not read, and so all widths share a build
+        return 256, 256
+    run = math.gcd(width, TILE if _span(width, format) == _TILES else 256)
+    return run, math.gcd(run, format.block_size or 0)
+
+
+def alignments(width: int, format: Format) -> list[int]:
+    """What the address of each part must be a multiple of, for the kernels' widest loads."""
+    (run, block), parts = _run(width, format), format._parts
+    widest = {"codes": 16}
+    for numbers in filter(None, (parts.scales, parts.offset.numbers)):
+        bits = packing_of(numbers)[0] or 8 * numbers.dtype.itemsize
+        widest[numbers.name] = max(math.gcd(run // block * bits, 128) // 8, 1)
+    return [widest.get(name, 1) for name in part_names(format)]
+
+
+def realigned(parts: Sequence[Tensor], alignments: Sequence[int]) -> list[Tensor]:
+    """A view into a larger buffer may start anywhere."""
+    pairs = zip(parts, alignments, strict=True)
+    return [part.clone() if address_of(part) % size else part for part, size in pairs]
 
 
 def table_bytes(format: Format) -> int:
@@ -73,7 +93,7 @@ def defines(width: int, format: Format, dtype: torch.dtype, longest: int = 64) -
         "LOWEST": lowest,
         "NESTED": int(format.nested),
         "GROUP": group_size(width, format, longest),
-        "IN_RUNS": int(_in_runs(width, format)),
+        **dict(zip(("RUN", "BLOCK"), _run(width, format), strict=True)),
         "SPAN": _span(width, format),
         "BY_ROW": int(by_row(width, format)),
         "OFFSETS": int(has_offsets(format)),
