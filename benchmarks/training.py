@@ -17,7 +17,7 @@ import torch
 
 import kbit
 from kbit.bench.timing import eager_us
-from kbit.checkpoint.pages import trim_heap
+from kbit.tree.heap import trim_heap
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M"
 OWN = "kbit", "kbit, optimized"

@@ -20,6 +20,7 @@ from kbit.cli import card, main, terminal
 from kbit.formats import codebooks
 from kbit.kernels.cpu import library
 from kbit.ptq.text import read_text
+from kbit.tree import heap
 
 WEIGHTS = "model.safetensors"
 
@@ -27,7 +28,7 @@ WEIGHTS = "model.safetensors"
 def pretend(platform, monkeypatch):
     """Only kbit is told, since other packages would import that system's modules."""
     told = SimpleNamespace(**vars(sys) | {"platform": platform})
-    for module in atomic, pages, terminal, library:
+    for module in atomic, heap, pages, terminal, library:
         monkeypatch.setattr(module, "sys", told)
 
     def load(name, original=ctypes.CDLL):
@@ -101,7 +102,7 @@ def test_a_folder_is_saved_over_without_the_calls_of_linux(tmp_path, monkeypatch
 def test_pages_are_left_to_the_system(tmp_path, monkeypatch, platform):
     files.write_tensors(stored := {"weight": torch.randn(2**15)}, tmp_path / WEIGHTS)
     pretend(platform, monkeypatch)
-    pages.trim_heap()
+    heap.trim_heap()
     assert_equal(files.private_copies(files.read_tensors(tmp_path)), stored)
 
 

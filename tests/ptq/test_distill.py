@@ -1,10 +1,11 @@
 """`method="distill"`, and the parts that it adds to GPTQ."""
 
 import copy
+import sys
 
 import pytest
 import torch
-from support import assert_close, assert_equal, relative_error, tiny_model
+from support import assert_close, assert_equal, relative_error, run_python, tiny_model
 from torch import nn
 
 import kbit
@@ -168,3 +169,23 @@ def test_the_loss_over_the_likeliest_classes_is_nearly_the_kl():
     found = Output(q, True).distance(Output(p, True).as_target())
     assert found <= exact
     assert_close(found, exact, 0.02)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_peak_memory_does_not_grow_with_the_number_of_batches():
+    code = """
+import re, torch, transformers
+from pathlib import Path
+from kbit.ptq import sensitivity
+from kbit.ptq.job import Job
+sizes = dict(hidden_size=64, intermediate_size=256, num_hidden_layers=16, num_attention_heads=2)
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=512, **sizes))
+names = [name for name, _ in model.named_modules() if name.endswith("proj")]
+def track(batches, _):
+    for batch in batches:
+        yield batch
+        print(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+sensitivity.measure(model, names, [*torch.randint(512, (20, 4, 192))], [], Job(track=track))
+"""
+    peaks = [int(kilobytes) * 1024 for kilobytes in run_python("-c", code).split()]
+    assert peaks[-1] - peaks[3] < 120e6  # about one batch's activations

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kbit.checkpoint import files
-from kbit.checkpoint.pages import MappedFiles, trim_heap
+from kbit.checkpoint.pages import MappedFiles
 from kbit.formats import QuantizedTensor
 from kbit.formats.tensor import FLOAT_TYPES
 from kbit.layouts import auto_round
@@ -23,6 +23,7 @@ from kbit.layouts.gpt_oss import GptOss
 from kbit.layouts.gptq import Gptq
 from kbit.layouts.header import dtype_name
 from kbit.layouts.untrusted import CheckpointError
+from kbit.tree.heap import trim_heap
 
 READERS: dict[str, Callable[[Settings], Reader]] = {
     METHOD: CompressedTensors,

@@ -1,4 +1,4 @@
-"""Give memory back to Linux at once, or keep it. Elsewhere, that is left to the system."""
+"""Give the pages of mapped files back to Linux. Elsewhere, that is left to the system."""
 
 import ctypes
 import mmap
@@ -6,24 +6,9 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from kbit.formats.blocks import ceil_div
-
-
-def trim_heap() -> None:
-    """glibc keeps a layer's freed temporaries, and the codes that lie among them split them up."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse a layer's activations, and not map and fault them in again for each layer.
-
-    It keeps blocks of up to the largest size that it has unmapped, and that counts up to 32 MiB.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 class MappedFiles:

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
 from kbit.checkpoint.conversions import Loader
-from kbit.checkpoint.pages import trim_heap
 from kbit.checkpoint.reader import PackedWeight
 from kbit.formats import QuantizedTensor
 from kbit.formats.rows import join_rows, split_rows
@@ -22,6 +21,7 @@ from kbit.layouts.untrusted import CheckpointError
 from kbit.nn import QuantExperts
 from kbit.nn.lazy_weight import LazyWeight
 from kbit.tree import experts
+from kbit.tree.heap import trim_heap
 
 _MERGES = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 # How tools that quantize only linear layers name an expert's, whatever was published.

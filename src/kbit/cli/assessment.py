@@ -9,7 +9,6 @@ import torch
 from rich.progress import Progress
 from torch import Tensor
 
-from kbit.checkpoint.pages import trim_heap
 from kbit.layouts.header import dtype_name
 from kbit.model import Report, optimize
 from kbit.model.streaming import open_resident, open_streamed
@@ -19,6 +18,7 @@ from kbit.ptq import evaluation
 from kbit.ptq.comparison import compare_outputs
 from kbit.ptq.report import format_bytes
 from kbit.ptq.samples import Sample
+from kbit.tree.heap import trim_heap
 from kbit.tree.running import working_dtype
 
 _QUESTION, _OPENING = "Why is the sky blue?", "The sky is blue because"

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from kbit._torch import has_function_mode
-from kbit.checkpoint.pages import keep_freed_memory
 from kbit.fused import head, state
 from kbit.fused.generation import check_preparation
 from kbit.fused.hooks import FLAG
@@ -16,6 +15,7 @@ from kbit.fused.logits import Logits
 from kbit.fused.structure import Unfusable, find_decoder
 from kbit.ptq.report import some_names
 from kbit.tree.checks import check_model
+from kbit.tree.heap import keep_freed_memory
 from kbit.tree.layers import is_pretrained
 from kbit.tree.running import evaluating
 

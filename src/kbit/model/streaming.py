@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kbit.checkpoint import gguf
-from kbit.checkpoint.pages import MappedFiles, trim_heap
+from kbit.checkpoint.pages import MappedFiles
 from kbit.checkpoint.pretrained import load_pretrained, open_float_model
 from kbit.checkpoint.reader import read_checkpoint
 from kbit.layouts.gguf import FLOATS
@@ -22,6 +22,7 @@ from kbit.ptq.job import Job
 from kbit.ptq.recipe import Recipe
 from kbit.ptq.report import Report
 from kbit.tree import experts, layers
+from kbit.tree.heap import trim_heap
 from kbit.tree.running import streamed_copy
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kbit.ptq.losses import Output
+from kbit.tree.heap import trim_heap
 from kbit.tree.running import moved, run_without_cache, working_dtype
 
 Note = Callable[[str, Tensor, Tensor], None]
@@ -16,6 +17,8 @@ Note = Callable[[str, Tensor, Tensor], None]
 
 
 def output_of(model: nn.Module, batch: Any, device: torch.device) -> Output:
+    if device.type == "cpu":
+        trim_heap()  # or each batch would add a tenth of its activations to the process for good
     with torch.enable_grad():
         batch = moved(batch, device, working_dtype(device))
         return Output.of(run_without_cache(model, batch), batch)
