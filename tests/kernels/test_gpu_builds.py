@@ -188,6 +188,12 @@ def test_an_amd_gpu_is_not_taken_for_the_nvidia_one_of_its_number(monkeypatch):
     assert backends.status("cuda") == (None, "it needs an NVIDIA GPU")
 
 
+@pytest.mark.parametrize("name", ["q2_k", "q6_k", "q8_0", "fp8_tiles"])
+def test_formats_that_are_slow_to_decode_stay_fused_until_that_costs_more(name):
+    case = (14336, 4096), Format(name), torch.bfloat16, DEVICES[90]
+    assert [bool(persistent.choose(rows, *case)) for rows in (1024, 4096)] == [True, False]
+
+
 def test_tiling_fits_a_small_gpu_or_declines():
     case = Format("nf4"), torch.float16, Device(86, 82, 99 * 1024)
     assert few_rows.choose(1, (8192, 28672), *case).shared_bytes <= 99 * 1024

@@ -56,7 +56,7 @@ def dense_time(rows: int, shape: Sequence[int], format: Format) -> float:
     time = 6 + shape[0] * shape[1] * (0.95e-6 + max(0.7e-6, rows * 2.6e-9))
     if rows <= 256 or (format.bits == 4 and weight.group_size(shape[1], format) == 64):
         return time
-    return time / (1.05 if format.bits == 4 else 1.15 if weight.by_row(shape[1], format) else 1.4)
+    return time / (1.05 if format.bits == 4 else 1.15)
 
 
 def choose(
