@@ -17,6 +17,11 @@ def test_a_call_gives_each_row_its_experts(experts, device):
     assert_close(experts(x, ids), torch.einsum("ri,rkoi->rko", x, experts[ids]), 2**-14)
 
 
+def test_flat_ids_give_flat_products(experts, device):
+    x, ids = torch.randn(5, 64, device=device), torch.randint(3, (5, 2), device=device)
+    assert_equal(experts(x, ids.flatten()), experts(x, ids).flatten(0, 1))
+
+
 def test_no_rows(experts, device):
     x = torch.empty(0, 64, device=device, requires_grad=True)
     y = experts(x, torch.empty(0, 2, dtype=torch.int64, device=device))
@@ -48,6 +53,7 @@ def test_the_operator_traces(experts, device):
         ({"input": torch.ones(2, 32)}, "rows of 64"),
         ({"input": torch.ones(2, 64, dtype=torch.int32)}, "float32"),
         ({"ids": torch.zeros(3, 1, dtype=torch.int64)}, "same rows"),
+        ({"ids": torch.zeros(3, dtype=torch.int64)}, "evenly"),
         ({"ids": torch.zeros(2, 1)}, "int64"),
         ({"bias": torch.zeros(20)}, r"shape \(3, 20\)"),
         ({"bias": torch.zeros(3, 20, device="meta")}, "meta"),

@@ -66,24 +66,26 @@ class QuantExperts(StoredWeightLayer):
 
         Args:
             input: The tokens, of shape `(tokens, in)`.
-            ids: The `k` experts of each token, as int64 of shape `(tokens, k)`. One that is out of
-                range gives zeros.
+            ids: The `k` experts of each token, as int64 of shape `(tokens, k)` or `(tokens * k,)`.
+                One that is out of range gives zeros.
             bias: The experts' biases, of shape `(experts, out)`.
 
         Returns:
-            The products, of shape `(tokens, k, out)`. `input` and `bias` get gradients.
+            The products, of shape `(*ids.shape, out)`. `input` and `bias` get gradients.
 
         Raises:
             ValueError: The shapes do not match.
         """
-        if ids.dim() != 2 or ids.shape[:1] != input.shape[:1]:
+        is_flat = ids.dim() == 1
+        if not is_flat and (ids.dim() != 2 or ids.shape[:1] != input.shape[:1]):
             sizes = f"{tuple(input.shape)} and {tuple(ids.shape)}"
             raise ValueError(f"expected an input and ids with the same rows, not shapes {sizes}")
-        flat, x = ids.reshape(-1), in_fp8(input) if self._activations.int8 == "fp8" else input
+        flat = ids if is_flat else ids.reshape(-1)
+        x = in_fp8(input) if self._activations.int8 == "fp8" else input
         y = grouped_linear(x, flat, self._matrix_spec, self._parts(), bias, self.count)
         for down, up, factor in self._adapters if flat.numel() else ():
             y = y.add(low_rank(input, flat, down.to(y.dtype), up.to(y.dtype)), alpha=factor)
-        return y.view(*ids.shape, y.shape[1])
+        return y if is_flat else y.view(*ids.shape, y.shape[1])
 
     @property
     def _matrix_spec(self) -> TensorSpec:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from kbit.kernels.reference.grouped import by_expert
 from kbit.nn import QuantExperts
+from kbit.ops.modes import cast
 
 IMPLEMENTATION = "kbit"
 _OWN_CONFIG = "_config_before_kbit"
@@ -79,25 +80,29 @@ def is_taken_over(holder: nn.Module) -> bool:
 def forward(
     holder: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """Nothing here waits for a GPU, unless one of the two stacks is float."""
-    (first, second), ids = _names(holder), top_k_index.long()
+    """Nothing here waits for a GPU, unless one of the two stacks is float.
+
+    Rows stay flat until the end, since for one token a view costs about as much as a kernel.
+    """
+    (first, second), ids = _names(holder), cast(top_k_index, torch.int64).reshape(-1)
     x = activate(holder, _product(holder, first, hidden_states, ids))
-    y = _product(holder, second, x, ids.reshape(-1, 1))
+    y = _product(holder, second, x, ids)
     if getattr(holder, "has_post_expert_norm", False):
-        y = holder._apply_post_expert_norm(y, ids.reshape(-1).clamp_max(holder.num_experts - 1))
-    weighted = torch.bmm(top_k_weights.to(y.dtype)[:, None], y.unflatten(0, ids.shape))
-    return weighted[:, 0].to(hidden_states.dtype)
+        y = holder._apply_post_expert_norm(y, ids.clamp_max(holder.num_experts - 1))
+    y = y.reshape(*top_k_index.shape, y.shape[1])
+    weighted = torch.bmm(cast(top_k_weights, y.dtype).unsqueeze(1), y)
+    return cast(weighted.squeeze(1), hidden_states.dtype)
 
 
 def _product(holder: nn.Module, name: str, x: Tensor, ids: Tensor) -> Tensor:
     stack, bias = getattr(holder, name), bias_of(holder, name)
     if isinstance(stack, QuantExperts):
         y: Tensor = stack(x, ids, bias)
-        return y.flatten(0, 1)
+        return y
     matrices = (stack.mT if is_transposed(holder) else stack).unbind()
 
     def product(rows: Tensor, expert: int) -> Tensor:
         return nn.functional.linear(rows, matrices[expert], None if bias is None else bias[expert])
 
     out = x.new_empty(ids.numel(), len(matrices[0]))
-    return by_expert(x, ids.reshape(-1), len(matrices), out, product)
+    return by_expert(x, ids, len(matrices), out, product)
