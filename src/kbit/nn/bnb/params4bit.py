@@ -154,6 +154,11 @@ class Params4bit(QuantizingParameter):
     nested_dtype = _of_state("state2.dtype")
     nested_quant_map = _of_state("state2.code")
 
+    def data_ptr(self) -> int:
+        # Each matmul asks, and the way through `__torch_function__` takes a tenth of its Python.
+        with without_subclass_functions():
+            return Tensor.data_ptr(self)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """`torch.chunk` and `torch.split` give pieces with the class and attributes of the whole.
