@@ -23,6 +23,8 @@ from kbit.kernels.cuda import many_rows, persistent
 pytestmark = pytest.mark.gpu
 
 NESTED = Format("nf4", nested=True)
+TILINGS = {"-".join(map(str, tiling[:3])): tiling for tiling in many_rows._TILINGS}
+SOME_TILINGS = ["16-1-4", "32-1-4", "64-2-1", "256-2-1"]
 
 
 def rand(*shape, dtype=torch.bfloat16):
@@ -38,7 +40,7 @@ def _on_sm_90():
 @pytest.fixture
 def force(monkeypatch):
     def force(tiling, split):
-        monkeypatch.setattr(many_rows, "_estimates", lambda *_: [(0, tiling, split)])
+        monkeypatch.setattr(many_rows, "_estimates", lambda *_: [(0, TILINGS[tiling], split)])
         backends.plans.clear()
 
     yield force
@@ -47,12 +49,12 @@ def force(monkeypatch):
 
 @pytest.mark.parametrize("format", [NESTED, Format("int8")], ids=str)
 @pytest.mark.parametrize("split", [1, 2, 4])
-@pytest.mark.parametrize("tiling", many_rows._TILINGS, ids=lambda t: "-".join(map(str, t[:3])))
+@pytest.mark.parametrize("tiling", TILINGS)
 def test_every_tiling(force, tiling, split, format):
     force(tiling, split)
     height = 199 + split
     weight, bias = kbit.quantize_tensor(rand(height, 9280), format), rand(height)
-    x = rand(70 + tiling.rows, 9280)
+    x = rand(70 + TILINGS[tiling].rows, 9280)
     y = kbit.linear(x, weight, bias)
     assert_close(y, exact_linear(x, weight, bias))
     assert_equal(kbit.linear(x, weight, bias), y)
@@ -60,17 +62,17 @@ def test_every_tiling(force, tiling, split, format):
 
 @pytest.mark.parametrize("name", ["binary", "ternary", "int2", "nf3", "fp8"])
 @pytest.mark.parametrize("block_size", [32, 128, 1408])
-@pytest.mark.parametrize("tiling", [1, 6, -1])
+@pytest.mark.parametrize("tiling", SOME_TILINGS)
 def test_every_width_of_codes(force, tiling, block_size, name):
-    force(many_rows._TILINGS[tiling], 2)
+    force(tiling, 2)
     weight, x = kbit.quantize_tensor(rand(201, 1408), Format(name, block_size)), rand(270, 1408)
     assert_close(kbit.linear(x, weight), exact_linear(x, weight))
 
 
 @pytest.mark.parametrize("name", ["q2_k", "q4_k", "q5_k", "q6_k", "q8_0", "fp8_tiles"])
-@pytest.mark.parametrize("tiling", [1, 6, -1])
+@pytest.mark.parametrize("tiling", SOME_TILINGS)
 def test_formats_of_other_tools(force, tiling, name):
-    force(many_rows._TILINGS[tiling], 2)
+    force(tiling, 2)
     weight, x = random_weight(name, 201, 2432).to("cuda"), rand(270, 2432)
     assert_close(kbit.linear(x, weight), exact_linear(x, weight))
 
@@ -90,9 +92,9 @@ def test_persistent(monkeypatch, force, sizes, format):
 
 
 @pytest.mark.parametrize("split", [1, 2])
-@pytest.mark.parametrize("tiling", [3, 6])
+@pytest.mark.parametrize("tiling", ["32-1-2", "32-1-4", "64-2-1"])
 def test_weights_that_share_a_launch(force, tiling, split):
-    force(many_rows._TILINGS[tiling], split)
+    force(tiling, split)
     weights = [kbit.quantize_tensor(rand(height, 2048), NESTED) for height in (520, 7, 130)]
     x, outs = rand(40, 2048), [rand(40, weight.shape[0]) for weight in weights]
     matrices = [Matrix(spec_of(each), parts_of(each), rand(each.shape[0])) for each in weights]
@@ -115,7 +117,7 @@ def test_weights_that_share_a_launch(force, tiling, split):
     ids=str,
 )
 def test_scales_fit_in_float16_whenever_the_weights_do(force, format, size):
-    force(many_rows._TILINGS[5], 2)
+    force("64-1-2", 2)
     weight = kbit.quantize_tensor(rand(70, 608, dtype=torch.float32) * size, format)
     x = rand(70, 608, dtype=torch.float16) / 100
     assert_close(kbit.linear(x, weight), exact_linear(x, weight))
@@ -123,14 +125,14 @@ def test_scales_fit_in_float16_whenever_the_weights_do(force, format, size):
 
 @pytest.mark.parametrize("name", ["nf4", "fp8"])
 def test_stored_codebook_of_any_size(force, name):
-    force(many_rows._TILINGS[5], 1)
+    force("64-1-2", 1)
     weight, x = kbit.quantize_tensor(rand(70, 576), name), rand(70, 576, dtype=torch.float16)
     odd = dataclasses.replace(weight, codebook=weight.codebook * 1e6, scales=weight.scales / -1e6)
     assert_close(kbit.linear(x, odd), exact_linear(x, odd))
 
 
 def test_nan_stays_in_its_row_and_column(force):
-    force(many_rows._TILINGS[5], 1)
+    force("64-1-2", 1)
     values, x = rand(70, 576), rand(70, 576)
     values[5, 0] = values[9, 575] = x[1, 575] = torch.nan
     assert_equal(kbit.linear(x, kbit.quantize_tensor(values)).isnan(), (x @ values.T).isnan())

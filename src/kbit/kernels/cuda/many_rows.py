@@ -22,6 +22,8 @@ class _Tiling(NamedTuple):
     tiles: int
     shares: int
     time: float
+    start: float = 0
+    """More microseconds for each thread block of a cluster."""
 
 
 # Times are fitted to a sweep of 16 shapes on an H100, which they predict within about 5%. With one
@@ -31,6 +33,7 @@ _TILINGS = (
     _Tiling(16, 1, 4, 1.79),
     _Tiling(16, 2, 2, 1.65),
     _Tiling(32, 1, 2, 1.07),
+    _Tiling(32, 1, 4, 1.75, start=1.5),
     _Tiling(32, 2, 2, 1.71),
     _Tiling(64, 1, 2, 1.26),
     _Tiling(64, 2, 1, 1.18),
@@ -90,6 +93,7 @@ def _estimates(
             at_once = device.processors * (0.75 if split == 4 else 1) // split
             ends = (
                 3
+                + tiling.start * split
                 + tiling.rows * tiling.tiles / 250
                 + (split > 1) * (1.3 + split * tiling.shares / 8)
             )
