@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -36,6 +37,13 @@ def pytest_collection_modifyitems(items):
     """The longest start first, and the short ones then even out the workers."""
     items[:] = [item for item in items if HAS_GPU or not item.get_closest_marker("gpu")]
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _imports_are_not_rescanned():
+    """A full collection would go through all that is imported, for a tenth of the suite's time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
